@@ -1,0 +1,2 @@
+# torch.compile, on the whole model or block by block.
+name: compile

@@ -1,0 +1,2 @@
+# Plain PyTorch.
+name: eager

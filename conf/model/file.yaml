@@ -1,0 +1,2 @@
+# Your own model: model.path=mine.py:make.
+family: file

@@ -1,0 +1,5 @@
+# A two-layer GPT-2 for trying things out.
+family: gpt2
+layers: 2
+width: 64
+heads: 2

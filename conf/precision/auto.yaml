@@ -1,0 +1,2 @@
+# bf16-mixed on a GPU (fp16-mixed before Ampere), fp32 on CPU.
+name: auto

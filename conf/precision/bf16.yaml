@@ -1,0 +1,2 @@
+# bfloat16 weights, gradients and optimizer state.
+name: bf16

@@ -1,0 +1,2 @@
+# float32 throughout, with TF32 off.
+name: fp32

@@ -1,0 +1,2 @@
+# DistributedDataParallel: a full copy on every rank.
+name: ddp

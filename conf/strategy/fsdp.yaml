@@ -1,0 +1,2 @@
+# fully_shard: weights, gradients and optimizer state are sharded.
+name: fsdp

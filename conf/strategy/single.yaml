@@ -1,0 +1,2 @@
+# One rank and no wrapper.
+name: single

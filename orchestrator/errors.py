@@ -1,0 +1,22 @@
+"""The error for a request that cannot be met, and the hint that goes with it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RequestError(ValueError):
+    """The request was refused and nothing ran. The message names the cause."""
+
+
+def nearest(word: str, names: Iterable[str]) -> str | None:
+    """The name that `word` most likely stands for, if any is close."""
+    by_lower = {name.lower(): name for name in names}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
+    return by_lower[matches[0]] if matches else None
+
+
+def suggest(word: str, names: Iterable[str]) -> str:
+    """Sentences that offer the nearest of `names`, and then all of them."""
+    names = list(names)
+    match = nearest(word, names)
+    return (f"Did you mean {match}? " if match else "") + f"Choose from: {', '.join(names)}."

@@ -1,0 +1,1 @@
+"""What is planned, measured and stored. Standard library only."""

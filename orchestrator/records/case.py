@@ -1,0 +1,55 @@
+"""The description of one measurement."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One measurement with nothing left on `auto`. A setting that has no effect on it is None."""
+
+    workload: str
+    workload_args: Mapping[str, Any]
+    strategy: str
+    strategy_args: Mapping[str, Any] = field(default_factory=dict)
+    executor: str
+    executor_args: Mapping[str, Any] = field(default_factory=dict)
+    variant: str | None = None
+    phase: str
+    device: str
+    world_size: int
+    precision: str
+    dtype: str
+    shape: tuple[int, ...] | None
+    batch_size: int | None
+    seq_len: int | None
+    grad_accum: int
+    global_batch_size: int | None
+    checkpointing: str | None
+    optimizer: str | None
+    optimizer_impl: str | None
+    lr: float | None
+    grad_clip: float | None
+    warmup: int
+    steps: int
+    seed: int
+
+    @property
+    def id(self) -> str:
+        """A hash of the settings. None is left out, so a new optional setting changes no id."""
+        text = json.dumps(_without_none(asdict(self)), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Case":
+        shape = data["shape"]
+        return cls(**{**data, "shape": None if shape is None else tuple(shape)})
+
+
+def _without_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    return value

@@ -1,0 +1,40 @@
+"""Strict JSON, and files that a reader never sees half written."""
+
+import json
+import math
+import os
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """`value` as strict JSON: dataclasses become objects, NaN and infinity become null."""
+    return json.dumps(_plain(value), allow_nan=False, indent=indent)
+
+
+def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    """Replaces `path` in one step."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(to_json(value, indent) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def read_json(path: Path) -> Any:
+    """What `write_json` put at `path`, or None if it has not done so yet."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return _plain(asdict(value))
+    return value

@@ -1,0 +1,58 @@
+"""results.jsonl: one line for each finished case."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..errors import RequestError
+from .files import to_json
+from .result import SCHEMA, Result
+from .text import read_text
+
+FILE_NAME = "results.jsonl"
+
+
+def append(folder: Path, result: Result) -> None:
+    """Adds `result`, and returns once it is on the disk."""
+    with (folder / FILE_NAME).open("a", encoding="utf-8") as file:
+        file.write(to_json(result) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """The records in a results folder or file. A torn last line is left out, with a warning."""
+    file = path / FILE_NAME if path.is_dir() else path
+    try:
+        lines = read_text(file).split("\n")
+    except OSError as error:
+        raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None
+    records = []
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except ValueError as error:
+            if number == len(lines) and line.startswith('{"'):
+                warnings.warn(f"{file} ends in a torn line, which was left out.", stacklevel=3)
+                break
+            raise RequestError(f"{file}, line {number}, is not JSON: {error}.") from None
+        _check(record, f"{file}, line {number},")
+        records.append(record)
+    return records
+
+
+def _check(record: Any, place: str) -> None:
+    if not isinstance(record, dict) or not isinstance(record.get("schema"), int):
+        raise RequestError(f"{place} is not a result: it has no `schema` number.")
+    if record["schema"] > SCHEMA:
+        raise RequestError(
+            f"{place} has format {record['schema']}, and this release reads up to {SCHEMA}. "
+            "Upgrade orchestrator."
+        )
+    for name, kind in (("case", dict), ("summary", dict), ("ranks", list), ("status", str)):
+        if not isinstance(record.get(name), kind):
+            raise RequestError(f"{place} is not a whole result: `{name}` is missing or damaged.")

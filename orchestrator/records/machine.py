@@ -1,0 +1,32 @@
+"""What the planner needs to know about the machine that will run a case."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_bytes: int
+    capability: tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """One node, as a process that has imported torch sees it."""
+
+    host: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    gpus: tuple[Gpu, ...]
+    why_no_gpu: str | None
+    # python, torch, cuda, cudnn, nccl, triton and driver; None for what is absent.
+    versions: Mapping[str, str | None]
+    cpp_compiler: str | None
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Machine":
+        gpus = (Gpu(**{**gpu, "capability": tuple(gpu["capability"])}) for gpu in data["gpus"])
+        return cls(**{**data, "gpus": tuple(gpus)})

@@ -1,0 +1,112 @@
+"""One line of results.jsonl. docs/results.md describes every field."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .case import Case
+
+SCHEMA = 1
+
+Status = Literal["ok", "skipped", "incorrect", "oom", "error", "crashed", "timeout"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankResult:
+    """What one rank measured. A figure that was not measured is None."""
+
+    rank: int
+    host: str | None = None
+    device: str | None = None
+    device_name: str | None = None
+    device_uuid: str | None = None
+    threads: int | None = None
+    step_ms: list[float] = field(default_factory=list)
+    host_ms: list[float] = field(default_factory=list)
+    wait_ms: list[float] | None = None
+    launch_ms: float | None = None
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_resident_bytes: int | None = None
+    setup_peak_bytes: int | None = None
+    alloc_retries: int | None = None
+    construct_s: float | None = None
+    wrap_s: float | None = None
+    first_step_s: float | None = None
+    compile_s: float | None = None
+    compile_cache: str | None = None
+    graphs: int | None = None
+    graph_breaks: int | None = None
+    recompiles: int | None = None
+    parameters: int | None = None
+    flops_per_step: int | None = None
+    final_loss: float | None = None
+    sm_clock_mhz: float | None = None
+    max_sm_clock_mhz: float | None = None
+    throttle_reasons: list[str] | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """The job's figures. A figure that was not measured is None."""
+
+    step_ms_mean: float | None = None
+    step_ms_median: float | None = None
+    step_ms_std: float | None = None
+    step_ms_min: float | None = None
+    step_ms_p10: float | None = None
+    step_ms_p90: float | None = None
+    step_ms_p99: float | None = None
+    step_ms_max: float | None = None
+    host_ms_median: float | None = None
+    launch_ms: float | None = None
+    pace_rank: int | None = None
+    tokens_per_s: float | None = None
+    tokens_per_s_per_device: float | None = None
+    samples_per_s: float | None = None
+    flops_per_step: int | None = None
+    tflops_per_s: float | None = None
+    tflops_per_s_per_device: float | None = None
+    peak_tflops: float | None = None
+    mfu: float | None = None
+    parameters: int | None = None
+    final_loss: float | None = None
+    straggler_rank: int | None = None
+    straggler_excess_ms: float | None = None
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_resident_bytes: int | None = None
+    alloc_retries: int | None = None
+    construct_s: float | None = None
+    wrap_s: float | None = None
+    first_step_s: float | None = None
+    compile_s: float | None = None
+    compile_cache: str | None = None
+    graphs: int | None = None
+    recompiles: int | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a case gave no figures. `rank` is None where no single rank is at fault."""
+
+    status: Status
+    reason: str
+    rank: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    schema: int = SCHEMA
+    id: str
+    replicate: int = 0
+    status: Status
+    reason: str | None = None
+    failed_rank: int | None = None
+    shared_device: bool
+    started_at: str
+    case: Case
+    ranks: list[RankResult]
+    summary: Summary
+    warnings: list[str]
+    environment: dict[str, Any]

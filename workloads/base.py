@@ -1,0 +1,86 @@
+"""What a workload is asked for and what it hands back. Importable without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+REQUIRED: Any = MISSING
+
+
+def setting(
+    default: Any,
+    doc: str,
+    *,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    above: float | None = None,
+) -> Any:
+    """A dataclass field that users may set, with its help text and the range of its numbers."""
+    limits = {"minimum": minimum, "maximum": maximum, "above": above}
+    return field(default=default, metadata={"doc": doc, **limits})
+
+
+class WorkloadError(Exception):
+    """A workload does not keep its side of the contract. The message says what to change."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One data-parallel rank's share of a case. `batch_size` is the rows of one micro-batch."""
+
+    device: torch.device
+    dtype: torch.dtype
+    batch_size: int | None
+    seq_len: int | None
+    seed: int
+    micro_batches: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The arguments of one call of a module."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What a model tells the parallel code.
+
+    Blocks are the units of sharding, checkpointing and per-block compilation. Weights that are
+    tied across blocks are found from the module itself.
+    """
+
+    blocks: tuple[nn.Module, ...]
+
+
+@dataclass(frozen=True)
+class Flops:
+    """Floating-point operations of one micro-batch, without any recomputation."""
+
+    forward: int
+    backward: int
+
+
+@dataclass(frozen=True)
+class Model:
+    """A plain single-device module and its inputs.
+
+    A module on the meta device comes with `initialise`, which fills the full tensor of the
+    parameter with the given name. `flops` is None where they have to be counted from a run.
+    """
+
+    module: nn.Module
+    batches: tuple[Batch, ...]
+    structure: Structure
+    flops: Flops | None = None
+    initialise: Callable[[str, torch.Tensor], None] | None = None

@@ -1,0 +1,1 @@
+"""Models: `specs` describes them without torch, and each other module builds one family."""

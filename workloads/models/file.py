@@ -1,0 +1,109 @@
+"""A model from the user's own file."""
+
+import importlib.machinery
+import importlib.util
+import inspect
+import random
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from ..base import Batch, Model, Request, Structure, WorkloadError
+from .blocks import find_blocks
+from .specs import FileSpec
+
+
+def build(spec: FileSpec, request: Request) -> Model:
+    """Calls the user's function once. Its weights are kept, and its inputs serve every step."""
+    file, name = spec.location
+    make = load_function(Path(file), name)
+    named = inspect.signature(make).parameters
+    sizes = (request.batch_size, request.seq_len)
+    offered = {
+        "device": request.device,
+        "dtype": request.dtype,
+        "shape": tuple(size for size in sizes if size is not None),
+        "batch_size": request.batch_size,
+        "seq_len": request.seq_len,
+    }
+    # The same seed on every rank: FSDP does not broadcast the weights, it only cuts them up.
+    random.seed(request.seed)
+    numpy.random.seed(request.seed)
+    torch.manual_seed(request.seed)
+    made = make(**{key: value for key, value in offered.items() if key in named})
+    module, batch = _unpack(made, name)
+
+    # A function that takes `dtype` has made its own choices, such as norms left in float32.
+    dtype = None if "dtype" in named else request.dtype
+    module.to(request.device)
+    if dtype is not None:
+        _cast_weights(module, dtype)
+    batch = Batch(*_placed((batch.args, batch.kwargs), request.device, dtype))
+    return Model(
+        module=module,
+        batches=(batch,) * request.micro_batches,
+        structure=Structure(blocks=find_blocks(module, spec.blocks)),
+    )
+
+
+def load_function(path: Path, name: str) -> Callable[..., Any]:
+    """Imports `path` as Python would run it, so that it can import the files beside it."""
+    path = path.absolute()
+    sys.path[:0] = [str(path.parent), str(Path.cwd())]
+    # A file called model.py keeps its name; one called torch.py must not replace torch.
+    usable = path.stem.isidentifier() and path.stem not in sys.modules
+    module_name = path.stem if usable else "user_model"
+    loader = importlib.machinery.SourceFileLoader(module_name, str(path))
+    module_spec = importlib.util.spec_from_loader(module_name, loader)
+    assert module_spec is not None
+    module = importlib.util.module_from_spec(module_spec)
+    sys.modules[module_name] = module
+    loader.exec_module(module)
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise WorkloadError(f"{path.name} has no function called {name}")
+    return function
+
+
+def _unpack(made: Any, name: str) -> tuple[nn.Module, Batch]:
+    if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
+        got = type(made).__name__
+        if isinstance(made, tuple | list):
+            got = f"({', '.join(type(item).__name__ for item in made)})"
+        raise WorkloadError(f"{name}() must return (module, inputs), but it returned {got}")
+    module, inputs = made
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise WorkloadError(f"{name}() left weights on the meta device; give them values")
+    if isinstance(inputs, Mapping):
+        return module, Batch(kwargs=dict(inputs))
+    if isinstance(inputs, tuple | list):
+        return module, Batch(args=tuple(inputs))
+    if isinstance(inputs, torch.Tensor):
+        return module, Batch(args=(inputs,))
+    raise WorkloadError(
+        f"{name}() must give its inputs as a tuple or a dict, not as {type(inputs).__name__}"
+    )
+
+
+def _cast_weights(module: nn.Module, dtype: torch.dtype) -> None:
+    # Module.to(dtype) would also make complex tensors real.
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+
+
+def _placed(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """`value` with its tensors as leaves on `device`, the floating ones in `dtype` if given."""
+    if isinstance(value, torch.Tensor):
+        moved = value.detach().to(device, dtype if value.is_floating_point() else None)
+        return moved.requires_grad_(value.requires_grad)
+    if type(value) is dict:
+        return {key: _placed(item, device, dtype) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_placed(item, device, dtype) for item in value)
+    return value
