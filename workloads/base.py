@@ -76,11 +76,14 @@ class Model:
     """A plain single-device module and its inputs.
 
     A module on the meta device comes with `initialise`, which fills the full tensor of the
-    parameter with the given name. `flops` is None where they have to be counted from a run.
+    parameter with the given name. `rows` and `seq_len` are those of one micro-batch, if known.
+    `flops` is None where they have to be counted from a run.
     """
 
     module: nn.Module
     batches: tuple[Batch, ...]
     structure: Structure
+    rows: int | None
+    seq_len: int | None
     flops: Flops | None = None
     initialise: Callable[[str, torch.Tensor], None] | None = None

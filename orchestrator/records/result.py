@@ -38,6 +38,8 @@ class RankResult:
     graph_breaks: int | None = None
     recompiles: int | None = None
     parameters: int | None = None
+    samples_per_step: int | None = None
+    tokens_per_step: int | None = None
     flops_per_step: int | None = None
     final_loss: float | None = None
     sm_clock_mhz: float | None = None

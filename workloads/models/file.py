@@ -21,7 +21,7 @@ from .specs import FileSpec
 def build(spec: FileSpec, request: Request) -> Model:
     """Calls the user's function once. Its weights are kept, and its inputs serve every step."""
     file, name = spec.location
-    make = load_function(Path(file), name)
+    make = load_function(Path(file).expanduser(), name)
     named = inspect.signature(make).parameters
     sizes = (request.batch_size, request.seq_len)
     offered = {
@@ -48,6 +48,8 @@ def build(spec: FileSpec, request: Request) -> Model:
         module=module,
         batches=(batch,) * request.micro_batches,
         structure=Structure(blocks=find_blocks(module, spec.blocks)),
+        rows=request.batch_size if named.keys() & {"batch_size", "shape"} else None,
+        seq_len=request.seq_len if named.keys() & {"seq_len", "shape"} else None,
     )
 
 

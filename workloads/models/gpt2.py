@@ -109,6 +109,8 @@ def build(spec: Gpt2Spec, request: Request) -> Model:
         module=module,
         batches=token_batches(request, spec.vocab_size),
         structure=Structure(blocks=tuple(module.blocks)),
+        rows=request.batch_size,
+        seq_len=request.seq_len,
         flops=spec.flops(request.batch_size, request.seq_len),
         initialise=partial(initialise, spec, request.seed),
     )

@@ -45,9 +45,9 @@ class Gpt2Spec:
             rows=rows,
         )
 
-    def training_bytes(self, rows: int, seq_len: int, element_bytes: int) -> int:
-        """A rough size of an eager, unsharded AdamW step, good enough to choose a default batch."""
-        per_token = 19 * self.layers * self.width * element_bytes + 12 * self.vocab_size
+    def training_bytes(self, rows: int, seq_len: int) -> int:
+        """A rough size of an eager, unsharded step under autocast, to choose a default batch."""
+        per_token = 40 * self.layers * self.width + 12 * self.vocab_size
         return 18 * self.parameters + rows * seq_len * per_token
 
     def build(self, request: Request) -> Model:

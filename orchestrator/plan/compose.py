@@ -1,0 +1,134 @@
+"""Composes the config that a command line asks for, with Hydra."""
+
+import re
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..errors import RequestError, suggest
+from .schema import GROUPS
+from .sources import SUFFIXES, config_loader, options
+
+# Hydra's grammar would stumble over the spaces, commas and brackets in a path.
+PATH_KEYS = ("out", "model.path")
+_OVERRIDE = re.compile(r"(\+{0,2})([^=]+)=(.*)", re.DOTALL)
+
+
+def compose(
+    overrides: Sequence[str], config_dirs: Sequence[Path] = (), config_name: str | None = None
+) -> dict[Any, Any]:
+    """The composed config as a plain tree, not yet checked and with interpolations unresolved."""
+    loader = config_loader(config_dirs)
+    primary = _primary(config_name, config_dirs)
+    try:
+        defaults = loader.compute_defaults_list(primary, [], RunMode.MULTIRUN)
+        chosen = defaults.overrides.known_choices
+        groups = {*GROUPS, *(name for name in loader.list_groups("") if name != "hydra")}
+        rewritten = [_rewrite(text, groups, chosen, config_dirs) for text in overrides]
+        config = loader.load_configuration(primary, rewritten, RunMode.RUN)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise _refusal(error) from None
+    choices = dict(config.hydra.runtime.choices)
+    tree = OmegaConf.to_container(config, resolve=False)
+    assert isinstance(tree, dict)
+    del tree["hydra"]
+    if isinstance(tree.get("model"), dict) and choices.get("model"):
+        tree["model"].setdefault("name", choices["model"])
+    if choices.get("strategy") in ("ddp_compile", "fsdp_compile"):
+        _check_preset(choices["strategy"], tree.get("executor"))
+    return tree
+
+
+def choose(group: str, value: str, config_dirs: Sequence[Path]) -> str:
+    """The option of `group` that `value` names, in any letter case."""
+    names = options(group, config_dirs)
+    value = value.strip().strip("'\"")
+    if "," in value:
+        raise RequestError(f"{group}={value} names several options. Run one at a time.")
+    for suffix in SUFFIXES:
+        value = value.removesuffix(suffix)
+    matches = [name for name in names if name.lower() == value.lower()]
+    if not matches:
+        raise RequestError(f"Unknown {group} '{value}'. {suggest(value, names)}")
+    return value if value in matches else matches[0]
+
+
+def _primary(config_name: str | None, config_dirs: Sequence[Path]) -> str:
+    if config_name is None:
+        return "config"
+    if Path(config_name).stem == "config" and any(
+        (folder / f"config{suffix}").is_file() for folder in config_dirs for suffix in SUFFIXES
+    ):
+        raise RequestError("The built-in config.yaml would hide yours. Give yours another name.")
+    return config_name
+
+
+def _rewrite(
+    text: str, groups: Container[str], chosen: Container[str], config_dirs: Sequence[Path]
+) -> str:
+    """The override that Hydra needs, whether or not the user wrote a `+`.
+
+    Values are force-added, so that the typed parser alone decides which keys exist. Left to
+    Hydra, a misspelt key would be accepted as soon as it has a `+`.
+    """
+    if text.startswith("~"):
+        return text
+    match = _OVERRIDE.fullmatch(text)
+    if match is None:
+        raise RequestError(f"'{text}' is not of the form key=value.")
+    key, value = match[2].strip(), match[3]
+    if key.split(".")[0].split("/")[0] == "hydra":
+        raise RequestError(
+            f"{key} would have no effect: Hydra only composes the config here. "
+            "Use out= for the results folder and --config-dir for your own configs."
+        )
+    if key in groups:
+        if "/" not in value:
+            value = choose(key, value, config_dirs)
+        return f"{'' if key in chosen else '+'}{key}={_quoted(value)}"
+    if key in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
+        value = _quoted(value)
+    return f"++{key}={value}"
+
+
+def _quoted(value: str) -> str:
+    # Backslashes count as escapes only where they stand before a quote.
+    escaped = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value)
+    return f"'{escaped}'"
+
+
+def _check_preset(preset: str, executor: Any) -> None:
+    name = executor.get("name") if isinstance(executor, dict) else executor
+    if name != "compile":
+        raise RequestError(
+            f"strategy={preset} compiles, which contradicts executor={name}. "
+            f"Use strategy={preset.removesuffix('_compile')}."
+        )
+
+
+def _refusal(error: Exception) -> RequestError:
+    cause: BaseException = error
+    while cause.__cause__ is not None and not isinstance(cause, RequestError):
+        if str(cause) and not isinstance(cause.__cause__, RequestError):
+            break
+        cause = cause.__cause__
+    if isinstance(cause, RequestError):
+        return cause
+    if isinstance(error, OverrideParseException):
+        return RequestError(
+            f"Cannot parse '{error.override.removeprefix('++')}'. A value with spaces, commas "
+            "or brackets needs quotes of its own, inside those of the shell."
+        )
+    message = str(cause).split("\nConfig search path")[0].split("\nSearch path")[0]
+    if "Ambiguous value" in message or "requires --multirun" in message:
+        override = message.split("'")[1].removeprefix("++")
+        return RequestError(f"{override} gives several values. Run one at a time.")
+    if isinstance(error, MissingConfigException) and error.options:
+        missing = Path(error.missing_cfg_file or "").name
+        message = f"{message.splitlines()[0]}. {suggest(missing, error.options)}"
+    return RequestError(" ".join(message.replace("'++", "'").split()))

@@ -1,0 +1,171 @@
+"""Replaces every `auto` with its value on the machine that will run the case."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ..errors import RequestError
+from ..records.case import Case
+from ..records.machine import Machine
+from ..workloads.models.specs import FileSpec
+from . import rules
+from .batch import split_batch
+from .precisions import PRECISIONS
+from .rules import given
+from .schema import Config, Fsdp, Precision, Single
+from .userfile import ANY_SIZES, Signature, inspect_file
+
+
+@dataclass(frozen=True)
+class Defaults:
+    batch_size: int
+    seq_len: int
+    warmup: int
+    steps: int
+
+
+GPU_DEFAULTS = Defaults(batch_size=32, seq_len=1024, warmup=10, steps=50)
+CPU_DEFAULTS = Defaults(batch_size=2, seq_len=64, warmup=2, steps=10)
+# Nothing is known about the size of a user's model.
+GPU_FILE_BATCH_SIZE = 8
+MEMORY_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A case, the config that gives the same case again, and what the planner has to add."""
+
+    config: Config
+    case: Case
+    shared_device: bool
+    warnings: tuple[str, ...]
+
+
+def resolve(config: Config, machine: Machine, local_ranks: int | None = None) -> Plan:
+    """The plan for `machine`. `local_ranks` is for a job with ranks on other nodes too."""
+    config = _with_hardware(config, machine)
+    assert isinstance(config.world_size, int)
+    local_ranks = local_ranks or config.world_size
+    rules.check(config)
+    rules.check_on(machine, config, local_ranks)
+
+    signature = inspect_file(config.model) if isinstance(config.model, FileSpec) else ANY_SIZES
+    warnings = tuple(
+        f"{name}={getattr(config, name)} had no effect: the function in {config.model.path} does "
+        f"not take `{name}`."
+        for name in ANY_SIZES.sizes
+        if isinstance(config.model, FileSpec)
+        and name not in signature.sizes
+        and getattr(config, name) != "auto"
+    )
+    config = _with_sizes(config, machine, signature, local_ranks)
+    rules.check(config)
+    shared = config.device == "cuda" and local_ranks > len(machine.gpus)
+    return Plan(config, _case(config), shared, warnings)
+
+
+def _with_hardware(config: Config, machine: Machine) -> Config:
+    cuda = config.device == "cuda" or (config.device == "auto" and bool(machine.gpus))
+    ranks = 1 if isinstance(config.strategy, Single) else (len(machine.gpus) or 1) if cuda else 2
+    precision = config.precision
+    if precision.name == "auto":
+        ampere = all(gpu.capability >= (8, 0) for gpu in machine.gpus)
+        precision = Precision(name=("bf16-mixed" if ampere else "fp16-mixed") if cuda else "fp32")
+    impl = config.optimizer_impl
+    if impl == "auto":
+        offloaded = isinstance(config.strategy, Fsdp) and config.strategy.cpu_offload
+        unfused = "foreach" if cuda and not offloaded else "single"
+        impl = "fused" if config.optimizer in rules.FUSED_OPTIMIZERS else unfused  # type: ignore[assignment]
+    defaults = GPU_DEFAULTS if cuda else CPU_DEFAULTS
+    return replace(
+        config,
+        device="cuda" if cuda else "cpu",
+        world_size=given(config.world_size) or ranks,
+        precision=precision,
+        optimizer_impl=impl,
+        warmup=defaults.warmup if config.warmup == "auto" else config.warmup,
+        steps=given(config.steps) or defaults.steps,
+    )
+
+
+def _with_sizes(config: Config, machine: Machine, signature: Signature, local_ranks: int) -> Config:
+    """Sizes that the model does not take are left on `auto`."""
+    assert isinstance(config.world_size, int)
+    defaults = GPU_DEFAULTS if config.device == "cuda" else CPU_DEFAULTS
+    seq_len = given(config.seq_len) or signature.sizes.get("seq_len") or defaults.seq_len
+    if not isinstance(config.model, FileSpec):
+        seq_len = min(seq_len, config.model.max_seq_len)
+    config = replace(config, seq_len=seq_len if "seq_len" in signature.sizes else "auto")
+    if "batch_size" not in signature.sizes:
+        if config.global_batch_size is not None:
+            raise RequestError(
+                "global_batch_size cannot be met: the model's function does not take `batch_size`."
+            )
+        return replace(config, batch_size="auto", grad_accum=given(config.grad_accum) or 1)
+    rows, micro_batches = given(config.batch_size), given(config.grad_accum)
+    if rows is None and config.phase not in rules.ACCUMULATING_PHASES:
+        micro_batches = 1
+    rows, micro_batches = split_batch(
+        total=config.global_batch_size,
+        ranks=config.world_size,
+        rows=rows,
+        micro_batches=micro_batches,
+        usual_rows=signature.sizes["batch_size"] or _usual_rows(config, machine, seq_len, local_ranks),
+    )
+    return replace(config, batch_size=rows, grad_accum=micro_batches)
+
+
+def _usual_rows(config: Config, machine: Machine, seq_len: int, local_ranks: int) -> int:
+    """The default batch. It ignores strategy, executor and precision, so that they compare."""
+    if config.device == "cpu":
+        return CPU_DEFAULTS.batch_size
+    if isinstance(config.model, FileSpec):
+        return GPU_FILE_BATCH_SIZE
+    ranks_per_gpu = -(-local_ranks // len(machine.gpus))
+    room = MEMORY_SHARE * min(gpu.memory_bytes for gpu in machine.gpus) / ranks_per_gpu
+    rows = GPU_DEFAULTS.batch_size
+    while rows > 1 and config.model.training_bytes(rows, seq_len) > room:
+        rows //= 2
+    return rows
+
+
+def _case(config: Config) -> Case:
+    ranks, micro_batches = config.world_size, config.grad_accum
+    assert isinstance(ranks, int) and isinstance(micro_batches, int)
+    assert isinstance(config.warmup, int) and isinstance(config.steps, int)
+    rows, seq_len = given(config.batch_size), given(config.seq_len)
+    strategy_args = _arguments(config.strategy)
+    if micro_batches == 1 and "sync_each_micro_batch" in strategy_args:
+        strategy_args["sync_each_micro_batch"] = None
+    if isinstance(config.strategy, Fsdp) and config.strategy.wrap != "size":
+        strategy_args["min_params"] = None
+    train = config.phase == "train"
+    return Case(
+        workload=config.model.name or config.model.family,
+        workload_args=_arguments(config.model),
+        strategy=config.strategy.name,
+        strategy_args=strategy_args,
+        executor=config.executor.name,
+        executor_args=_arguments(config.executor),
+        phase=config.phase,
+        device=config.device,
+        world_size=ranks,
+        precision=config.precision.name,
+        dtype=strategy_args.get("param_dtype") or PRECISIONS[config.precision.name].compute,
+        shape=tuple(size for size in (rows, seq_len) if size is not None) or None,
+        batch_size=rows,
+        seq_len=seq_len,
+        grad_accum=micro_batches,
+        global_batch_size=None if rows is None else rows * micro_batches * ranks,
+        checkpointing=None if config.phase == "inference" else config.checkpointing,
+        optimizer=config.optimizer if train else None,
+        optimizer_impl=config.optimizer_impl if train else None,
+        lr=config.lr if train else None,
+        grad_clip=config.grad_clip if train else None,
+        warmup=config.warmup,
+        steps=config.steps,
+        seed=config.seed,
+    )
+
+
+def _arguments(group: Any) -> dict[str, Any]:
+    return {key: value for key, value in asdict(group).items() if key != "name"}

@@ -1,0 +1,158 @@
+"""Refuses what cannot work, before any worker starts."""
+
+from collections.abc import Iterator
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from ..errors import RequestError, suggest
+from ..records.machine import Machine
+from ..workloads.models.specs import FileSpec, Gpt2Spec
+from .batch import split_batch
+from .precisions import PRECISIONS
+from .schema import Compile, Config, Fsdp, Single
+from .userfile import inspect_file
+
+ACCUMULATING_PHASES = ("train", "forward_backward")
+FUSED_OPTIMIZERS = ("adam", "adamw", "sgd")
+TORCH_BACKENDS = (
+    "inductor", "cudagraphs", "eager", "aot_eager", "aot_eager_decomp_partition",
+    "aot_eager_default_partitioner", "aot_ts", "ts", "openxla", "tvm",
+)  # fmt: skip
+# A worker that has imported torch holds about this much of its own.
+WORKER_BYTES = 200 * 2**20
+
+
+def check(config: Config) -> None:
+    """Refuses a config that is impossible on every machine."""
+    if isinstance(config.model, FileSpec):
+        inspect_file(config.model)
+    for rule in (_model, _ranks, _optimizer, _fsdp, _compile, _cpu):
+        for fault in rule(config):
+            raise RequestError(fault)
+    if config.global_batch_size is not None:
+        ranks = 1 if isinstance(config.strategy, Single) else given(config.world_size)
+        if ranks is not None:
+            split_batch(
+                total=config.global_batch_size,
+                ranks=ranks,
+                rows=given(config.batch_size),
+                micro_batches=given(config.grad_accum),
+                usual_rows=1,
+            )
+
+
+def check_on(machine: Machine, config: Config, local_ranks: int) -> None:
+    """Refuses a config, with its device and precision resolved, that `machine` cannot run."""
+    for fault in _lacks(machine, config, local_ranks):
+        raise RequestError(fault)
+
+
+def given(value: int | str) -> int | None:
+    """The number that the user gave, or None for `auto`."""
+    return value if isinstance(value, int) else None
+
+
+def _model(config: Config) -> Iterator[str]:
+    model = config.model
+    if not isinstance(model, Gpt2Spec):
+        return
+    if model.width % model.heads:
+        yield f"model.heads={model.heads} does not divide model.width={model.width}."
+    if (given(config.seq_len) or 1) > model.max_seq_len:
+        yield (
+            f"seq_len={config.seq_len} is beyond the model's {model.max_seq_len} positions. "
+            f"Add model.max_seq_len={config.seq_len}."
+        )
+
+
+def _ranks(config: Config) -> Iterator[str]:
+    if isinstance(config.strategy, Single) and (given(config.world_size) or 1) > 1:
+        yield (
+            f"strategy=single runs on one rank, not on world_size={config.world_size}. "
+            "Add +strategy=ddp or +strategy=fsdp."
+        )
+    if config.phase not in ACCUMULATING_PHASES and (given(config.grad_accum) or 1) > 1:
+        yield (
+            f"phase={config.phase} cannot accumulate gradients over {config.grad_accum} "
+            "micro-batches. Use phase=train or phase=forward_backward, or a larger batch_size."
+        )
+
+
+def _optimizer(config: Config) -> Iterator[str]:
+    fused = config.phase == "train" and config.optimizer_impl == "fused"
+    if fused and config.optimizer not in (*FUSED_OPTIMIZERS, "adagrad"):
+        yield f"torch has no fused {config.optimizer}. Use optimizer_impl=foreach."
+
+
+def _fsdp(config: Config) -> Iterator[str]:
+    strategy = config.strategy
+    if not isinstance(strategy, Fsdp) or config.precision.name == "auto":
+        return
+    compute = PRECISIONS[config.precision.name].compute
+    if strategy.param_dtype is not None and compute not in ("float32", strategy.param_dtype):
+        yield (
+            f"strategy.param_dtype={strategy.param_dtype} contradicts precision="
+            f"{config.precision.name}, which computes in {compute}."
+        )
+
+
+def _compile(config: Config) -> Iterator[str]:
+    executor = config.executor
+    if not isinstance(executor, Compile):
+        return
+    if executor.backend not in TORCH_BACKENDS and not _named_in_model_file(config, executor.backend):
+        known = [*TORCH_BACKENDS, *entry_points(group="torch_dynamo_backends").names]
+        if executor.backend not in known:
+            yield f"executor.backend={executor.backend} is unknown. {suggest(executor.backend, known)}"
+    if executor.mode != "default" and executor.backend != "inductor":
+        yield f"executor.mode={executor.mode} is Inductor's, and {executor.backend} would ignore it."
+    if executor.fullgraph and executor.scope == "model" and isinstance(config.strategy, Fsdp):
+        yield (
+            "executor.fullgraph=true cannot hold for a whole model under FSDP, whose hooks break "
+            "the graph. Add executor.scope=block."
+        )
+
+
+def _named_in_model_file(config: Config, backend: str) -> bool:
+    """Whether the user's file may register this back end when it is imported."""
+    if not isinstance(config.model, FileSpec):
+        return False
+    return backend.encode() in Path(config.model.location[0]).expanduser().read_bytes()
+
+
+def _cpu(config: Config) -> Iterator[str]:
+    if config.device != "cpu":
+        return
+    if config.precision.name == "tf32":
+        yield "precision=tf32 needs an NVIDIA GPU, and this run is on the CPU. Use precision=fp32."
+    if isinstance(config.strategy, Fsdp) and config.strategy.cpu_offload:
+        yield "strategy.cpu_offload=true needs a GPU to offload from, and this run is on the CPU."
+    if isinstance(config.executor, Compile) and config.executor.uses_cuda_graphs:
+        yield (
+            f"executor.mode={config.executor.mode} with executor.backend={config.executor.backend} "
+            "uses CUDA graphs, and this run is on the CPU. Use the default mode and back end, or "
+            "executor.mode=max-autotune-no-cudagraphs."
+        )
+
+
+def _lacks(machine: Machine, config: Config, local_ranks: int) -> Iterator[str]:
+    cuda = config.device == "cuda"
+    if cuda and not machine.gpus:
+        yield f"device=cuda needs a GPU, and {machine.why_no_gpu}. Use device=cpu."
+    if cuda and machine.gpus[0].capability < (8, 0):
+        numerics = PRECISIONS[config.precision.name]
+        if numerics.tf32 or numerics.compute == "bfloat16":
+            yield (
+                f"precision={config.precision.name} needs an Ampere GPU or a later one, not a "
+                f"{machine.gpus[0].name}. Use precision=fp16-mixed."
+            )
+    if isinstance(config.executor, Compile) and config.executor.backend == "inductor":
+        if cuda and machine.versions["triton"] is None:
+            yield "executor=compile needs Triton on a GPU. Install it: pip install triton"
+        if not cuda and machine.cpp_compiler is None:
+            yield "executor=compile needs a C++ compiler on the CPU. Install g++, or set CXX."
+    if local_ranks * WORKER_BYTES > machine.memory_bytes:
+        yield (
+            f"world_size={local_ranks} would start more workers than the "
+            f"{machine.memory_bytes / 2**30:.0f} GiB of this machine can hold."
+        )

@@ -1,0 +1,148 @@
+"""Every setting, with its type, default and help text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Literal, get_args
+
+from ..workloads.base import setting
+from ..workloads.models.specs import FAMILIES, ModelSpec
+
+Auto = Literal["auto"]
+Phase = Literal["train", "forward_backward", "backward", "forward", "inference"]
+Optimizer = Literal[
+    "adamw", "adam", "adamax", "adadelta", "adagrad", "asgd", "nadam", "radam", "rmsprop", "rprop",
+    "sgd",
+]  # fmt: skip
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+PrecisionName = Literal["auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16"]
+
+_SYNC = "Reduce gradients after every micro-batch, and not only after the last."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Single:
+    name: Literal["single"] = setting("single", "The strategy.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ddp:
+    name: Literal["ddp"] = setting("ddp", "The strategy.")
+    bucket_cap_mb: float | None = setting(
+        None, "Size of a gradient bucket in MiB; null leaves torch's 25.", above=0
+    )
+    static_graph: bool = setting(False, "Promise that every step uses the same parameters.")
+    gradient_as_bucket_view: bool = setting(False, "Keep gradients inside the buckets.")
+    find_unused_parameters: bool = setting(False, "Allow parameters that get no gradient.")
+    sync_each_micro_batch: bool = setting(False, _SYNC)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fsdp:
+    name: Literal["fsdp"] = setting("fsdp", "The strategy.")
+    reshard_after_forward: bool = setting(
+        True, "Free a unit's weights after forward (ZeRO-3), or keep them for backward (ZeRO-2)."
+    )
+    wrap: Literal["block", "size", "whole"] = setting("block", "What becomes a unit of sharding.")
+    min_params: int = setting(1_000_000, "The smallest unit under wrap=size.", minimum=1)
+    cpu_offload: bool = setting(False, "Keep shards and optimizer state in host memory.")
+    param_dtype: Literal["bfloat16", "float16"] | None = setting(
+        None, "Cast weights to this when they are gathered. Independent of autocast."
+    )
+    reduce_dtype: Literal["float32", "bfloat16", "float16"] | None = setting(
+        None, "Reduce gradients in this; null means the dtype that they were computed in."
+    )
+    sync_each_micro_batch: bool = setting(True, _SYNC + " Off, gradients stay unsharded.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eager:
+    name: Literal["eager"] = setting("eager", "The executor.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compile:
+    name: Literal["compile"] = setting("compile", "The executor.")
+    scope: Literal["model", "block"] = setting("model", "Compile the model, or only its blocks.")
+    mode: CompileMode = setting("default", "Inductor's mode.")
+    backend: str = setting("inductor", "Any back end that torch.compile knows.")
+    fullgraph: bool = setting(False, "Fail at a graph break.")
+    cache: Literal["warm", "cold"] = setting(
+        "warm", "Use this node's compiler cache, or start from an empty one."
+    )
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune") or self.backend == "cudagraphs"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    name: PrecisionName = setting("auto", "The precision.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    model: ModelSpec
+    strategy: Single | Ddp | Fsdp = field(default_factory=Single)
+    executor: Eager | Compile = field(default_factory=Eager)
+    precision: Precision = field(default_factory=Precision)
+
+    device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto takes a GPU if there is one.")
+    world_size: int | Auto = setting(
+        "auto", "Ranks. auto: one for each GPU, 2 on CPU, 1 for strategy=single.", minimum=1
+    )
+    batch_size: int | Auto = setting(
+        "auto", "Rows of one micro-batch on one rank. auto: up to 32 on a GPU, 2 on CPU.", minimum=1
+    )
+    global_batch_size: int | None = setting(
+        None, "Rows of one step on all ranks; batch_size or grad_accum follows from it.", minimum=1
+    )
+    grad_accum: int | Auto = setting("auto", "Micro-batches in one step.", minimum=1)
+    seq_len: int | Auto = setting("auto", "Tokens in a row. auto: 1024 on a GPU, 64 on CPU.", minimum=1)
+    phase: Phase = setting("train", "What one timed step is.")
+    checkpointing: Literal["none", "full", "selective"] = setting(
+        "none", "Recompute each block in backward; selective keeps matmul and attention outputs."
+    )
+    optimizer: Optimizer = setting("adamw", "The optimizer, with torch's defaults but for lr.")
+    optimizer_impl: Literal["auto", "single", "foreach", "fused"] = setting(
+        "auto", "auto: fused for adam, adamw and sgd; else foreach on a GPU and single on CPU."
+    )
+    lr: float = setting(1e-4, "Learning rate.", minimum=0)
+    grad_clip: float | None = setting(None, "Clip the global gradient norm to this.", above=0)
+    warmup: int | Auto = setting(
+        "auto", "Untimed steps after the first one. auto: 10 on a GPU, 2 on CPU.", minimum=0
+    )
+    steps: int | Auto = setting("auto", "Timed steps. auto: 50 on a GPU, 10 on CPU.", minimum=1)
+    seed: int = setting(0, "Seed of the weights and the data.", minimum=0, maximum=2**32 - 1)
+    timeout_s: float | None = setting(
+        None,
+        "Limit for the case, without start-up and compilation. null: 300 s without progress.",
+        above=0,
+    )
+    compile_timeout_s: float = setting(3600.0, "Limit for compilation.", above=0)
+    peak_tflops: float | None = setting(
+        None, "One device's peak TFLOP/s, for MFU. null: the data sheet's, if known.", above=0
+    )
+    dry_run: bool = setting(False, "Print the planned case and run nothing.")
+    out: str | None = setting(None, "Folder for the results. null: a dated one under runs/.")
+
+
+@dataclass(frozen=True)
+class Group:
+    """A Hydra config group. The value of its key `tag` says which dataclass describes the rest."""
+
+    tag: str
+    kinds: Mapping[str, type[Any]]
+
+
+GROUPS: Mapping[str, Group] = MappingProxyType(
+    {
+        "model": Group("family", FAMILIES),
+        "strategy": Group("name", {"single": Single, "ddp": Ddp, "fsdp": Fsdp}),
+        "executor": Group("name", {"eager": Eager, "compile": Compile}),
+        "precision": Group("name", dict.fromkeys(get_args(PrecisionName), Precision)),
+    }
+)

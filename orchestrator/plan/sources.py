@@ -1,0 +1,106 @@
+"""Where configs come from: the built-in conf/ folder and the user's own."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.utils import setup_globals
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..errors import RequestError
+from ..records.text import read_text
+from .schema import GROUPS
+
+BUILT_IN = Path(__file__).parents[1] / "conf"
+SUFFIXES = (".yaml", ".yml")
+
+
+class TextConfigSource(FileConfigSource):
+    """Hydra's file source, but it reads any common encoding and `.yml`, and names a bad file."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "orchestrator-text"
+
+    def is_config(self, config_path: str) -> bool:
+        return self._find(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self._find(config_path)
+        assert path is not None
+        try:
+            text = read_text(path)
+            config = OmegaConf.load(io.StringIO(text))
+            header = self._get_header_dict(text.lstrip().removeprefix("---").lstrip())
+        except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+            cause = " ".join(str(error).replace('in "<file>", ', "at ").split())
+            raise RequestError(f"Cannot read {path}: {cause}") from None
+        if not isinstance(config, DictConfig):
+            raise RequestError(f"{path} holds a list, where `key: value` lines are needed.")
+        where = f"{self.scheme()}://{self.path}"
+        return ConfigResult(config=config, path=where, provider=self.provider, header=header)
+
+    def _find(self, config_path: str) -> Path | None:
+        endings = ("",) if config_path.endswith(SUFFIXES) else SUFFIXES
+        paths = (Path(self.path, config_path + ending) for ending in endings)
+        return next((path for path in paths if path.is_file()), None)
+
+
+def config_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
+    """A Hydra loader of its own, so that a caller's Hydra application is left alone."""
+    for folder in config_dirs:
+        if not folder.is_dir():
+            raise RequestError(f"--config-dir {folder} is not a folder.")
+        _refuse_hidden(folder)
+    if version.getbase() is None:
+        version.setbase("1.3")
+    setup_globals()
+    search_path = create_config_search_path(str(BUILT_IN))
+    SourcesRegistry.instance().register(TextConfigSource)
+    for folder in config_dirs:
+        search_path.append("user", f"{TextConfigSource.scheme()}://{folder.absolute()}")
+    return ConfigLoaderImpl(search_path)
+
+
+def options(group: str, config_dirs: Sequence[Path]) -> dict[str, Path]:
+    """The file of each option of `group`, the built-in ones first."""
+    found: dict[str, Path] = {}
+    for folder in (BUILT_IN, *config_dirs):
+        for name, path in _files(folder / group).items():
+            found.setdefault(name, path)
+    return found
+
+
+def description(path: Path) -> str:
+    """The comment at the top of a config file."""
+    comments = []
+    for line in read_text(path).lstrip().splitlines():
+        if not line.startswith("#"):
+            break
+        if "@package" not in line:
+            comments.append(line.lstrip("# ").rstrip())
+    return " ".join(comments)
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    paths = sorted(folder.glob("*"), key=lambda path: path.stem)
+    return {p.stem: p for p in paths if p.suffix in SUFFIXES and not p.name.startswith(".")}
+
+
+def _refuse_hidden(folder: Path) -> None:
+    # Hydra takes the first match on its search path, and would run the built-in one in silence.
+    for group in GROUPS:
+        built_in = _files(BUILT_IN / group)
+        for name, path in _files(folder / group).items():
+            if name in built_in and read_text(path) != read_text(built_in[name]):
+                raise RequestError(
+                    f"{path} has the name of a built-in {group}, which would hide it. Rename it."
+                )
