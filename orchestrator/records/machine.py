@@ -10,6 +10,8 @@ class Gpu:
     name: str
     memory_bytes: int
     capability: tuple[int, int]
+    pci_bus_id: str | None = None
+    nvlinks: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +24,8 @@ class Machine:
     memory_bytes: int
     gpus: tuple[Gpu, ...]
     why_no_gpu: str | None
-    # python, torch, cuda, cudnn, nccl, triton and driver; None for what is absent.
+    driver: str | None
+    # python, torch, cuda, cudnn, nccl and triton; None for what is absent.
     versions: Mapping[str, str | None]
     cpp_compiler: str | None
 

@@ -1,0 +1,1 @@
+"""Starts ranks, watches them and says which one failed. Never imports torch."""

@@ -1,0 +1,107 @@
+"""Finds the rank at fault. When one rank fails, the others only fail for having waited."""
+
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..records.result import Failure
+from .beacon import Reading, Stage
+from .state import RankState, Stack
+
+_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
+
+
+def first_cause(states: Sequence[RankState]) -> Failure | None:
+    """A failure that no other rank can have brought about."""
+    for state in states:
+        if state.exit is not None and state.exit.oom_killed:
+            cause = "ran out of host memory and was killed by the kernel"
+            return Failure("oom", f"Rank {state.rank} {cause} {_when(state.reading)}.", state.rank)
+    raisers = [state for state in states if state.raised and not state.raised.communication]
+    if raisers:
+        return _raised(min(raisers, key=lambda state: state.reading.ticks))
+    dead = [state for state in states if state.exit and not state.raised and not state.done]
+    # gloo and NCCL abort a process whose peer is gone, so an abort is the weakest evidence.
+    dead.sort(key=lambda state: state.exit is not None and state.exit.code == -signal.SIGABRT)
+    return _died(dead[0]) if dead else None
+
+
+def any_cause(states: Sequence[RankState]) -> Failure | None:
+    """A failure of communication, for when no better cause turns up."""
+    return next((_raised(state) for state in states if state.raised), None)
+
+
+def hang(states: Sequence[RankState], stacks: Mapping[int, Stack], limit: str) -> Failure:
+    """The failure for ranks that have stopped moving. `limit` says which limit they passed."""
+    suspects = [state for state in states if stacks[state.rank].stopped]
+    if not suspects:
+        fewest = min(state.reading.ticks for state in states if not state.done)
+        suspects = [state for state in states if state.reading.ticks == fewest]
+    busy = [state for state in suspects if not _in_collective(stacks[state.rank])]
+    suspects = busy or suspects
+    first, stack = suspects[0], stacks[suspects[0].rank]
+    where = _when(first.reading) + (", stopped by a signal" if stack.stopped else _place(stack))
+    if len(suspects) == len(states) > 1:
+        return Failure("timeout", f"All {len(states)} ranks hung {where} ({limit}).")
+    others = len(states) - len(suspects)
+    waited = f" {others} other rank{'s' * (others > 1)} waited for it." if others else ""
+    return Failure("timeout", f"Rank {first.rank} hung {where} ({limit}).{waited}", first.rank)
+
+
+def too_slow(states: Sequence[RankState], limit: str) -> Failure:
+    """The failure for ranks that are still moving when the time is up."""
+    behind = min(states, key=lambda state: state.reading.ticks)
+    return Failure(
+        "timeout",
+        f"The case was still making progress {_when(behind.reading)} ({limit}). "
+        "Raise the limit or lower steps.",
+    )
+
+
+def _raised(state: RankState) -> Failure:
+    assert state.raised is not None
+    raised, when = state.raised, _when(state.reading)
+    place = f", at {raised.place}" if raised.place else ""
+    if raised.out_of_memory:
+        reason = f"Rank {state.rank} ran out of memory {when}{place}: {raised.text}"
+        return Failure("oom", reason, state.rank)
+    return Failure("error", f"Rank {state.rank} failed {when}{place}: {raised.text}", state.rank)
+
+
+def _died(state: RankState) -> Failure:
+    assert state.exit is not None
+    code = state.exit.code
+    if code >= 0:
+        how = f"exited with status {code} before it had finished,"
+    elif -code in set(signal.Signals):
+        how = f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+    else:
+        how = f"was killed by signal {-code}"
+    return Failure("crashed", f"Rank {state.rank} {how} {_when(state.reading)}.", state.rank)
+
+
+def _when(reading: Reading) -> str:
+    stage = Stage(reading.stage)
+    if stage == Stage.FIRST_STEP:
+        return "in the first step"
+    if stage == Stage.WARM_UP and reading.step:
+        return f"in warm-up step {reading.step}"
+    if stage == Stage.TIMED_STEPS and reading.step:
+        return f"in timed step {reading.step}"
+    return f"during {stage.label}"
+
+
+def _in_collective(stack: Stack) -> bool:
+    return bool(stack.frames) and "/torch/distributed/" in stack.frames[0]
+
+
+def _place(stack: Stack) -> str:
+    """The innermost frame outside the standard library and torch, or else the innermost."""
+    frames = [match for frame in stack.frames if (match := _FRAME.match(frame))]
+    library = (str(Path(re.__file__).parents[1]), "/torch/")
+    own = (frame for frame in frames if not any(part in frame["file"] for part in library))
+    frame = next(own, frames[0] if frames else None)
+    if frame is None:
+        return ""
+    return f", at {Path(frame['file']).name}:{frame['line']} in {frame['function']}"

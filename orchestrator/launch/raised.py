@@ -1,0 +1,62 @@
+"""Puts a worker's exception into one line. The traceback goes to the log."""
+
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..workloads.base import WorkloadError
+from .state import Raised
+
+MAX_CHARACTERS = 400
+_OUT_OF_MEMORY = re.compile(
+    r"CUDA (error: )?out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory"
+    r"|STATUS_ALLOC_FAILED|std::bad_alloc|Cuda failure 2 'out of memory'"
+)
+_COMMUNICATION = re.compile(r"gloo/transport|NCCL (error|communicator)|Connection (closed|reset) by")
+
+
+def describe_exception(error: BaseException) -> Raised:
+    chain = list(_chain(error))
+    exhausted = next((link for link in chain if _is_out_of_memory(link)), None)
+    shown = exhausted or error
+    # What follows the figures in torch's message is the same advice every time.
+    message = " ".join(str(shown).split("\n\n")[0].split(" Including non-PyTorch")[0].split())
+    if len(message) > MAX_CHARACTERS:
+        message = message[: MAX_CHARACTERS - 3] + "..."
+    own = isinstance(shown, WorkloadError)
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return Raised(
+        text=message if own else f"{type(shown).__name__}: {message}".removesuffix(": "),
+        place=None if own else _place(shown),
+        out_of_memory=exhausted is not None,
+        communication=exhausted is None
+        and ("DistError" in names or bool(_COMMUNICATION.search(str(error)))),
+    )
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ or getattr(link, "inner_exception", None)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or bool(_OUT_OF_MEMORY.search(str(error)))
+    )
+
+
+def _place(error: BaseException) -> str | None:
+    """The innermost frame in the user's own code."""
+    libraries = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/", "<")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(libraries) and "-packages/" not in frame.filename:
+            return f"{Path(frame.filename).name}:{frame.lineno}"
+    return None

@@ -1,0 +1,1 @@
+"""Takes the measurements inside a worker: time, memory, compilation, FLOPs and hardware."""

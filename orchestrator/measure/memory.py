@@ -1,0 +1,64 @@
+"""Peak memory between two points of a run."""
+
+import resource
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Peaks:
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    resident_bytes: int | None
+    retries: int | None
+
+
+class MemoryWatch:
+    """Starts the peaks afresh. Neither that nor reading them waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cuda":
+            self.earlier_peak_bytes = torch.cuda.max_memory_allocated(device)
+            torch.cuda.reset_peak_memory_stats(device)
+            self._retries = torch.cuda.memory_stats(device)["num_alloc_retries"]
+        else:
+            self.earlier_peak_bytes = _peak_resident_bytes()
+        self.resident_was_reset = _reset_peak_resident()
+
+    def peaks(self) -> Peaks:
+        if self._device.type != "cuda":
+            return Peaks(None, None, _peak_resident_bytes(), None)
+        stats = torch.cuda.memory_stats(self._device)
+        return Peaks(
+            allocated_bytes=stats["allocated_bytes.all.peak"] + _idle_graph_bytes(self._device),
+            reserved_bytes=stats["reserved_bytes.all.peak"],
+            resident_bytes=_peak_resident_bytes() if self.resident_was_reset else None,
+            retries=stats["num_alloc_retries"] - self._retries,
+        )
+
+
+def _idle_graph_bytes(device: torch.device) -> int:
+    """Memory that CUDA graphs use on replay, and that the allocator counts as free."""
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == device.index and tuple(segment["segment_pool_id"]) != (0, 0)
+    )
+
+
+def _reset_peak_resident() -> bool:
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def _peak_resident_bytes() -> int:
+    for line in Path("/proc/self/status").read_text().splitlines():
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

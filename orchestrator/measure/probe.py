@@ -1,0 +1,101 @@
+"""Describes the machine that this process runs on."""
+
+import importlib.metadata
+import importlib.util
+import math
+import os
+import platform
+import shutil
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..records.machine import Gpu, Machine
+from . import nvml
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def probe_machine() -> Machine:
+    gpus = tuple(map(_gpu, range(torch.cuda.device_count()))) if torch.cuda.is_available() else ()
+    driver = nvml.driver_version()
+    return Machine(
+        host=socket.gethostname(),
+        cpu=cpu_name(),
+        cores=_cores(),
+        memory_bytes=_memory_bytes(),
+        gpus=gpus,
+        why_no_gpu=None if gpus else _why_no_gpu(driver),
+        driver=driver,
+        versions={
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            "cudnn": str(torch.backends.cudnn.version()) if gpus else None,
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())) if gpus else None,
+            "triton": _triton_version(),
+        },
+        cpp_compiler=shutil.which(os.getenv("CXX", "g++")),
+    )
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            name, _, value = line.partition(":")
+            if name.strip() == "model name" and value.strip() != "unknown":
+                return value.strip()
+    return platform.machine()
+
+
+def _gpu(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    device = nvml.Device(str(properties.uuid))
+    return Gpu(
+        name=properties.name,
+        memory_bytes=properties.total_memory,
+        capability=(properties.major, properties.minor),
+        pci_bus_id=device.pci_bus_id(),
+        nvlinks=device.nvlinks(),
+    )
+
+
+def _why_no_gpu(driver: str | None) -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    if driver is None:
+        return "no NVIDIA driver is loaded"
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return f"CUDA_VISIBLE_DEVICES='{os.environ['CUDA_VISIBLE_DEVICES']}' shows none that works"
+    return f"torch's CUDA {torch.version.cuda} finds none with driver {driver}"
+
+
+def _triton_version() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return None
+    for distribution in ("triton", "pytorch-triton"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(distribution)
+    return "unknown"
+
+
+def _cores() -> int:
+    """The cores that this process may use. In a container that is often fewer than it sees."""
+    cores = len(os.sched_getaffinity(0))
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
+
+
+def _memory_bytes() -> int:
+    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *limit])
+
+
+def _numbers(*names: str) -> list[int]:
+    """The numbers in some cgroup files; none where a file is missing or says `max`."""
+    with suppress(OSError, ValueError):
+        return [int(word) for name in names for word in (CGROUP / name).read_text().split()]
+    return []

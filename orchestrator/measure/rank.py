@@ -1,0 +1,160 @@
+"""One rank's measurement of one case, from construction to the last step."""
+
+import gc
+import math
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..launch.beacon import Beacon, Stage
+from ..records.case import Case
+from ..records.result import RankResult
+from ..runtime.build import build_model
+from ..runtime.parallel import parallelise
+from ..runtime.phases import Passes, make_step
+from ..runtime.world import World
+from . import nvml
+from .clock import clock_for
+from .compilation import CompileWatch
+from .flops import count_flops, step_flops
+from .loop import Loop
+from .memory import MemoryWatch
+from .probe import cpu_name
+from .waits import Waits
+
+
+@dataclass
+class Stopwatch:
+    """Adds up the wall time of some blocks, with the device's work in them finished."""
+
+    world: World
+    seconds: float = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.world.synchronize()
+        began = time.perf_counter()
+        yield
+        self.world.synchronize()
+        self.seconds += time.perf_counter() - began
+
+
+def measure_rank(case: Case, world: World, beacon: Beacon) -> RankResult:
+    compiler = CompileWatch(beacon)
+    result, passes, loop = _set_up(case, world, beacon)
+    cuda = world.device.type == "cuda"
+    gpu = nvml.Device(str(result.device_uuid)) if cuda else None
+
+    first_step = Stopwatch(world)
+    world.barrier()
+    with first_step.running():
+        loop.run(Stage.FIRST_STEP, 1)
+    # A full collection walks all of torch's objects, and would pause each rank at another step.
+    gc.collect()
+    gc.freeze()
+    beacon.enter(Stage.WARM_UP)
+    world.barrier()
+    loop.run(Stage.WARM_UP, case.warmup)
+
+    compile_s = compiler.seconds
+    scale = passes.scaler.scale(torch.ones((), device=world.device))
+    memory = MemoryWatch(world.device)
+    world.align()
+    window = loop.run(Stage.TIMED_STEPS, case.steps)
+    # The last steps are still queued, so these are the clocks under load.
+    clocks = gpu.clocks() if gpu else {}
+    world.synchronize()
+    peaks = memory.peaks()
+
+    loss = None if window.last_loss is None else window.last_loss.item()
+    warnings = [*result.warnings, *compiler.warnings(case.executor == "compile", compile_s)]
+    if loss is not None and not math.isfinite(loss):
+        warnings.append(f"The loss is {loss}. Kernels may run at another speed on such values.")
+    if passes.scaler.get_scale() < scale.item():
+        warnings.append(
+            "Loss scaling skipped the optimizer in some timed steps. Raise warmup to let it settle."
+        )
+    if not cuda and not memory.resident_was_reset:
+        warnings.append("This kernel cannot reset the peak of resident memory, so it covers set-up.")
+    return replace(
+        result,
+        step_ms=window.step_ms(),
+        host_ms=window.host_ms,
+        wait_ms=window.wait_ms() if world.size > 1 else None,
+        peak_allocated_bytes=peaks.allocated_bytes,
+        peak_reserved_bytes=peaks.reserved_bytes,
+        peak_resident_bytes=peaks.resident_bytes,
+        setup_peak_bytes=memory.earlier_peak_bytes,
+        alloc_retries=peaks.retries,
+        first_step_s=first_step.seconds,
+        final_loss=loss,
+        warnings=warnings,
+        **clocks,
+        **compiler.figures(case.executor == "compile"),
+        launch_ms=loop.launch_ms(world) if cuda else None,
+    )
+
+
+def _set_up(case: Case, world: World, beacon: Beacon) -> tuple[RankResult, Passes, Loop]:
+    building, materialising, wrapping = Stopwatch(world), Stopwatch(world), Stopwatch(world)
+    world.barrier()
+    beacon.enter(Stage.CONSTRUCTION)
+    with building.running():
+        model = build_model(case, world)
+    beacon.tick()
+    parameters = sum(parameter.numel() for parameter in model.module.parameters())
+    flops, flops_warning = model.flops, None
+    if flops is None:
+        flops, flops_warning = count_flops(model, case)
+        _forget_memory(world)
+
+    beacon.enter(Stage.WRAPPING)
+    world.barrier()
+    clock = clock_for(world.device)
+    waits = Waits(clock, beacon)
+    with wrapping.running():
+        parallel = parallelise(model, case, world, materialising.running)
+        # A lone rank has nobody to wait for, and is left exactly as a bare loop would run it.
+        backward: Callable[..., Any] = torch.Tensor.backward
+        if world.size > 1:
+            waits.watch(parallel.module)
+            backward = waits.backward
+        passes = Passes(parallel, model.batches, case, backward)
+        step = make_step(passes, world)
+    beacon.tick()
+
+    samples = None if model.rows is None else model.rows * case.grad_accum
+    result = RankResult(
+        rank=world.rank,
+        host=socket.gethostname(),
+        **_device(world.device),
+        threads=torch.get_num_threads(),
+        construct_s=building.seconds + materialising.seconds,
+        wrap_s=wrapping.seconds - materialising.seconds,
+        parameters=parameters,
+        samples_per_step=samples,
+        tokens_per_step=samples * model.seq_len if samples and model.seq_len else None,
+        flops_per_step=step_flops(flops, case),
+        warnings=[*parallel.warnings, *filter(None, [flops_warning])],
+    )
+    return result, passes, Loop(step, clock, waits, beacon)
+
+
+def _forget_memory(world: World) -> None:
+    """Keeps the unsharded, eager pass that counted FLOPs out of every memory figure."""
+    gc.collect()
+    if world.device.type == "cuda":
+        torch.cuda.empty_cache()
+    MemoryWatch(world.device)
+
+
+def _device(device: torch.device) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {"device": str(device), "device_name": cpu_name()}
+    properties = torch.cuda.get_device_properties(device)
+    return {"device": str(device), "device_name": properties.name, "device_uuid": str(properties.uuid)}

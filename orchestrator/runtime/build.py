@@ -1,0 +1,30 @@
+"""Builds this rank's copy of a case's model."""
+
+import torch
+
+from ..records.case import Case
+from ..workloads.base import Model, Request
+from ..workloads.models.specs import FAMILIES
+from ..workloads.seeds import derive_seed
+from . import numerics
+from .world import World
+
+
+def build_model(case: Case, world: World) -> Model:
+    spec = FAMILIES[case.workload_args["family"]](**case.workload_args)
+    request = Request(
+        device=world.device,
+        dtype=numerics.weights_dtype(case),
+        batch_size=case.batch_size,
+        seq_len=case.seq_len,
+        seed=case.seed,
+        micro_batches=case.grad_accum,
+        rank=world.rank,
+        ranks=world.size,
+    )
+    model = spec.build(request)
+    # After the build, so that the case has the last word over what a user's file sets at import.
+    numerics.set_tf32(case)
+    # Ranks start from the same weights, and must not also share their dropout masks.
+    torch.manual_seed(derive_seed(case.seed, f"rank {world.rank}"))
+    return model

@@ -1,0 +1,27 @@
+"""Puts a precision into effect."""
+
+import torch
+
+from ..plan.precisions import PRECISIONS
+from ..records.case import Case
+
+
+def weights_dtype(case: Case) -> torch.dtype:
+    return getattr(torch, PRECISIONS[case.precision].weights)
+
+
+def set_tf32(case: Case) -> None:
+    """Sets both switches either way: cuDNN's is on by default, and a user's file may set them."""
+    tf32 = PRECISIONS[case.precision].tf32
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = tf32
+
+
+def autocast(case: Case) -> torch.autocast:
+    dtype = PRECISIONS[case.precision].autocast
+    return torch.autocast(case.device, dtype and getattr(torch, dtype), enabled=dtype is not None)
+
+
+def loss_scaler(case: Case) -> torch.amp.GradScaler:
+    """A scaler that does nothing unless the precision needs one."""
+    return torch.amp.GradScaler(case.device, enabled=PRECISIONS[case.precision].loss_scaling)

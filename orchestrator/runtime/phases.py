@@ -1,0 +1,133 @@
+"""The five phases. Each says what one step is, and which part of it is timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..records.case import Case
+from ..workloads.base import Batch, WorkloadError
+from . import numerics
+from .loss import as_loss
+from .optimizers import make_optimizer
+from .parallel import Parallel
+from .world import World
+
+
+@dataclass(frozen=True)
+class Step:
+    """`run` is timed and returns this rank's loss. `prepare`, if any, comes untimed before it."""
+
+    run: Callable[[], Tensor | None]
+    prepare: Callable[[], None] | None = None
+
+
+class Passes:
+    """The parts from which the phases are put together."""
+
+    def __init__(
+        self, parallel: Parallel, batches: tuple[Batch, ...], case: Case, backward: Callable[[Tensor], None] = Tensor.backward
+    ) -> None:
+        self.parallel, self.batches, self.case = parallel, batches, case
+        self.scaler = numerics.loss_scaler(case)
+        self._backward = backward
+        self._leaves = [*parallel.module.parameters(), *_inputs_with_gradients(batches)]
+        self._first = True
+
+    def forward(self, batch: Batch) -> Tensor | None:
+        if self.parallel.executor.before_call is not None:
+            self.parallel.executor.before_call()
+        with numerics.autocast(self.case):
+            return as_loss(self.parallel.call(*batch.args, **batch.kwargs))
+
+    def backward(self, loss: Tensor | None) -> Tensor:
+        """Backward from one micro-batch's share of the step's loss, which it returns."""
+        if loss is None or not loss.requires_grad:
+            raise WorkloadError(
+                f"phase={self.case.phase} needs gradients, and the model's output has no floating "
+                "tensor that depends on a parameter. Return the loss, or use phase=inference."
+            )
+        if len(self.batches) > 1:
+            loss = loss / len(self.batches)
+        self._backward(self.scaler.scale(loss))
+        return loss.detach()
+
+    def accumulate(self) -> Tensor:
+        """Forward and backward of every micro-batch. Returns their mean loss."""
+        options = self.case.strategy_args
+        # DDP learns a static graph from the first backward, and fails if that one does not reduce.
+        always = options.get("sync_each_micro_batch") or (self._first and options.get("static_graph"))
+        self._first = False
+        shares = []
+        for number, batch in enumerate(self.batches, start=1):
+            with self.parallel.gradient_sync(bool(always) or number == len(self.batches)):
+                shares.append(self.backward(self.forward(batch)))
+        return sum(shares[1:], shares[0])
+
+    def clear_gradients(self) -> None:
+        # A gradient that is a CUDA graph's output would not survive the next micro-batch.
+        keep = self.parallel.executor.reuses_outputs and len(self.batches) > 1
+        for leaf in self._leaves:
+            if not keep or not leaf.requires_grad:
+                leaf.grad = None
+            elif leaf.grad is None:
+                leaf.grad = torch.zeros_like(leaf)
+            else:
+                leaf.grad.zero_()
+
+
+def make_step(passes: Passes, world: World) -> Step:
+    case, module, batch = passes.case, passes.parallel.module, passes.batches[0]
+    module.train(case.phase != "inference")
+
+    def forward() -> Tensor | None:
+        with torch.set_grad_enabled(case.phase != "inference"):
+            loss = passes.forward(batch)
+        return None if loss is None else loss.detach()
+
+    if case.phase == "inference":
+        return Step(forward)
+    if case.phase == "forward":
+        return Step(forward, passes.parallel.reshard)
+    if case.phase == "backward":
+        return _backward(passes, world)
+    if case.phase == "forward_backward":
+        return Step(passes.accumulate, passes.clear_gradients)
+    return _train(passes)
+
+
+def _backward(passes: Passes, world: World) -> Step:
+    pending: list[Tensor | None] = []
+
+    def prepare() -> None:
+        passes.clear_gradients()
+        pending.append(passes.forward(passes.batches[0]))
+        # Otherwise a rank with a slow forward would lengthen the backward of the others.
+        world.align()
+
+    return Step(lambda: passes.backward(pending.pop()), prepare)
+
+
+def _train(passes: Passes) -> Step:
+    module, scaler, clip = passes.parallel.module, passes.scaler, passes.case.grad_clip
+    optimizer = make_optimizer(module, passes.case)
+    parameters = optimizer.param_groups[0]["params"]
+    passes.clear_gradients()
+
+    def run() -> Tensor:
+        loss = passes.accumulate()
+        if clip is not None:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(parameters, clip)
+        scaler.step(optimizer)
+        scaler.update()
+        passes.clear_gradients()
+        return loss
+
+    return Step(run)
+
+
+def _inputs_with_gradients(batches: tuple[Batch, ...]) -> list[Tensor]:
+    values = [value for batch in batches for value in (*batch.args, *batch.kwargs.values())]
+    return [value for value in values if isinstance(value, Tensor) and value.requires_grad]

@@ -1,0 +1,86 @@
+"""The ranks of a job, and the process groups between them."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..plan.schema import Fsdp
+from ..records.case import Case
+
+# The supervisor enforces the limits. A timeout here would blame the rank that waited.
+NO_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    """`control` is a gloo group, which keeps bookkeeping off the group that is measured."""
+
+    rank: int
+    size: int
+    device: torch.device
+    mesh: DeviceMesh
+    control: dist.ProcessGroup
+
+    def barrier(self) -> None:
+        """Returns when every rank's host and device have got here."""
+        self.synchronize()
+        dist.barrier(self.control)
+
+    def align(self) -> None:
+        """Has the devices start their next work together, without draining a GPU's queue."""
+        if self.size == 1:
+            return
+        if self.device.type == "cuda":
+            dist.all_reduce(torch.zeros(1, device=self.device))
+        else:
+            dist.barrier(self.control)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def gather(self, value: Any) -> list[Any] | None:
+        """Every rank's `value` on rank 0, and None on the others."""
+        values = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self.control)
+        return values
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
+
+
+def open_store(file: Path, prefix: str | None) -> dist.Store:
+    """A store in `file`, or with `prefix` a corner of the one in the user's own torchrun."""
+    if prefix is None:
+        store: dist.Store = dist.FileStore(str(file), int(os.environ["WORLD_SIZE"]))
+        store.set_timeout(NO_TIMEOUT)
+        return store
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NO_TIMEOUT))
+
+
+def join(case: Case, store: dist.Store) -> World:
+    """Joins the other ranks that torchrun started."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device, backend = torch.device("cpu"), "gloo"
+    if case.device == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        # Offloaded gradients are on the CPU when their norm is reduced.
+        offloaded = case.strategy == Fsdp.name and case.strategy_args["cpu_offload"]
+        backend = "cpu:gloo,cuda:nccl" if offloaded else "nccl"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
+    control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+    assert dist.group.WORLD is not None and isinstance(control, dist.ProcessGroup)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("data",))
+    # The context and the communicator are made on first use, which is no part of the model's cost.
+    probe = torch.zeros(1, device=device)
+    if case.strategy != "single":
+        dist.all_reduce(probe)
+    return World(rank, size, device, mesh, control)
