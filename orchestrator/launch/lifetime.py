@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import subprocess
 import time
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A process inside the GPU driver can take many seconds to act on SIGKILL.
 EXIT_WAIT_S = 30.0
+CLEAN_EXIT_S = 10.0
 
 
 def die_with_parent(parent: int, signum: int = signal.SIGKILL) -> None:
@@ -41,6 +43,26 @@ def kill_descendants(pid: int) -> None:
         if not living:
             return
         time.sleep(0.01)
+
+
+def finish_process(process: subprocess.Popen[bytes]) -> None:
+    """Gives workers that are done the time to run their exit handlers."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(CLEAN_EXIT_S)
+
+
+def stop_process(process: subprocess.Popen[bytes]) -> None:
+    """Ends an agent or a keeper. Each takes SIGTERM as the order to kill its descendants."""
+    try:
+        process.terminate()
+        process.send_signal(signal.SIGCONT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(EXIT_WAIT_S)
+    finally:
+        if process.poll() is None:
+            kill_descendants(process.pid)
+            process.kill()
+            process.wait()
 
 
 def _reap() -> bool:

@@ -14,7 +14,9 @@ _OUT_OF_MEMORY = re.compile(
     r"CUDA (error: )?out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory"
     r"|STATUS_ALLOC_FAILED|std::bad_alloc|Cuda failure 2 'out of memory'"
 )
-_COMMUNICATION = re.compile(r"gloo/transport|NCCL (error|communicator)|Connection (closed|reset) by")
+_COMMUNICATION = re.compile(
+    r"gloo/transport|NCCL (error|communicator)|Connection (closed|reset) by"
+)
 
 
 def describe_exception(error: BaseException) -> Raised:

@@ -15,12 +15,10 @@ from ..records import folder
 from ..records.files import read_json
 from ..records.machine import Machine
 from . import variables
-from .lifetime import EXIT_WAIT_S, kill_descendants
+from .lifetime import finish_process, stop_process
 from .scratch import Job, Scratch
-from .state import RankState, Stack, capture_stack, observe
+from .state import RankState, Stack, capture_stack, log_stack, observe
 from .watch import START_UP_S
-
-CLEAN_EXIT_S = 10.0
 
 
 class Torchrun:
@@ -97,9 +95,7 @@ class Torchrun:
         return f"torchrun ended with status {code} before its workers: {self._last_words()}"
 
     def finish(self) -> None:
-        """Lets workers that are done run their exit handlers."""
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(CLEAN_EXIT_S)
+        finish_process(self._process)
 
     def stop(self) -> None:
         if self._job is not None:
@@ -128,22 +124,3 @@ def started(scratch: Scratch, device: str) -> Iterator[Torchrun]:
         yield torchrun
     finally:
         torchrun.stop()
-
-
-def stop_process(process: subprocess.Popen[bytes]) -> None:
-    """Ends an agent or a keeper. Each takes SIGTERM as the order to kill its descendants."""
-    try:
-        process.terminate()
-        process.send_signal(signal.SIGCONT)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(EXIT_WAIT_S)
-    finally:
-        if process.poll() is None:
-            kill_descendants(process.pid)
-            process.kill()
-            process.wait()
-
-
-def log_stack(run_folder: Path, rank: int, stack: Stack) -> None:
-    with suppress(OSError), folder.rank_log(run_folder, rank).open("a") as log:
-        log.write(f"\nStacks of rank {rank} at the time limit:\n{stack.dump or 'no answer'}\n")

@@ -23,7 +23,9 @@ class CompileWatch:
             return {}
         cache = None
         if counts.cache_hits or counts.cache_misses:
-            cache = "cold" if not counts.cache_hits else "partial" if counts.cache_misses else "warm"
+            cache = (
+                "cold" if not counts.cache_hits else "partial" if counts.cache_misses else "warm"
+            )
         return {
             "compile_s": self.seconds,
             "compile_cache": cache,

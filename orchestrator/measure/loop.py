@@ -42,7 +42,7 @@ class Loop:
     beacon: Beacon
 
     def run(self, stage: Stage, count: int) -> Window:
-        """Without a `prepare`, each step starts at the mark that ended the last: nothing is lost."""
+        """Without a `prepare`, each step starts at the mark that ended the one before."""
         window, end = Window(self.clock), self.clock.mark()
         for number in range(1, count + 1):
             self.beacon.enter(stage, number)
@@ -62,7 +62,7 @@ class Loop:
     def launch_ms(self, world: World) -> float:
         """The host's time for a step with the GPU idle.
 
-        In the timed loop a host that is ahead blocks on the full queue, and looks as slow as the GPU.
+        In the timed loop a host that is ahead blocks on the full queue, and seems slow itself.
         """
         samples = []
         for _ in range(LAUNCH_SAMPLES):

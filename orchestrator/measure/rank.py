@@ -80,7 +80,9 @@ def measure_rank(case: Case, world: World, beacon: Beacon) -> RankResult:
             "Loss scaling skipped the optimizer in some timed steps. Raise warmup to let it settle."
         )
     if not cuda and not memory.resident_was_reset:
-        warnings.append("This kernel cannot reset the peak of resident memory, so it covers set-up.")
+        warnings.append(
+            "This kernel cannot reset the peak of resident memory, so it covers set-up."
+        )
     return replace(
         result,
         step_ms=window.step_ms(),
@@ -157,4 +159,8 @@ def _device(device: torch.device) -> dict[str, Any]:
     if device.type != "cuda":
         return {"device": str(device), "device_name": cpu_name()}
     properties = torch.cuda.get_device_properties(device)
-    return {"device": str(device), "device_name": properties.name, "device_uuid": str(properties.uuid)}
+    return {
+        "device": str(device),
+        "device_name": properties.name,
+        "device_uuid": str(properties.uuid),
+    }

@@ -25,6 +25,9 @@ class Defaults:
 
 GPU_DEFAULTS = Defaults(batch_size=32, seq_len=1024, warmup=10, steps=50)
 CPU_DEFAULTS = Defaults(batch_size=2, seq_len=64, warmup=2, steps=10)
+# A step of the 124M model takes seconds on a few cores.
+CPU_LARGE_MODEL_DEFAULTS = replace(CPU_DEFAULTS, warmup=1, steps=5)
+LARGE_PARAMETERS = 50_000_000
 # Nothing is known about the size of a user's model.
 GPU_FILE_BATCH_SIZE = 8
 MEMORY_SHARE = 0.6
@@ -75,7 +78,8 @@ def _with_hardware(config: Config, machine: Machine) -> Config:
         offloaded = isinstance(config.strategy, Fsdp) and config.strategy.cpu_offload
         unfused = "foreach" if cuda and not offloaded else "single"
         impl = "fused" if config.optimizer in rules.FUSED_OPTIMIZERS else unfused  # type: ignore[assignment]
-    defaults = GPU_DEFAULTS if cuda else CPU_DEFAULTS
+    large = not isinstance(config.model, FileSpec) and config.model.parameters > LARGE_PARAMETERS
+    defaults = GPU_DEFAULTS if cuda else CPU_LARGE_MODEL_DEFAULTS if large else CPU_DEFAULTS
     return replace(
         config,
         device="cuda" if cuda else "cpu",
@@ -89,7 +93,8 @@ def _with_hardware(config: Config, machine: Machine) -> Config:
 
 def _with_sizes(config: Config, machine: Machine, signature: Signature, local_ranks: int) -> Config:
     """Sizes that the model does not take are left on `auto`."""
-    assert isinstance(config.world_size, int)
+    ranks = config.world_size
+    assert isinstance(ranks, int)
     defaults = GPU_DEFAULTS if config.device == "cuda" else CPU_DEFAULTS
     seq_len = given(config.seq_len) or signature.sizes.get("seq_len") or defaults.seq_len
     if not isinstance(config.model, FileSpec):
@@ -106,10 +111,11 @@ def _with_sizes(config: Config, machine: Machine, signature: Signature, local_ra
         micro_batches = 1
     rows, micro_batches = split_batch(
         total=config.global_batch_size,
-        ranks=config.world_size,
+        ranks=ranks,
         rows=rows,
         micro_batches=micro_batches,
-        usual_rows=signature.sizes["batch_size"] or _usual_rows(config, machine, seq_len, local_ranks),
+        usual_rows=signature.sizes["batch_size"]
+        or _usual_rows(config, machine, seq_len, local_ranks),
     )
     return replace(config, batch_size=rows, grad_accum=micro_batches)
 

@@ -100,12 +100,15 @@ def _compile(config: Config) -> Iterator[str]:
     executor = config.executor
     if not isinstance(executor, Compile):
         return
-    if executor.backend not in TORCH_BACKENDS and not _named_in_model_file(config, executor.backend):
+    if executor.backend not in TORCH_BACKENDS and not _named_in_model_file(
+        config, executor.backend
+    ):
         known = [*TORCH_BACKENDS, *entry_points(group="torch_dynamo_backends").names]
         if executor.backend not in known:
-            yield f"executor.backend={executor.backend} is unknown. {suggest(executor.backend, known)}"
+            hint = suggest(executor.backend, known)
+            yield f"executor.backend={executor.backend} is unknown. {hint}"
     if executor.mode != "default" and executor.backend != "inductor":
-        yield f"executor.mode={executor.mode} is Inductor's, and {executor.backend} would ignore it."
+        yield f"executor.mode={executor.mode} is Inductor's; {executor.backend} would ignore it."
     if executor.fullgraph and executor.scope == "model" and isinstance(config.strategy, Fsdp):
         yield (
             "executor.fullgraph=true cannot hold for a whole model under FSDP, whose hooks break "

@@ -101,7 +101,9 @@ class Config:
         None, "Rows of one step on all ranks; batch_size or grad_accum follows from it.", minimum=1
     )
     grad_accum: int | Auto = setting("auto", "Micro-batches in one step.", minimum=1)
-    seq_len: int | Auto = setting("auto", "Tokens in a row. auto: 1024 on a GPU, 64 on CPU.", minimum=1)
+    seq_len: int | Auto = setting(
+        "auto", "Tokens in a row. auto: 1024 on a GPU, 64 on CPU.", minimum=1
+    )
     phase: Phase = setting("train", "What one timed step is.")
     checkpointing: Literal["none", "full", "selective"] = setting(
         "none", "Recompute each block in backward; selective keeps matmul and attention outputs."
@@ -113,9 +115,11 @@ class Config:
     lr: float = setting(1e-4, "Learning rate.", minimum=0)
     grad_clip: float | None = setting(None, "Clip the global gradient norm to this.", above=0)
     warmup: int | Auto = setting(
-        "auto", "Untimed steps after the first one. auto: 10 on a GPU, 2 on CPU.", minimum=0
+        "auto", "Untimed steps after the first one. auto: 10 on a GPU, 1 or 2 on CPU.", minimum=0
     )
-    steps: int | Auto = setting("auto", "Timed steps. auto: 50 on a GPU, 10 on CPU.", minimum=1)
+    steps: int | Auto = setting(
+        "auto", "Timed steps. auto: 50 on a GPU; on CPU 10, or 5 for a large model.", minimum=1
+    )
     seed: int = setting(0, "Seed of the weights and the data.", minimum=0, maximum=2**32 - 1)
     timeout_s: float | None = setting(
         None,

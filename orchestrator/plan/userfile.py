@@ -51,7 +51,9 @@ def _syntax_tree(path: Path) -> ast.Module:
     try:
         return ast.parse(source, filename=str(path))
     except SyntaxError as error:
-        raise RequestError(f"{path}, line {error.lineno}, is not valid Python: {error.msg}.") from None
+        raise RequestError(
+            f"{path}, line {error.lineno}, is not valid Python: {error.msg}."
+        ) from None
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:

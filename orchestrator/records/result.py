@@ -6,6 +6,8 @@ from typing import Any, Literal
 from .case import Case
 
 SCHEMA = 1
+# With fewer timed steps, a null `straggler_rank` means unknown and not none.
+MIN_STRAGGLER_STEPS = 3
 
 Status = Literal["ok", "skipped", "incorrect", "oom", "error", "crashed", "timeout"]
 

@@ -42,6 +42,11 @@ def compiler_counts() -> CompilerCounts:
     )
 
 
+def allow_more_compiles(count: int) -> None:
+    """Raises the number of versions of one function after which Dynamo falls back to eager."""
+    torch._dynamo.config.recompile_limit += count
+
+
 def on_compilation(start: Callable[[], None], end: Callable[[], None]) -> None:
     """Has torch call these around tracing, the late compile of a backward, and graph capture."""
     torch._dynamo.callback_handler.register_start_callback(lambda _: start())

@@ -16,7 +16,9 @@ def as_loss(output: Any) -> Tensor | None:
     scalar = next((tensor for tensor in tensors if tensor.ndim == 0), None)
     if scalar is not None:
         return scalar
-    means = [tensor.mean(dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors]
+    means = [
+        tensor.mean(dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors
+    ]
     return sum(means[1:], means[0]) if means else None
 
 

@@ -18,8 +18,9 @@ def set_tf32(case: Case) -> None:
 
 
 def autocast(case: Case) -> torch.autocast:
-    dtype = PRECISIONS[case.precision].autocast
-    return torch.autocast(case.device, dtype and getattr(torch, dtype), enabled=dtype is not None)
+    name = PRECISIONS[case.precision].autocast
+    dtype = None if name is None else getattr(torch, name)
+    return torch.autocast(case.device, dtype, enabled=dtype is not None)
 
 
 def loss_scaler(case: Case) -> torch.amp.GradScaler:

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..plan.schema import Ddp, Fsdp
 from ..records.case import Case
 from ..workloads.base import Model, WorkloadError
+from . import internals
 from .checkpointing import apply_checkpointing
 from .executors import Executor, make_executor
 from .materialise import materialise
@@ -62,6 +63,8 @@ def parallelise(
     if case.checkpointing not in (None, "none"):
         for block in _required(blocks, f"checkpointing={case.checkpointing}"):
             apply_checkpointing(block, str(case.checkpointing))
+    # Blocks of different shapes each count as a recompile of the forward that they share.
+    internals.allow_more_compiles(len(blocks))
     if executor.block is not None:
         for block in _required(blocks, "executor.scope=block"):
             executor.block(block)

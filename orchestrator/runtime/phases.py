@@ -27,7 +27,11 @@ class Passes:
     """The parts from which the phases are put together."""
 
     def __init__(
-        self, parallel: Parallel, batches: tuple[Batch, ...], case: Case, backward: Callable[[Tensor], None] = Tensor.backward
+        self,
+        parallel: Parallel,
+        batches: tuple[Batch, ...],
+        case: Case,
+        backward: Callable[[Tensor], None] = Tensor.backward,
     ) -> None:
         self.parallel, self.batches, self.case = parallel, batches, case
         self.scaler = numerics.loss_scaler(case)
@@ -57,7 +61,9 @@ class Passes:
         """Forward and backward of every micro-batch. Returns their mean loss."""
         options = self.case.strategy_args
         # DDP learns a static graph from the first backward, and fails if that one does not reduce.
-        always = options.get("sync_each_micro_batch") or (self._first and options.get("static_graph"))
+        always = options.get("sync_each_micro_batch") or (
+            self._first and options.get("static_graph")
+        )
         self._first = False
         shares = []
         for number, batch in enumerate(self.batches, start=1):

@@ -1,0 +1,1 @@
+"""From raw samples to figures, frames and tables. Never imports torch."""

@@ -1,0 +1,183 @@
+"""The report on the terminal. It fits 80 columns."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..plan.schema import GROUPS
+from ..plan.settings import settings_of, show
+from ..records.result import MIN_STRAGGLER_STEPS
+from .units import MISSING, count, number, plural, size
+
+Record = Mapping[str, Any]
+MAX_RANK_ROWS = 16
+
+
+def render(record: Record) -> RenderableType:
+    rows = [*_setting_rows(record), ("", "")]
+    if record["status"] != "ok":
+        return labelled([*rows, (record["status"], record["reason"])])
+    parts = [labelled([*rows, *_figure_rows(record)])]
+    if len(record["ranks"]) > 1:
+        parts.append(_rank_table(record))
+    elif record["warnings"]:
+        parts.append(Text())
+    if record["warnings"]:
+        parts.append(labelled([("warning", text) for text in record["warnings"]]))
+    return Group(*parts)
+
+
+def labelled(rows: list[tuple[str, str]], label_width: int = 11) -> RenderableType:
+    """Two columns of plain text: nothing in them is read as markup or as a control code."""
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style="bold", min_width=label_width, no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(Text(printable(label)), Text(printable(text)))
+    return table
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _setting_rows(record: Record) -> Iterator[tuple[str, str]]:
+    case, parameters = record["case"], record["summary"]["parameters"]
+    model = case["workload_args"].get("path", case["workload"])
+    yield "model", model + (f", {count(parameters)} parameters" if parameters else "")
+    how = [_with_options(case, "strategy"), _with_options(case, "executor"), case["precision"]]
+    if case["checkpointing"] not in (None, "none"):
+        how.append(f"{case['checkpointing']} checkpointing")
+    if case["optimizer"]:
+        how.append(f"{case['optimizer_impl']} {case['optimizer']}")
+    if case["grad_clip"]:
+        how.append(f"clipped to {case['grad_clip']:g}")
+    yield "run", f"{case['phase']}: {', '.join(how)}"
+    shared = ", SHARING a GPU" if record["shared_device"] else ""
+    device = record["environment"]["device"] + (" (CPU)" if case["device"] == "cpu" else "")
+    yield "ranks", f"{case['world_size']} on {device}{shared}"
+    if case["batch_size"]:
+        shape = " x ".join(map(str, case["shape"]))
+        times = f", {case['grad_accum']} times a step" if case["grad_accum"] > 1 else ""
+        yield "batch", f"{shape} a rank{times}; global batch {case['global_batch_size']}"
+
+
+def _with_options(case: Record, group: str) -> str:
+    defaults = settings_of(GROUPS[group].kinds[case[group]])
+    changed = [
+        f"{key}={show(value)}"
+        for key, value in case[f"{group}_args"].items()
+        if value is not None and value != defaults[key].default
+    ]
+    return case[group] + (f" ({', '.join(changed)})" if changed else "")
+
+
+def _figure_rows(record: Record) -> Iterator[tuple[str, str]]:
+    case, s = record["case"], record["summary"]
+    std = "" if s["step_ms_std"] is None else f", std {number(s['step_ms_std'], 2)}"
+    spread = ", ".join(
+        f"{p} {number(s[f'step_ms_{p}'])}" for p in ("min", "p10", "p90", "p99", "max")
+    )
+    yield (
+        "step",
+        (
+            f"mean {number(s['step_ms_mean'])} ms, median {number(s['step_ms_median'])}{std} "
+            f"({plural(case['steps'], 'step')})\n{spread}"
+        ),
+    )
+    if s["launch_ms"] is not None:
+        yield "host", f"{number(s['launch_ms'])} ms to queue a step on an idle GPU"
+    yield "throughput", _throughput(record)
+    mfu = MISSING if s["mfu"] is None else f"{s['mfu']:.1%} of {s['peak_tflops']:g} TFLOP/s"
+    yield "compute", f"{number(s['tflops_per_s'])} TFLOP/s, MFU {mfu}"
+    yield "peak memory", _memory(case, s)
+    yield "final loss", number(s["final_loss"], 6)
+    yield (
+        "set-up",
+        ", ".join(
+            f"{label} {s[key]:.2f} s"
+            for label, key in (
+                ("construct", "construct_s"),
+                ("wrap", "wrap_s"),
+                ("first step", "first_step_s"),
+            )
+        ),
+    )
+    if s["compile_s"] is not None:
+        cache = f", {s['compile_cache']} cache" if s["compile_cache"] else ""
+        counts = f"{plural(s['graphs'], 'graph')}, {plural(s['recompiles'], 'recompile')}"
+        yield "compile", f"{s['compile_s']:.2f} s{cache}, {counts}"
+    if case["world_size"] > 1:
+        yield "straggler", _straggler(case, s)
+
+
+def _throughput(record: Record) -> str:
+    case, s = record["case"], record["summary"]
+    parts = []
+    if s["tokens_per_s"] is not None:
+        each = ""
+        if case["world_size"] > 1 and s["tokens_per_s_per_device"] is not None:
+            unit = "GPU" if case["device"] == "cuda" else "rank"
+            each = f" ({number(s['tokens_per_s_per_device'])} a {unit})"
+        parts.append(f"{number(s['tokens_per_s'])} tokens/s{each}")
+    if s["samples_per_s"] is not None:
+        parts.append(f"{number(s['samples_per_s'])} samples/s")
+    return ", ".join(parts) or f"{MISSING} (the model's function does not take batch_size)"
+
+
+def _memory(case: Record, s: Record) -> str:
+    resident = f"{size(s['peak_resident_bytes'])} resident"
+    if case["device"] != "cuda":
+        return resident
+    retries = plural(s["alloc_retries"], "retry", "retries")
+    text = f"{size(s['peak_allocated_bytes'])} allocated, {size(s['peak_reserved_bytes'])} reserved"
+    offloaded = case["strategy_args"].get("cpu_offload")
+    return f"{text}, {retries}" + (f"\n{resident} on the host" if offloaded else "")
+
+
+def _straggler(case: Record, s: Record) -> str:
+    if s["straggler_rank"] is not None:
+        excess = number(s["straggler_excess_ms"], 3)
+        return f"rank {s['straggler_rank']}, which works {excess} ms a step longer than the others"
+    return (
+        "none"
+        if case["steps"] >= MIN_STRAGGLER_STEPS
+        else f"{MISSING} (needs {MIN_STRAGGLER_STEPS} steps)"
+    )
+
+
+def _rank_table(record: Record) -> RenderableType:
+    cuda = record["case"]["device"] == "cuda"
+    memory = ("allocated", "reserved") if cuda else ("resident",)
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1), collapse_padding=True)
+    for title in (
+        "rank",
+        "device",
+        "step ms",
+        "work ms",
+        "wait ms",
+        *(f"peak {m}" for m in memory),
+    ):
+        table.add_column(title, justify="right", overflow="fold")
+
+    def work_ms(rank: Record) -> float:
+        return statistics.fmean(rank["step_ms"]) - statistics.fmean(rank["wait_ms"])
+
+    ranks = record["ranks"]
+    if len(ranks) > MAX_RANK_ROWS:
+        table.caption = f"the {MAX_RANK_ROWS} of {len(ranks)} ranks that work longest"
+        ranks = sorted(ranks, key=work_ms, reverse=True)[:MAX_RANK_ROWS]
+    for rank in ranks:
+        times = (
+            statistics.fmean(rank["step_ms"]),
+            work_ms(rank),
+            statistics.fmean(rank["wait_ms"]),
+        )
+        sizes = (size(rank[f"peak_{name}_bytes"]) for name in memory)
+        table.add_row(str(rank["rank"]), rank["device"], *map(number, times), *sizes)
+    return table

@@ -1,0 +1,39 @@
+"""The Python interface."""
+
+import os
+import shlex
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from .analysis.frame import to_frame
+from .execute import execute, read_request
+from .plan.render import one_line
+from .records import journal
+
+
+def run(
+    overrides: Sequence[str], *, config_dir: str | os.PathLike[str] | None = None
+) -> pd.DataFrame:
+    """Runs what `python -m orchestrator OVERRIDES` would, without printing, and returns its frame.
+
+    A case that fails is a row with that `status`. A bad request raises `RequestError`.
+    """
+    words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    config = read_request(words, [] if config_dir is None else [Path(config_dir)])
+    if config.dry_run:
+        print(one_line(config))
+        return to_frame([])
+    outcome = execute(config, lambda case: lambda states: None)
+    if outcome.write_error:
+        warnings.warn(outcome.write_error, stacklevel=2)
+    return to_frame([outcome.record]).assign(folder=outcome.folder)
+
+
+def load(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """The results in a run's folder, or in a results.jsonl, with one row for each case."""
+    place = Path(path).expanduser()
+    frame = to_frame(journal.read(place))
+    return frame.assign(folder=str(place if place.is_dir() else place.parent))

@@ -1,0 +1,92 @@
+"""`list` and `describe`."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..analysis.table import labelled
+from ..errors import RequestError, suggest
+from ..plan.compose import compose
+from ..plan.parse import complete, parse, schema_for
+from ..plan.schema import GROUPS
+from ..plan.settings import Setting, settings_of, show
+from ..plan.sources import description, options
+from ..workloads.models.specs import Gpt2Spec
+from .terminal import display
+
+
+def list_all(config_dirs: Sequence[Path], as_json: bool) -> None:
+    compose([], config_dirs)
+    groups = {
+        group: {name: description(path) for name, path in options(group, config_dirs).items()}
+        for group in GROUPS
+    }
+    if as_json:
+        print(json.dumps(groups, indent=2))
+        return
+    for group, entries in groups.items():
+        print(f"{group}=")
+        display(labelled([(f"  {name}", text) for name, text in entries.items()], label_width=15))
+        print()
+    print("`python -m orchestrator describe NAME` shows the arguments of each.")
+
+
+def describe(word: str, config_dirs: Sequence[Path], as_json: bool) -> None:
+    group, name, path = _find(word, config_dirs)
+    composed = compose([f"{group}={name}"], config_dirs)
+    values = complete(composed)[group]
+    schema = schema_for(group, values)
+    hidden = ("name", GROUPS[group].tag)
+    settings = [item for item in settings_of(schema).values() if item.name not in hidden]
+    parameters = None
+    if group == "model" and "???" not in values.values():
+        model = parse(composed).model
+        parameters = model.parameters if isinstance(model, Gpt2Spec) else None
+    if as_json:
+        arguments = {
+            item.name: {
+                "default": None if values[item.name] == "???" else values[item.name],
+                "required": values[item.name] == "???",
+                "accepts": item.accepts,
+                "doc": item.doc,
+            }
+            for item in settings
+        }
+        entry = {"name": name, "group": group, "description": description(path)}
+        print(json.dumps(entry | {"parameters": parameters, "arguments": arguments}, indent=2))
+        return
+    display(labelled([(f"{group}={name}", description(path))]))
+    if parameters is not None:
+        print(f"{parameters:,} parameters")
+    if settings:
+        print()
+        show_settings(settings, values, f"{group}.")
+
+
+def show_settings(settings: Iterable[Setting], values: Mapping[str, Any], prefix: str = "") -> None:
+    for item in settings:
+        value = "(required)" if values[item.name] == "???" else show(values[item.name])
+        display(f"  {prefix}{item.name}={value}")
+        display(labelled([("", f"{item.doc} Takes {item.accepts}.")], label_width=5))
+
+
+def _find(word: str, config_dirs: Sequence[Path]) -> tuple[str, str, Path]:
+    """The option that `word` names, as NAME or as GROUP=NAME."""
+    wanted_group, _, wanted = word.lstrip("+").replace("/", "=").rpartition("=")
+    entries = [
+        (group, name, path)
+        for group in GROUPS
+        for name, path in options(group, config_dirs).items()
+        if wanted_group in ("", group)
+    ]
+    matches = [entry for entry in entries if entry[1].lower() == wanted.lower()]
+    if not entries:
+        raise RequestError(f"Unknown group '{wanted_group}'. {suggest(wanted_group, GROUPS)}")
+    if not matches:
+        names = [name for _, name, _ in entries]
+        raise RequestError(f"Nothing is called '{wanted}'. {suggest(wanted, names)}")
+    if len({group for group, _, _ in matches}) > 1:
+        both = " or ".join(f"{group}={name}" for group, name, _ in matches)
+        raise RequestError(f"'{wanted}' is ambiguous. Write {both}.")
+    return matches[0]

@@ -1,0 +1,78 @@
+"""`doctor`: what this machine has, and what it can therefore run."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..analysis.peaks import peak_tflops
+from ..analysis.table import labelled
+from ..analysis.units import plural, size
+from ..errors import RequestError
+from ..execute import read_request
+from ..launch import torchrun
+from ..launch.scratch import new_scratch
+from ..launch.supervisor import supervise
+from ..plan.resolve import resolve
+from ..plan.schema import GROUPS
+from ..plan.sources import options
+from ..records.machine import Machine
+from .terminal import display
+
+TRIAL = ("model=gpt2-tiny", "strategy=ddp", "batch_size=1", "seq_len=8", "warmup=1", "steps=1")
+
+
+def examine() -> int:
+    """0 if a real job of tiny size runs here, and 1 if not."""
+    try:
+        with new_scratch() as scratch, torchrun.started(scratch, "auto") as agent:
+            machine = agent.machine()
+    except RequestError as error:
+        display(labelled([("cannot run", str(error))]))
+        return 1
+    display(labelled([*_hardware(machine), ("", ""), *_abilities(machine), ("", "")]))
+    with tempfile.TemporaryDirectory() as out:
+        config = replace(read_request([*TRIAL, "timeout_s=120"], []), out=out)
+        record = supervise(config, lambda case: lambda states: None).record
+    ranks = plural(record["case"]["world_size"], "rank")
+    job = f"gpt2-tiny under ddp, {ranks}, {record['environment']['topology']['backend']}"
+    display(labelled([("trial run", f"{job}: {record['reason'] or 'ok'}")]))
+    return int(record["status"] != "ok")
+
+
+def _hardware(machine: Machine) -> Iterator[tuple[str, str]]:
+    versions = {**machine.versions, "driver": machine.driver}
+    yield (
+        "software",
+        ", ".join(f"{name} {version}" for name, version in versions.items() if version),
+    )
+    yield "cpu", f"{machine.cpu}, {plural(machine.cores, 'core')}, {size(machine.memory_bytes)}"
+    for index, gpu in enumerate(machine.gpus):
+        peak = peak_tflops(gpu.name, "bfloat16", tf32=False)
+        known = f"{peak:g} TFLOP/s in bf16" if peak else "unknown peak: MFU needs peak_tflops="
+        yield f"gpu {index}", f"{gpu.name}, {size(gpu.memory_bytes)}, {known}"
+    if not machine.gpus:
+        yield "gpu", f"none: {machine.why_no_gpu}"
+
+
+def _abilities(machine: Machine) -> Iterator[tuple[str, str]]:
+    """The planner's own verdict on each option, so that the two cannot disagree."""
+    case = resolve(read_request(["model=gpt2", "strategy=fsdp"], []), machine).case
+    yield (
+        "defaults",
+        (
+            f"{plural(case.world_size, 'rank')} on {case.device}, {case.precision}, "
+            f"gpt2 at batch {case.batch_size} x {case.seq_len}"
+        ),
+    )
+    refusals = []
+    for group in [group for group in GROUPS if group != "model"]:
+        usable = []
+        for name in options(group, []):
+            try:
+                resolve(read_request(["model=gpt2-tiny", f"{group}={name}"], []), machine)
+                usable.append(name)
+            except RequestError as error:
+                refusals.append(str(error))
+        yield group, ", ".join(usable)
+    for text in dict.fromkeys(refusals):
+        yield "cannot run", text

@@ -1,0 +1,65 @@
+"""`--help` and `--cfg job`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from ..analysis.table import labelled
+from ..errors import RequestError, suggest
+from ..plan.compose import compose
+from ..plan.parse import complete, parse
+from ..plan.schema import GROUPS, Config
+from ..plan.settings import settings_of
+from ..plan.sources import options
+from .catalogue import show_settings
+from .terminal import display
+
+USAGE = """\
+Benchmarks a PyTorch model under a parallel strategy.
+
+Usage:
+  python -m orchestrator +model=gpt2 +strategy=fsdp [key=value ...]
+  python -m orchestrator +model=file model.path=mine.py:make [key=value ...]
+  python -m orchestrator list [--json]           everything that can be chosen
+  python -m orchestrator describe NAME [--json]  its arguments
+  python -m orchestrator doctor                  what this machine can run
+
+Flags:
+  --cfg job           print the composed config, resolved, and run nothing
+  --package, -p KEY   with --cfg job, print only that part
+  --config-dir DIR    also look for configs in DIR
+  --config-name NAME  start from NAME.yaml in such a folder
+  --version, --help
+
+Exit status: 0 if the case ran, 1 if it failed, 2 for a bad request.
+"""
+
+
+def show_help(overrides: Sequence[str], config_dirs: Sequence[Path], name: str | None) -> None:
+    values = complete(compose(overrides, config_dirs, name))
+    print(USAGE)
+    print("Config groups (group=option, with or without a leading +):")
+    display(labelled([(f"  {group}", ", ".join(options(group, config_dirs))) for group in GROUPS]))
+    print("\nSettings (key=value):")
+    show_settings(settings_of(Config).values(), values)
+
+
+def show_config(
+    overrides: Sequence[str], config_dirs: Sequence[Path], name: str | None, package: str | None
+) -> None:
+    composed = compose(overrides, config_dirs, name)
+    tree: Any = complete(composed)
+    # As in Hydra, a config can be looked at before it is complete.
+    if "model" in tree and "???" not in tree["model"].values():
+        tree = asdict(parse(composed))
+    if package not in (None, "_global_"):
+        for key in str(package).split("."):
+            if not isinstance(tree, dict) or key not in tree:
+                hint = suggest(key, tree) if isinstance(tree, dict) else ""
+                raise RequestError(f"--package {package} is not in the config. {hint}")
+            tree = tree[key]
+        print(f"# @package {package}")
+    print(OmegaConf.to_yaml(tree).rstrip() if isinstance(tree, dict) else tree)

@@ -1,0 +1,93 @@
+"""Runs the product as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+MODELS = ROOT / "tests" / "models"
+PROBES = ("+model=file", f"model.path={MODELS / 'probes.py'}:make", "batch_size=2", "seq_len=4")
+TINY = ("+model=gpt2-tiny", "model.vocab_size=256", "batch_size=2", "seq_len=16")
+
+
+def refuse_constant(name):
+    raise AssertionError(f"{name} is not strict JSON")
+
+
+@dataclass
+class Finished:
+    status: int
+    stdout: str
+    stderr: str
+    out: Path
+
+    @property
+    def record(self):
+        journal = self.out / "results.jsonl"
+        assert journal.exists(), self.stdout + self.stderr
+        (line,) = journal.read_text().splitlines()
+        return json.loads(line, parse_constant=refuse_constant)
+
+    @property
+    def summary(self):
+        assert self.status == 0, self.stdout + self.stderr
+        return self.record["summary"]
+
+
+class Product:
+    def __init__(self, folder):
+        self.folder, self.runs = folder, 0
+        # Inherited by all that the test starts, however it detaches itself.
+        self.tag = uuid.uuid4().hex
+
+    def environ(self, probe=None, **extra):
+        path = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+        own = {"PYTHONPATH": path, "PROBE": json.dumps(probe or {}), "TEST_TAG": self.tag}
+        return os.environ | own | extra
+
+    def start(self, *words, device="cpu", probe=None, launcher=(), **variables):
+        self.runs += 1
+        out = self.folder / f"run{self.runs}"
+        settings = [f"out={out}", *([f"device={device}"] if device else []), *words]
+        process = subprocess.Popen(
+            [sys.executable, *launcher, "-m", "orchestrator", *settings],
+            cwd=self.folder,
+            env=self.environ(probe, **variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        process.out = out
+        return process
+
+    def finish(self, process):
+        stdout, stderr = process.communicate(timeout=400)
+        return Finished(process.returncode, stdout, stderr, process.out)
+
+    def run(self, *words, **options):
+        return self.finish(self.start(*words, **options))
+
+    def processes(self):
+        """The living processes that this test started."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_TAG") == self.tag:
+                    found.append(process)
+        return found
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
