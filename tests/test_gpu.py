@@ -25,12 +25,12 @@ def test_a_gpu_is_the_default(product):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp_compile"])
 def test_two_nccl_ranks_share_one_gpu(product, strategy):
-    common = (*TINY, "warmup=1", "steps=4", "lr=0.01")
+    common = (*TINY, "warmup=1", "steps=4", "lr=0.001")
     options = {"device": "cuda", "CUDA_VISIBLE_DEVICES": "0"}
     pair = product.start(*common, f"+strategy={strategy}", "world_size=2", **options)
     alone = product.run(*common, "batch_size=4", **options)
     pair = product.finish(pair)
-    assert pair.summary["final_loss"] == pytest.approx(alone.summary["final_loss"], rel=0.01)
+    assert pair.summary["final_loss"] == pytest.approx(alone.summary["final_loss"], rel=2e-3)
     assert pair.record["shared_device"] and "SHARING" in pair.stdout
     assert pair.record["environment"]["topology"]["backend"] == "nccl"
     assert pair.summary["mfu"] is None and pair.summary["tokens_per_s_per_device"] is None

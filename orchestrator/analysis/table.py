@@ -91,7 +91,7 @@ def _figure_rows(record: Record) -> Iterator[tuple[str, str]]:
         ),
     )
     if s["launch_ms"] is not None:
-        yield "host", f"{number(s['launch_ms'])} ms to queue a step on an idle GPU"
+        yield "host", f"at most {number(s['launch_ms'])} ms to queue a step"
     yield "throughput", _throughput(record)
     mfu = MISSING if s["mfu"] is None else f"{s['mfu']:.1%} of {s['peak_tflops']:g} TFLOP/s"
     yield "compute", f"{number(s['tflops_per_s'])} TFLOP/s, MFU {mfu}"

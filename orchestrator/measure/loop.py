@@ -60,9 +60,10 @@ class Loop:
         return window
 
     def launch_ms(self, world: World) -> float:
-        """The host's time for a step with the GPU idle.
+        """The host's time for a step that starts with the GPU idle.
 
         In the timed loop a host that is ahead blocks on the full queue, and seems slow itself.
+        Here that happens only to a step with more launches than the queue holds.
         """
         samples = []
         for _ in range(LAUNCH_SAMPLES):

@@ -77,7 +77,7 @@ def _with_hardware(config: Config, machine: Machine) -> Config:
     if impl == "auto":
         offloaded = isinstance(config.strategy, Fsdp) and config.strategy.cpu_offload
         unfused = "foreach" if cuda and not offloaded else "single"
-        impl = "fused" if config.optimizer in rules.FUSED_OPTIMIZERS else unfused  # type: ignore[assignment]
+        impl = "fused" if config.optimizer in rules.ALWAYS_FUSED else unfused  # type: ignore[assignment]
     large = not isinstance(config.model, FileSpec) and config.model.parameters > LARGE_PARAMETERS
     defaults = GPU_DEFAULTS if cuda else CPU_LARGE_MODEL_DEFAULTS if large else CPU_DEFAULTS
     return replace(

@@ -13,7 +13,8 @@ from .schema import Compile, Config, Fsdp, Single
 from .userfile import inspect_file
 
 ACCUMULATING_PHASES = ("train", "forward_backward")
-FUSED_OPTIMIZERS = ("adam", "adamw", "sgd")
+# Their fused kernels work on every device, in every precision and on FSDP's shards.
+ALWAYS_FUSED = ("adam", "adamw")
 TORCH_BACKENDS = (
     "inductor", "cudagraphs", "eager", "aot_eager", "aot_eager_decomp_partition",
     "aot_eager_default_partitioner", "aot_ts", "ts", "openxla", "tvm",
@@ -79,9 +80,20 @@ def _ranks(config: Config) -> Iterator[str]:
 
 
 def _optimizer(config: Config) -> Iterator[str]:
-    fused = config.phase == "train" and config.optimizer_impl == "fused"
-    if fused and config.optimizer not in (*FUSED_OPTIMIZERS, "adagrad"):
-        yield f"torch has no fused {config.optimizer}. Use optimizer_impl=foreach."
+    if config.phase != "train":
+        return
+    name, sharded = config.optimizer, isinstance(config.strategy, Fsdp)
+    if name == "rprop" and sharded:
+        yield "torch's rprop cannot update FSDP's sharded weights. Use strategy=ddp for it."
+    if config.optimizer_impl != "fused" or name in ALWAYS_FUSED:
+        return
+    instead = "Use optimizer_impl=foreach."
+    if name not in ("sgd", "adagrad"):
+        yield f"torch has no fused {name}. {instead}"
+    if sharded:
+        yield f"torch's fused {name} cannot update FSDP's sharded weights. {instead}"
+    if name == "sgd" and config.device == "cpu" and config.precision.name == "bf16":
+        yield f"torch's fused sgd leaves bfloat16 weights unchanged on the CPU. {instead}"
 
 
 def _fsdp(config: Config) -> Iterator[str]:

@@ -110,7 +110,7 @@ class Config:
     )
     optimizer: Optimizer = setting("adamw", "The optimizer, with torch's defaults but for lr.")
     optimizer_impl: Literal["auto", "single", "foreach", "fused"] = setting(
-        "auto", "auto: fused for adam, adamw and sgd; else foreach on a GPU and single on CPU."
+        "auto", "auto: fused for adam and adamw; else foreach on a GPU and single on CPU."
     )
     lr: float = setting(1e-4, "Learning rate.", minimum=0)
     grad_clip: float | None = setting(None, "Clip the global gradient norm to this.", above=0)

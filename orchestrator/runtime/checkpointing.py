@@ -3,9 +3,12 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 # Costly to compute and small to keep. Everything else is recomputed under `selective`.
 KEPT_OPERATORS = (
@@ -17,14 +20,20 @@ KEPT_OPERATORS = (
 
 def apply_checkpointing(block: nn.Module, kind: str) -> None:
     """Replaces the block's forward in place, so that its names, class and hooks stay."""
-    contexts: Any = noop_context_fn
-    if kind == "selective":
-        kept = [getattr(torch.ops.aten, name).default for name in KEPT_OPERATORS]
-        contexts = partial(create_selective_checkpoint_contexts, kept)
     inner = block.forward
 
-    # A function of our own, as torch.compile skips a frame that starts in `checkpoint` itself.
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    # Functions of our own, as torch.compile skips a frame that starts in `checkpoint` itself.
+    def full(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(inner, *args, use_reentrant=False, **kwargs)
+
+    def selective(*args: Any, **kwargs: Any) -> Any:
+        # Made in this frame: Dynamo cannot trace a context_fn that comes from outside it.
+        contexts = partial(create_selective_checkpoint_contexts, _policy)
         return checkpoint(inner, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
-    block.forward = forward
+    block.forward = selective if kind == "selective" else full
+
+
+def _policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    kept = operator.__name__.partition(".")[0] in KEPT_OPERATORS
+    return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE

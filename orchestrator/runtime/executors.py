@@ -16,7 +16,7 @@ class Executor:
     """`block` changes a block in place, `model` wraps the whole, `before_call` precedes a call."""
 
     block: Callable[[nn.Module], None] | None = None
-    model: Callable[[nn.Module], Callable[..., Any]] | None = None
+    model: Callable[[nn.Module], nn.Module] | None = None
     before_call: Callable[[], None] | None = None
     # Its outputs, gradients among them, are overwritten by the next call.
     reuses_outputs: bool = False
@@ -29,7 +29,7 @@ def make_executor(case: Case) -> Executor:
 
 
 def _compile(options: Compile) -> Executor:
-    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    def compiled(function: Any) -> Any:
         mode = None if options.mode == "default" else options.mode
         return torch.compile(
             function, backend=options.backend, mode=mode, fullgraph=options.fullgraph

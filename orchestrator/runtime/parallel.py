@@ -25,18 +25,18 @@ NO_BLOCKS = "the model has no blocks. Name their class with model.blocks=ClassNa
 
 @dataclass(frozen=True)
 class Parallel:
-    """A model ready to run. `module` is the DDP or FSDP module, and `call` runs it."""
+    """A model ready to run. `sharded` is the root that FSDP manages, if it does."""
 
     module: nn.Module
-    call: Callable[..., Any]
+    sharded: FSDPModule | None
     executor: Executor
     warnings: tuple[str, ...]
 
     @contextmanager
     def gradient_sync(self, enabled: bool) -> Iterator[None]:
         """Whether a forward and backward inside the block reduce their gradients."""
-        if isinstance(self.module, FSDPModule):
-            self.module.set_requires_gradient_sync(enabled)
+        if self.sharded is not None:
+            self.sharded.set_requires_gradient_sync(enabled)
         if isinstance(self.module, DistributedDataParallel) and not enabled:
             with self.module.no_sync():
                 yield
@@ -79,10 +79,13 @@ def parallelise(
     if model.initialise is not None:
         with materialising():
             materialise(module, model.initialise, world.device, storage)
+    sharded = module if isinstance(module, FSDPModule) else None
+    # Inside DDP, whose own forward would break the graph. Dynamo still splits it at the buckets.
+    if executor.model is not None:
+        module = executor.model(module)
     if case.strategy == Ddp.name:
         module = _replicate(module, Ddp(**case.strategy_args))
-    call = module if executor.model is None else executor.model(module)
-    return Parallel(module, call, executor, tuple(warnings))
+    return Parallel(module, sharded, executor, tuple(warnings))
 
 
 def _required(blocks: tuple[nn.Module, ...], setting: str) -> tuple[nn.Module, ...]:

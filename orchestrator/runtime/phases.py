@@ -43,7 +43,7 @@ class Passes:
         if self.parallel.executor.before_call is not None:
             self.parallel.executor.before_call()
         with numerics.autocast(self.case):
-            return as_loss(self.parallel.call(*batch.args, **batch.kwargs))
+            return as_loss(self.parallel.module(*batch.args, **batch.kwargs))
 
     def backward(self, loss: Tensor | None) -> Tensor:
         """Backward from one micro-batch's share of the step's loss, which it returns."""
@@ -59,6 +59,8 @@ class Passes:
 
     def accumulate(self) -> Tensor:
         """Forward and backward of every micro-batch. Returns their mean loss."""
+        if len(self.batches) == 1:
+            return self.backward(self.forward(self.batches[0]))
         options = self.case.strategy_args
         # DDP learns a static graph from the first backward, and fails if that one does not reduce.
         always = options.get("sync_each_micro_batch") or (

@@ -50,9 +50,12 @@ OPTIMIZERS = {
     "nadam": torch.optim.NAdam, "radam": torch.optim.RAdam, "rmsprop": torch.optim.RMSprop,
     "rprop": torch.optim.Rprop, "sgd": torch.optim.SGD,
 }  # fmt: skip
+SHARDABLE = [name for name in OPTIMIZERS if name != "rprop"]
 TRAINING = [
-    *(f"strategy={s} phase=train optimizer={name}" for s in ("ddp", "fsdp") for name in OPTIMIZERS),
-    *(f"strategy=fsdp phase=train optimizer_impl=foreach optimizer={name}" for name in OPTIMIZERS),
+    *(f"strategy=ddp phase=train optimizer={name}" for name in OPTIMIZERS),
+    "strategy=ddp phase=train optimizer=sgd optimizer_impl=fused lr=0.1",
+    *(f"strategy=fsdp phase=train optimizer={name}" for name in SHARDABLE),
+    *(f"strategy=fsdp phase=train optimizer_impl=foreach optimizer={name}" for name in SHARDABLE),
     *(f"strategy={s} phase=train optimizer=sgd lr=1 grad_clip=0.1" for s in ("ddp", "fsdp")),
 ]
 LOW_PRECISION = [
@@ -63,6 +66,7 @@ LOW_PRECISION = [
     ),
     "strategy=fsdp phase=train optimizer=sgd lr=1 grad_clip=0.1 strategy.param_dtype=bfloat16 "
     "strategy.reduce_dtype=float32",
+    "strategy=fsdp phase=train optimizer=adamw lr=0.001 precision=fp16-mixed",
 ]
 
 
@@ -160,8 +164,8 @@ def test_three_training_steps(ranks, words):
 def test_units_of_sharding(ranks):
     assert ranks("strategy=fsdp")[0]["units"] == 3
     assert ranks("strategy=fsdp strategy.wrap=whole")[0]["units"] == 1
-    # In each block: qkv and the two MLP layers. The embedding is tied, so it stays in the root.
-    assert ranks("strategy=fsdp strategy.wrap=size strategy.min_params=10000")[0]["units"] == 7
+    # The root, the positions, and qkv and two MLP layers a block. The tied embedding is the root's.
+    assert ranks("strategy=fsdp strategy.wrap=size strategy.min_params=10000")[0]["units"] == 8
 
 
 def test_compile_under_fsdp_covers_embedding_blocks_and_loss(ranks):
