@@ -14,6 +14,8 @@ from ..errors import RequestError, suggest
 from .schema import GROUPS
 from .sources import SUFFIXES, config_loader, options
 
+# Not called config, which would hide a user's config.yaml and the one that a run saves.
+PRIMARY = "orchestrator"
 # Hydra's grammar would stumble over the spaces, commas and brackets in a path.
 PATH_KEYS = ("out", "model.path")
 _OVERRIDE = re.compile(r"(\+{0,2})([^=]+)=(.*)", re.DOTALL)
@@ -24,7 +26,7 @@ def compose(
 ) -> dict[Any, Any]:
     """The composed config as a plain tree, not yet checked and with interpolations unresolved."""
     loader = config_loader(config_dirs)
-    primary = _primary(config_name, config_dirs)
+    primary = config_name or PRIMARY
     try:
         defaults = loader.compute_defaults_list(primary, [], RunMode.MULTIRUN)
         chosen = defaults.overrides.known_choices
@@ -56,16 +58,6 @@ def choose(group: str, value: str, config_dirs: Sequence[Path]) -> str:
     if not matches:
         raise RequestError(f"Unknown {group} '{value}'. {suggest(value, names)}")
     return value if value in matches else matches[0]
-
-
-def _primary(config_name: str | None, config_dirs: Sequence[Path]) -> str:
-    if config_name is None:
-        return "config"
-    if Path(config_name).stem == "config" and any(
-        (folder / f"config{suffix}").is_file() for folder in config_dirs for suffix in SUFFIXES
-    ):
-        raise RequestError("The built-in config.yaml would hide yours. Give yours another name.")
-    return config_name
 
 
 def _rewrite(

@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces. tests/runtime/test_internals.py covers each."""
+"""Every use of torch's private interfaces. Tests with real ranks and compiles cover each."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,0 +1,101 @@
+"""The commands that start no worker."""
+
+import json
+
+import pytest
+import yaml
+
+from orchestrator.cli import main
+from orchestrator.plan.schema import GROUPS, Config
+from orchestrator.plan.settings import settings_of
+
+from ..product import ROOT
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def call(*words, status=0):
+        assert main(words) == status
+        out, err = capsys.readouterr()
+        return err if status else out
+
+    yield call
+    assert not (tmp_path / "runs").exists()
+
+
+def test_every_listed_name_is_described(cli):
+    listing = json.loads(cli("list", "--json"))
+    assert {"gpt2-xl", "file"} <= set(listing["model"]) and len(listing["strategy"]) == 5
+    for group, entries in listing.items():
+        for name, text in entries.items():
+            entry = json.loads(cli("describe", name, "--json"))
+            assert (entry["group"], entry["description"]) == (group, text) and text
+            assert all(argument["doc"] for argument in entry["arguments"].values())
+    assert json.loads(cli("describe", "GPT2", "--json"))["parameters"] == 124_475_904
+    assert "strategy.reshard_after_forward=true" in cli("describe", "fsdp_compile")
+
+
+@pytest.mark.parametrize(
+    "words", [("--help",), ("list",), ("describe", "fsdp"), ("describe", "file")]
+)
+def test_text_fits_80_columns(cli, words):
+    assert 40 < max(map(len, cli(*words).splitlines())) <= 80
+
+
+def test_help_shows_every_key_with_the_value_in_effect(cli):
+    text = cli("+model=gpt2", "steps=7", "--help")
+    assert all(f"  {name}=" in text for name in settings_of(Config)) and "steps=7" in text
+
+
+def test_cfg_job(cli):
+    config = yaml.safe_load(
+        cli("+model=gpt2", "--cfg", "job", "+strategy=fsdp_compile", "--resolve")
+    )
+    assert (config["model"]["width"], config["executor"]["name"]) == (768, "compile")
+    assert config["batch_size"] == "auto"
+    assert yaml.safe_load(cli("-c", "job", "-p", "strategy")) == {"name": "single"}
+
+
+def test_config_dir_adds_to_the_list(cli, tmp_path):
+    (tmp_path / "mine/strategy").mkdir(parents=True)
+    text = "# ZeRO-2.\ndefaults: [fsdp]\nreshard_after_forward: false\n"
+    (tmp_path / "mine/strategy/zero2.yaml").write_text(text)
+    assert (
+        json.loads(cli("list", "--json", "--config-dir", "mine"))["strategy"]["zero2"] == "ZeRO-2."
+    )
+    assert "reshard_after_forward=false" in cli("describe", "zero2", "--config-dir=mine")
+
+
+def test_a_dry_run_is_one_line_and_keeps_auto(cli):
+    (line,) = cli("+model=gpt2", "+strategy=ddp_compile", "dry_run=true").splitlines()
+    assert {"model=gpt2", "executor=compile", "device=auto"} <= set(line.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("lsit", "Did you mean list?"),
+        ("gpt2", "+model=gpt2"),
+        ("describe gpt3", "Did you mean gpt2?"),
+        ("+model=gpt2 --config-dri x", "Did you mean --config-dir?"),
+        ("+model=gpt2 --config-dir nowhere", "not a folder"),
+        ("+model=gpt2 steps", "key=value"),
+        ("+strategy=fsdp", "Choose a workload"),
+        ("-m +model=gpt2", "multirun"),
+        ("+model=gpt2 +stpes=1 --cfg job", "Did you mean steps?"),
+    ],
+)
+def test_bad_requests_exit_with_2(cli, words, message):
+    assert message in cli(*words.split(), status=2)
+
+
+def test_every_setting_is_in_the_manual():
+    page = (ROOT / "docs/settings.md").read_text()
+    keys = list(settings_of(Config))
+    for group, spec in GROUPS.items():
+        names = {name for kind in spec.kinds.values() for name in settings_of(kind)}
+        keys += [f"{group}.{name}" for name in names - {"name", spec.tag}]
+    assert [key for key in keys if f"`{key}`" not in page] == []

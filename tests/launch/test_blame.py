@@ -1,0 +1,85 @@
+"""Who is blamed, in situations that real ranks cannot be brought into at will."""
+
+import signal
+
+import pytest
+
+from orchestrator.launch import blame, variables, watch
+from orchestrator.launch.beacon import Reading, Stage
+from orchestrator.launch.raised import describe_exception
+from orchestrator.launch.scratch import Job, Scratch
+from orchestrator.launch.state import Exit, Raised, RankState, Stack
+
+from ..cases import plan
+
+RUNNING = Reading(pid=1, stage=Stage.TIMED_STEPS, step=3, ticks=50)
+LOST_PEER = Raised("RuntimeError: Connection closed by peer", None, False, communication=True)
+
+
+def test_a_death_is_the_cause_of_the_errors_and_aborts_around_it():
+    states = [
+        RankState(0, RUNNING, raised=LOST_PEER),
+        RankState(1, RUNNING, exit=Exit(-signal.SIGABRT)),
+        RankState(2, RUNNING, exit=Exit(-signal.SIGKILL)),
+    ]
+    assert blame.first_cause(states[:1]) is None
+    assert blame.any_cause(states[:1]).rank == 0
+    failure = blame.first_cause(states)
+    assert (failure.status, failure.rank) == ("crashed", 2) and "SIGKILL" in failure.reason
+
+
+def test_a_kill_by_the_kernel_is_out_of_memory():
+    failure = blame.first_cause([RankState(0, RUNNING, exit=Exit(-9, oom_killed=True))])
+    assert failure.status == "oom" and "host memory" in failure.reason
+
+
+def test_among_ranks_equally_far_the_one_outside_a_collective_hung():
+    states = [RankState(rank, RUNNING) for rank in range(2)]
+    waiting = Stack(['File "/env/torch/distributed/distributed_c10d.py", line 9 in all_reduce'])
+    busy = Stack(['File "/home/model.py", line 12 in forward'])
+    failure = blame.hang(states, {0: waiting, 1: busy}, "timeout_s=1")
+    assert failure.rank == 1 and "model.py:12 in forward" in failure.reason
+    assert blame.hang(states, {0: waiting, 1: waiting}, "timeout_s=1").rank is None
+
+
+def test_slow_steps_are_not_called_a_hang():
+    clocks = watch.Clocks()
+    for tick in range(1, 41):
+        clocks.advance([RankState(0, Reading(stage=Stage.TIMED_STEPS, ticks=tick // 10))], 1.0)
+    for seconds in range(1, 31):
+        clocks.advance([RankState(0, Reading(stage=Stage.TIMED_STEPS, ticks=4))], 1.0)
+        assert clocks.moving == (seconds <= 20)
+    assert clocks.run_s == 70
+
+
+def test_out_of_memory_is_found_behind_a_wrapper():
+    try:
+        raise RuntimeError("backend failed") from MemoryError()
+    except RuntimeError as error:
+        raised = describe_exception(error)
+    assert raised.out_of_memory and raised.text == "MemoryError"
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [{"HF_TOKEN": "x"}, {"TORCH_API_KEY": "x"}, {"TRITON_REMOTE": "redis://me:word@cache"}],
+)
+def test_secrets_are_not_recorded(secret):
+    kept = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    assert variables.recorded(secret | kept) == kept
+
+
+def test_a_compiler_cache_on_nfs_is_not_used(tmp_path, monkeypatch):
+    import psutil
+
+    mounts = psutil.disk_partitions(all=True)
+    nfs = mounts[0]._replace(mountpoint=str(tmp_path / "home"), fstype="nfs4")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [*mounts, nfs])
+    job = Job(plan("model=gpt2 executor=compile").case, "out", shared_device=False)
+
+    def cache(folder):
+        environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": folder}
+        return variables.for_worker(job, Scratch(tmp_path), environ)["TORCHINDUCTOR_CACHE_DIR"]
+
+    assert cache(f"{tmp_path}/homely") == f"{tmp_path}/homely"
+    assert not cache(f"{tmp_path}/home/cache").startswith(str(tmp_path))

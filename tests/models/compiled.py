@@ -1,0 +1,47 @@
+"""User models that try torch.compile's patience."""
+
+import os
+import time
+
+import torch
+from torch import nn
+
+
+def slow():
+    import torch._inductor.compile_fx as inductor
+
+    real = inductor.compile_fx
+
+    def delayed(*args, **kwargs):
+        inductor.compile_fx = real
+        time.sleep(float(os.environ.get("DELAY_S", 0)))
+        return real(*args, **kwargs)
+
+    inductor.compile_fx = delayed
+    return nn.Linear(4, 4), (torch.ones(2, 4),)
+
+
+class Restless(nn.Linear):
+    label = ""
+
+    def forward(self, x):
+        self.label += "x"
+        return super().forward(x) * len(self.label)
+
+
+def restless():
+    return Restless(4, 4), (torch.ones(2, 4),)
+
+
+class Opaque(nn.Linear):
+    @torch.compiler.disable
+    def forward(self, x):
+        return super().forward(x)
+
+
+def opaque():
+    return Opaque(4, 4), (torch.ones(2, 4),)
+
+
+def diverged():
+    return nn.Linear(4, 4), {"input": torch.full((2, 4), float("nan"))}

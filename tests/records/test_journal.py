@@ -1,0 +1,81 @@
+"""Stored results open whole."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import orchestrator
+from orchestrator.analysis.table import render
+from orchestrator.commands.terminal import display
+from orchestrator.records.case import Case
+from orchestrator.records.files import to_json
+from orchestrator.records.result import RankResult, Result, Summary
+
+from ..product import ROOT
+
+# Written by the release that introduced format 1. It must never be edited.
+FORMAT_1 = Path(__file__).with_name("format1.jsonl")
+
+
+def stored():
+    return [json.loads(line) for line in FORMAT_1.read_text().splitlines()]
+
+
+def test_format_1_opens_whole():
+    frame = orchestrator.load(FORMAT_1)
+    assert list(frame["status"]) == ["ok", "error"]
+    for (_, row), record in zip(frame.iterrows(), stored(), strict=True):
+        assert Case.from_json(record["case"]).id == record["id"]
+        flat = record.pop("case") | record.pop("summary") | record
+        for name, value in flat.items():
+            assert row.isna()[name] if value is None else row[name] == value
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_results_that_an_editor_has_saved(tmp_path, encoding):
+    text = FORMAT_1.read_text().replace("\n", "\r\n\r\n").rstrip()
+    (tmp_path / "results.jsonl").write_bytes(text.encode(encoding))
+    assert list(orchestrator.load(tmp_path)["id"]) == [record["id"] for record in stored()]
+
+
+def test_a_torn_last_line_loses_only_itself(tmp_path):
+    (tmp_path / "results.jsonl").write_text(FORMAT_1.read_text()[:-40])
+    with pytest.warns(UserWarning, match="torn line"):
+        assert list(orchestrator.load(tmp_path)["status"]) == ["ok"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"schema": 99}\n', "Upgrade"),
+        ('{"schema": 1}\n', "`case` is missing"),
+        ("[]\n", "not a result"),
+        ('{"sch\n{}\n', "line 1, is not JSON"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, text, message):
+    (tmp_path / "results.jsonl").write_text(text)
+    with pytest.raises(orchestrator.RequestError, match=message):
+        orchestrator.load(tmp_path)
+
+
+def test_json_is_strict():
+    assert to_json({"a": [float("nan"), float("inf"), 0.0]}) == '{"a": [null, null, 0.0]}'
+
+
+def test_the_table_fits_80_columns_and_text_stays_text(capsys):
+    record = stored()[0]
+    record["ranks"] = [record["ranks"][0] | {"rank": rank} for rank in range(1000, 1040)]
+    record["warnings"] = ["[red]:smile:\x1b[2J " + "x" * 200]
+    display(render(record))
+    text = capsys.readouterr().out
+    assert max(map(len, text.splitlines())) <= 80 and "16 of 40 ranks" in text
+    assert "[red]:smile:\\x1b[2J" in text and "…" not in text
+
+
+def test_every_field_is_documented():
+    page = (ROOT / "docs/results.md").read_text()
+    names = [field.name for kind in (Result, Case, RankResult, Summary) for field in fields(kind)]
+    assert [name for name in names if f"`{name}`" not in page] == []

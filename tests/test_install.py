@@ -1,0 +1,50 @@
+"""The product works when installed, from a folder full of names that could shadow its own."""
+
+import subprocess
+import sys
+
+import pytest
+
+from .product import ROOT, TINY
+
+
+def call(*command):
+    done = subprocess.run(
+        [sys.executable, "-m", *map(str, command)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_copy(product, tmp_path_factory, source):
+    site = tmp_path_factory.mktemp("site")
+    if source == "wheel":
+        dist = tmp_path_factory.mktemp("dist")
+        call("build", "--no-isolation", "--outdir", dist, ROOT)
+        (package,) = dist.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this copy is not a git checkout")
+    call(
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+        site,
+        package,
+    )
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {
+        "orchestrator"
+    }
+
+    for name in ("workloads/__init__.py", "conf/__init__.py", "conf/model/gpt2-tiny.yaml"):
+        (product.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (product.folder / name).write_text("raise SystemExit('the wrong file was read')")
+    # Only the installed copy has this edit, so the figure shows which one ran.
+    with (site / "orchestrator/conf/model/gpt2-tiny.yaml").open("a") as file:
+        file.write("max_seq_len: 77\n")
+    run = product.run(*TINY, "+strategy=fsdp", "steps=2", PYTHONPATH=str(site))
+    assert run.summary["parameters"] == (256 + 77 + 2 * 13 + 2) * 64 + 24 * 64**2

@@ -1,0 +1,132 @@
+"""A user's own model: how it is loaded, cut into blocks, reduced to a loss and counted."""
+
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from orchestrator.measure.flops import count_flops, step_flops
+from orchestrator.plan.schema import Fsdp
+from orchestrator.runtime.loss import as_loss
+from orchestrator.runtime.sharding import choose_units
+from orchestrator.workloads.base import Batch, Model, Request, Structure, WorkloadError
+from orchestrator.workloads.models.blocks import find_blocks
+from orchestrator.workloads.models.gpt2 import Gpt2
+from orchestrator.workloads.models.specs import FileSpec, Gpt2Spec
+
+from ..cases import machine, plan
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def build(source, name="my model.py", dtype=torch.float32):
+        (tmp_path / name).write_text("import torch\nfrom torch import nn\n" + source)
+        return FileSpec(path=str(tmp_path / name)).build(
+            Request(torch.device("cpu"), dtype, 3, 5, 0)
+        )
+
+    return build
+
+
+def test_weights_are_kept_and_cast_with_the_floating_inputs(build, tmp_path):
+    (tmp_path / "neighbour_of_model.py").write_text("VALUE = 0.5")
+    model = build(
+        "from neighbour_of_model import VALUE\n"
+        "def make(shape):\n"
+        "    layer = nn.Linear(5, 1); nn.init.constant_(layer.weight, VALUE)\n"
+        "    return layer, {'x': torch.ones(shape), 'ids': [torch.ones(1, dtype=torch.long)]}",
+        name="torch.py",
+        dtype=torch.bfloat16,
+    )
+    inputs = model.batches[0].kwargs
+    assert sys.modules["torch"] is torch and (model.rows, model.seq_len) == (3, 5)
+    assert model.module.weight.dtype == inputs["x"].dtype == torch.bfloat16
+    assert model.module.weight.eq(0.5).all() and inputs["ids"][0].dtype == torch.long
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("nn.Linear(1, 1)", "returned Linear"),
+        ("(), nn.Linear(1, 1)", r"returned \(tuple, Linear\)"),
+        ("nn.Linear(1, 1), 3", "tuple or a dict"),
+        ("nn.Linear(1, 1, device='meta'), ()", "meta device"),
+    ],
+)
+def test_a_wrong_return_value_is_explained(build, result, message):
+    with pytest.raises(WorkloadError, match=message):
+        build(f"def make(): return {result}")
+
+
+def test_blocks():
+    layer = nn.TransformerEncoderLayer(8, 2, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 3)
+    assert find_blocks(encoder, None) == tuple(encoder.layers)
+    assert len(find_blocks(encoder, "layernorm")) == 6
+    mlp = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
+    assert find_blocks(mlp, None) == (mlp[0], mlp[2])
+    with pytest.raises(WorkloadError, match="Linear, ReLU"):
+        find_blocks(mlp, "Block")
+    units = choose_units(layer, (), Fsdp(wrap="size", min_params=50))
+    assert layer.self_attn in units and layer.self_attn.out_proj not in units
+
+
+@dataclass
+class Output:
+    logits: torch.Tensor
+    loss: torch.Tensor | None = None
+
+
+TWO, THREES = torch.tensor(2.0), torch.full((4,), 3.0)
+
+
+@pytest.mark.parametrize(
+    ("output", "loss"),
+    [
+        (TWO, 2), (THREES, 3), ((THREES, TWO), 2), ({"z": TWO, "loss": THREES}, 3),
+        (Output(THREES, TWO), 2), (Output(THREES), 3), ([THREES, (THREES, torch.arange(9))], 6),
+        (torch.arange(3), None),
+    ],
+)  # fmt: skip
+def test_outputs_are_reduced_to_one_loss(output, loss):
+    assert as_loss(output) == loss
+
+
+def counted(module, *inputs, words="", device="cpu"):
+    case = plan(f"model=gpt2 {words}", machine(gpus=int(device == "cuda"))).case
+    batch = Batch(tuple(tensor.to(device) for tensor in inputs))
+    flops, warning = count_flops(
+        Model(module.to(device), (batch,), Structure(()), None, None), case
+    )
+    return warning or step_flops(flops, case)
+
+
+@pytest.mark.parametrize(
+    ("words", "thirds"),
+    [("phase=train", 3), ("phase=backward", 2), ("phase=inference", 1), ("grad_accum=2", 6)],
+)
+def test_counted_flops_agree_with_the_formula_attention_included(device, words, thirds):
+    module = Gpt2(Gpt2Spec(layers=2, width=64, heads=2, vocab_size=128))
+    tokens = torch.zeros(3, 16, dtype=torch.long)
+    per_token = 6 * (24 * 64**2 + 128 * 64) + 12 * 2 * 64 * 16
+    assert counted(module, tokens, tokens, words=words, device=device) == 16 * per_token * thirds
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_is_not_counted_and_the_model_is_left_as_it_was(reentrant):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=reentrant)
+
+    net = Net(nn.Linear(4, 6), nn.BatchNorm1d(6))
+    assert counted(net, torch.randn(5, 4, requires_grad=True)) == 3 * 2 * 5 * 4 * 6
+    assert net[1].num_batches_tracked == 0 and net[0].weight.grad is None
+
+
+def test_an_operator_without_a_formula_gives_no_figure():
+    assert "no formula for aten::_trilinear" in counted(nn.Bilinear(2, 2, 2), *torch.ones(2, 1, 2))
