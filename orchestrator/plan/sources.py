@@ -10,6 +10,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
@@ -66,7 +67,8 @@ def config_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
     search_path = create_config_search_path(str(BUILT_IN))
     SourcesRegistry.instance().register(TextConfigSource)
     for folder in config_dirs:
-        search_path.append("user", f"{TextConfigSource.scheme()}://{folder.absolute()}")
+        where = f"{TextConfigSource.scheme()}://{folder.absolute()}"
+        search_path.prepend("user", where, anchor=SearchPathQuery(provider="schema"))
     return ConfigLoaderImpl(search_path)
 
 

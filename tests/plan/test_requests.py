@@ -136,7 +136,8 @@ def test_a_config_of_the_user_as_editors_save_it(tmp_path, name, data):
 
 def test_experiments_and_primary_configs(tmp_path):
     (tmp_path / "experiment").mkdir()
-    body = "defaults:\n{}  - override /model: gpt2\n  - override /strategy: ddp_compile\nsteps: ${{warmup}}\n"
+    body = "defaults:\n{}  - override /model: gpt2\n  - override /strategy: ddp_compile\n"
+    body += "steps: ${{warmup}}\n"
     experiment = "# @package _global_\n" + body.format("")
     (tmp_path / "experiment/big.yaml").write_bytes(codecs.BOM_UTF8 + experiment.encode())
     (tmp_path / "mine.yaml").write_text(body.format("  - orchestrator\n  - _self_\n"))

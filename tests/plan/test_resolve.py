@@ -17,7 +17,7 @@ from ..cases import machine, plan
         ("strategy=fsdp", machine(gpus=8), ("cuda", 8, (32, 1024), "bf16-mixed")),
         ("strategy=single", machine(gpus=8), ("cuda", 1, (32, 1024), "bf16-mixed")),
         ("strategy=ddp device=cpu", machine(gpus=8), ("cpu", 2, (2, 64), "fp32")),
-        ("strategy=ddp", machine(1, 16, (7, 5)), ("cuda", 1, (4, 1024), "fp16-mixed")),
+        ("strategy=ddp", machine(1, 16, (7, 5)), ("cuda", 1, (8, 1024), "fp16-mixed")),
         ("model.max_seq_len=128", machine(gpus=1), ("cuda", 1, (32, 128), "bf16-mixed")),
     ],
 )

@@ -85,7 +85,8 @@ def test_full_checkpointing_repeats_the_matmuls_and_selective_only_the_rest():
 
     flops, norms = work("none")
     assert norms == 1 and work("selective") == (flops, 2)
-    assert work("full") == (flops + 2 * 64 * 24 * 64**2, 2)
+    # Backward has no use for the output of a block's last layer, so 8 of its 12 W² are repeated.
+    assert work("full") == (flops + 2 * 64 * 2 * 8 * 64**2, 2)
 
 
 def test_the_peak_is_that_of_the_window(device):
