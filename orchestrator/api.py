@@ -4,7 +4,6 @@ import os
 import shlex
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import pandas as pd
 
@@ -12,6 +11,7 @@ from .analysis.frame import to_frame
 from .execute import execute, read_request
 from .plan.render import one_line
 from .records import journal
+from .workloads.userfiles import user_path
 
 
 def run(
@@ -22,7 +22,7 @@ def run(
     A case that fails is a row with that `status`. A bad request raises `RequestError`.
     """
     words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
-    config = read_request(words, [] if config_dir is None else [Path(config_dir)])
+    config = read_request(words, [] if config_dir is None else [user_path(config_dir)])
     if config.dry_run:
         print(one_line(config))
         return to_frame([])
@@ -34,6 +34,6 @@ def run(
 
 def load(path: str | os.PathLike[str]) -> pd.DataFrame:
     """The results in a run's folder, or in a results.jsonl, with one row for each case."""
-    place = Path(path).expanduser()
+    place = user_path(path)
     frame = to_frame(journal.read(place))
     return frame.assign(folder=str(place if place.is_dir() else place.parent))

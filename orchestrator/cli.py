@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
@@ -14,6 +14,7 @@ from . import __version__
 from .commands import benchmark, catalogue, doctor, usage
 from .commands.terminal import complain
 from .errors import RequestError, nearest
+from .workloads.userfiles import user_path
 
 COMMANDS = ("list", "describe", "doctor")
 
@@ -28,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    for signum in (signal.SIGTERM, signal.SIGHUP):
+    for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         # Under nohup SIGHUP is ignored, and must stay so.
         if signal.getsignal(signum) == signal.SIG_DFL:
             signal.signal(signum, _leave)
@@ -45,10 +46,15 @@ def main(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        complain(f"error: {error}")
+        return 1
 
 
 def _leave(signum: int, frame: FrameType | None) -> NoReturn:
     """Unwinds the stack, so that workers are stopped and temporary files removed."""
+    with suppress(OSError):
+        complain(f"\nStopping on {signal.Signals(signum).name}.")
     raise SystemExit(128 + signum)
 
 
@@ -61,7 +67,13 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.add_argument("--package", "-p"),
         parser.add_argument("--resolve", action="store_true"),
         parser.add_argument(
-            "--config-dir", "-cd", "--config-path", "-cp", type=Path, action="append", default=[]
+            "--config-dir",
+            "-cd",
+            "--config-path",
+            "-cp",
+            type=user_path,
+            action="append",
+            default=[],
         ),
         parser.add_argument("--config-name", "-cn"),
         parser.add_argument("--multirun", "-m", action="store_true"),
@@ -76,7 +88,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         raise RequestError(
             f"Unknown flag {flag}. {hint}Settings are written key=value; see --help."
         )
-    options.config_dir = [folder.expanduser() for folder in options.config_dir]
     return options
 
 

@@ -3,6 +3,12 @@
 import difflib
 from collections.abc import Iterable
 
+# What people write for a name that looks nothing like it, or more like another one.
+_SYNONYMS = {
+    "gpu": "cuda", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16-mixed",
+    "fp16": "fp16-mixed", "iters": "steps", "gpus": "world_size", "learning_rate": "lr",
+}  # fmt: skip
+
 
 class RequestError(ValueError):
     """The request was refused and nothing ran. The message names the cause."""
@@ -11,6 +17,8 @@ class RequestError(ValueError):
 def nearest(word: str, names: Iterable[str]) -> str | None:
     """The name that `word` most likely stands for, if any is close."""
     by_lower = {name.lower(): name for name in names}
+    if _SYNONYMS.get(word.lower()) in by_lower:
+        return by_lower[_SYNONYMS[word.lower()]]
     matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
     return by_lower[matches[0]] if matches else None
 

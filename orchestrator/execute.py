@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from .errors import RequestError
 from .launch.run import Outcome
 from .launch.supervisor import Observer, supervise
 from .plan import rules
 from .plan.compose import compose
 from .plan.parse import parse
 from .plan.schema import Config
+from .workloads.userfiles import user_path
 
 
 def read_request(
@@ -18,7 +21,12 @@ def read_request(
     """The checked config, with `auto` still in it."""
     config = parse(compose(overrides, config_dirs, config_name))
     rules.check(config)
-    return config
+    if config.out is None:
+        return config
+    out = str(user_path(config.out)) if config.out.startswith("~") else config.out
+    if out.startswith("~"):
+        raise RequestError(f"out={out} starts with the home of an unknown user. Did you mean ~/?")
+    return replace(config, out=out)
 
 
 def torchrun_rank() -> int | None:

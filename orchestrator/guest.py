@@ -116,6 +116,16 @@ class Post:
 
 def take_part(config: Config, observer: Observer) -> Outcome:
     """Every rank gets the same outcome, or the same refusal."""
+    try:
+        return _take_part(config, observer)
+    except dist.DistError as error:
+        cause = str(error).splitlines()[0]
+        raise ConnectionError(
+            f"Lost contact with torchrun or another of its ranks: {cause}"
+        ) from None
+
+
+def _take_part(config: Config, observer: Observer) -> Outcome:
     board, machine = Board(), probe_machine()
     local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
     run = _plan(board, config, machine, local_ranks) if board.rank == 0 else None

@@ -26,10 +26,7 @@ def main(scratch: Scratch, parent: int) -> None:
     try:
         os.environ.update(variables.for_worker(job, scratch, os.environ))
         _work(job, scratch, beacon)
-    except SystemExit as stop:
-        # The model's code called sys.exit. A normal exit could block on the process group.
-        traceback.print_exc()
-        os._exit(stop.code if isinstance(stop.code, int) else int(stop.code is not None))
+    # SystemExit too: a model that calls sys.exit has not finished, whatever the status.
     except BaseException as error:
         try:
             traceback.print_exc()

@@ -117,3 +117,10 @@ def test_doctor_tries_a_real_job(product):
     assert done.returncode == 0 and "2 ranks, gloo: ok" in text
     assert "executor eager precision" in text and "needs a C++ compiler" in text
     assert not list(product.folder.iterdir())
+
+
+def test_layers_of_torch_itself_are_compiled_under_fsdp(product):
+    model = ("+model=file", f"model.path={MODELS / 'everyday.py'}:encoder")
+    run = product.run(*model, "+strategy=fsdp_compile", "executor.backend=aot_eager")
+    assert run.summary["graphs"] > 0 and "3 TransformerEncoderLayer" in run.stdout
+    assert not [text for text in run.record["warnings"] if "compile" in text]

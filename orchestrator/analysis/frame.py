@@ -6,6 +6,7 @@ from typing import Any, get_args, get_type_hints
 
 import pandas as pd
 
+from ..errors import RequestError
 from ..records.case import Case
 from ..records.result import Summary
 
@@ -27,5 +28,8 @@ def to_frame(records: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     for name, hint in (get_type_hints(Case) | get_type_hints(Summary)).items():
         kinds = get_args(hint)
         if kinds in ((int, type(None)), (float, type(None))):
-            frame[name] = frame[name].astype("Int64" if int in kinds else "float64")
+            try:
+                frame[name] = frame[name].astype("Int64" if int in kinds else "float64")
+            except (TypeError, ValueError) as error:
+                raise RequestError(f"A record's `{name}` is damaged: {error}.") from None
     return frame

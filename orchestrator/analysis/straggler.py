@@ -6,11 +6,6 @@ import pandas as pd
 
 from ..records.result import MIN_STRAGGLER_STEPS
 
-# The share of a step by which a rank must be behind. Ranks that have a GPU each run alike; ranks
-# that share cores or a GPU differ by several percent for no lasting reason.
-OWN_DEVICE_THRESHOLD = 0.05
-SHARED_THRESHOLD = 0.20
-
 
 @dataclass(frozen=True)
 class Lag:
@@ -23,8 +18,17 @@ class Lag:
     longest_ms: float
 
 
-def find_lag(work_ms: pd.DataFrame, step_ms: float, threshold: float) -> Lag | None:
-    """The lag that matters in a job whose mean step is `step_ms`, if any.
+def bar_ms(step_ms: float, own_devices: bool) -> float:
+    """How far behind a rank must be to matter.
+
+    Ranks that have a GPU each run alike. Ranks that share cores or a GPU differ by several percent,
+    or by a scheduler's time slice, for no lasting reason.
+    """
+    return max(0.05 * step_ms, 0.1) if own_devices else max(0.20 * step_ms, 1.0)
+
+
+def find_lag(work_ms: pd.DataFrame, bar_ms: float) -> Lag | None:
+    """The lag that reaches `bar_ms` a step, if there is one.
 
     `work_ms` has a row for each step and a column for each rank from 0, without the waits.
     """
@@ -34,7 +38,7 @@ def find_lag(work_ms: pd.DataFrame, step_ms: float, threshold: float) -> Lag | N
     without_worst_step = (work_ms.sum() - work_ms.max()) / (len(work_ms) - 1)
     # One long pause of a healthy rank must not hide a rank that is slow throughout.
     candidates = dict.fromkeys((means.argmax(), without_worst_step.argmax()))
-    lags = [_lag(work_ms, int(rank), threshold * step_ms) for rank in candidates]
+    lags = [_lag(work_ms, int(rank), bar_ms) for rank in candidates]
     found = [lag for lag in lags if lag is not None]
     return max(found, key=lambda lag: (lag.recurring, lag.excess_ms), default=None)
 
@@ -48,6 +52,6 @@ def _lag(work_ms: pd.DataFrame, rank: int, bar_ms: float) -> Lag | None:
     steady = excess.clip(ordered.iloc[1], ordered.iloc[-2])
     behind, ahead = steady.clip(lower=0).sum(), -steady.clip(upper=0).sum()
     recurring = steady.mean() >= bar_ms and behind >= 4 * ahead
-    if not recurring and (excess.mean() < bar_ms or ordered.iloc[-1] < behind):
+    if excess.mean() < bar_ms or (not recurring and ordered.iloc[-1] < behind):
         return None
     return Lag(rank, float(excess.mean()), bool(recurring), float(ordered.iloc[-1]))

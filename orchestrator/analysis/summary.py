@@ -11,12 +11,13 @@ from ..plan.precisions import PRECISIONS
 from ..records.case import Case
 from ..records.result import RankResult, Summary
 from .peaks import peak_tflops
-from .straggler import OWN_DEVICE_THRESHOLD, SHARED_THRESHOLD, Lag, find_lag
+from .straggler import Lag, bar_ms, find_lag
 
 # The job needs the largest memory, and waits for the slowest set-up.
 _WORST_OF_RANKS = (
     "peak_allocated_bytes", "peak_reserved_bytes", "peak_resident_bytes", "alloc_retries",
-    "construct_s", "wrap_s", "first_step_s", "compile_s", "graphs", "recompiles", "launch_ms",
+    "construct_s", "wrap_s", "first_step_s", "compile_s", "graphs", "graph_breaks", "recompiles",
+    "launch_ms",
 )  # fmt: skip
 
 
@@ -39,7 +40,7 @@ def summarise(
     if all(rank.wait_ms is not None for rank in ranks):
         work_ms = step_ms - pd.DataFrame({rank.rank: rank.wait_ms for rank in ranks})
         own_devices = case.device == "cuda" and not shared
-        lag = find_lag(work_ms, mean_ms, OWN_DEVICE_THRESHOLD if own_devices else SHARED_THRESHOLD)
+        lag = find_lag(work_ms, bar_ms(mean_ms, own_devices))
     straggler = lag if lag is not None and lag.recurring else None
 
     losses = _total(ranks, "final_loss")

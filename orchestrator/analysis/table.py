@@ -50,6 +50,8 @@ def _setting_rows(record: Record) -> Iterator[tuple[str, str]]:
     case, parameters = record["case"], record["summary"]["parameters"]
     model = case["workload_args"].get("path", case["workload"])
     yield "model", model + (f", {count(parameters)} parameters" if parameters else "")
+    if "path" in case["workload_args"] and (blocks := record["ranks"][0]["blocks"]):
+        yield "blocks", ", ".join(f"{amount} {name}" for name, amount in blocks.items())
     how = [_with_options(case, "strategy"), _with_options(case, "executor"), case["precision"]]
     if case["checkpointing"] not in (None, "none"):
         how.append(f"{case['checkpointing']} checkpointing")
@@ -110,7 +112,8 @@ def _figure_rows(record: Record) -> Iterator[tuple[str, str]]:
     )
     if s["compile_s"] is not None:
         cache = f", {s['compile_cache']} cache" if s["compile_cache"] else ""
-        counts = f"{plural(s['graphs'], 'graph')}, {plural(s['recompiles'], 'recompile')}"
+        nouns = {"graphs": "graph", "graph_breaks": "break", "recompiles": "recompile"}
+        counts = ", ".join(plural(s[key], noun) for key, noun in nouns.items())
         yield "compile", f"{s['compile_s']:.2f} s{cache}, {counts}"
     if case["world_size"] > 1:
         yield "straggler", _straggler(case, s)

@@ -9,6 +9,7 @@ from ..records.result import Failure
 from .beacon import Reading, Stage
 from .state import RankState, Stack
 
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 
 
@@ -104,4 +105,6 @@ def _place(stack: Stack) -> str:
     frame = next(own, frames[0] if frames else None)
     if frame is None:
         return ""
-    return f", at {Path(frame['file']).name}:{frame['line']} in {frame['function']}"
+    place = f", at {Path(frame['file']).name}:{frame['line']} in {frame['function']}"
+    # faulthandler writes ASCII, with escapes for the rest.
+    return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), place)

@@ -13,7 +13,7 @@ from .. import __version__
 from ..records.case import Case
 from ..records.machine import Machine
 from ..records.result import RankResult
-from ..workloads.models.specs import FileSpec
+from ..workloads.userfiles import locate
 from . import variables
 
 
@@ -28,7 +28,7 @@ def describe_code(case: Case) -> dict[str, Any]:
     )
     home = Path.cwd()
     if case.workload_args["family"] == "file":
-        files.append(Path(FileSpec(**case.workload_args).location[0]).expanduser())
+        files.append(locate(case.workload_args["path"])[0])
         home = files[-1].absolute().parent
     commit = _git(home, "rev-parse", "HEAD")
     changes = _git(home, "status", "--porcelain", "--untracked-files=no") if commit else None

@@ -25,8 +25,10 @@ def describe_exception(error: BaseException) -> Raised:
     shown = exhausted or error
     # What follows the figures in torch's message is the same advice every time.
     message = " ".join(str(shown).split("\n\n")[0].split(" Including non-PyTorch")[0].split())
+    if "find_unused_parameters=True" in message:
+        message = "DDP met weights without a gradient. Add strategy.find_unused_parameters=true."
     if len(message) > MAX_CHARACTERS:
-        message = message[: MAX_CHARACTERS - 3] + "..."
+        message = message[:MAX_CHARACTERS].rsplit(" ", 1)[0] + " ..."
     own = isinstance(shown, WorkloadError)
     names = {kind.__name__ for kind in type(error).__mro__}
     return Raised(

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from ..workloads.userfiles import user_path
+
 NETWORK_FILE_SYSTEMS = (
     "nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "afs",
     "fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.juicefs", "fuse.gcsfuse", "fuse.s3fs",
@@ -13,7 +15,7 @@ NETWORK_FILE_SYSTEMS = (
 
 
 def is_local(path: Path) -> bool:
-    resolved = path.expanduser().resolve()
+    resolved = user_path(path).resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     holder = next((folder for folder in (resolved, *resolved.parents) if folder in mounts), None)
     return holder is None or mounts[holder] not in NETWORK_FILE_SYSTEMS

@@ -1,5 +1,7 @@
 """Peak memory between two points of a run."""
 
+import ctypes
+import gc
 import resource
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +40,16 @@ class MemoryWatch:
             resident_bytes=_peak_resident_bytes() if self.resident_was_reset else None,
             retries=stats["num_alloc_retries"] - self._retries,
         )
+
+
+def forget_memory(device: torch.device) -> None:
+    """Keeps what has run so far out of later figures: both allocators hold on to freed memory."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    MemoryWatch(device)
 
 
 def _idle_graph_bytes(device: torch.device) -> int:

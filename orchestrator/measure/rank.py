@@ -4,6 +4,7 @@ import gc
 import math
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,10 +22,10 @@ from ..runtime.world import World
 from . import nvml
 from .clock import clock_for
 from .compilation import CompileWatch
-from .flops import count_flops, step_flops
 from .loop import Loop
-from .memory import MemoryWatch
+from .memory import MemoryWatch, forget_memory
 from .probe import cpu_name
+from .survey import Survey, step_flops, survey
 from .waits import Waits
 
 
@@ -73,6 +74,7 @@ def measure_rank(case: Case, world: World, beacon: Beacon) -> RankResult:
 
     loss = None if window.last_loss is None else window.last_loss.item()
     warnings = [*result.warnings, *compiler.warnings(case.executor == "compile", compile_s)]
+    warnings += passes.parallel.executor.warnings()
     if loss is not None and not math.isfinite(loss):
         warnings.append(f"The loss is {loss}. Kernels may run at another speed on such values.")
     if passes.scaler.get_scale() < scale.item():
@@ -91,7 +93,7 @@ def measure_rank(case: Case, world: World, beacon: Beacon) -> RankResult:
         peak_allocated_bytes=peaks.allocated_bytes,
         peak_reserved_bytes=peaks.reserved_bytes,
         peak_resident_bytes=peaks.resident_bytes,
-        setup_peak_bytes=memory.earlier_peak_bytes,
+        setup_peak_bytes=max(result.setup_peak_bytes or 0, memory.earlier_peak_bytes),
         alloc_retries=peaks.retries,
         first_step_s=first_step.seconds,
         final_loss=loss,
@@ -110,10 +112,14 @@ def _set_up(case: Case, world: World, beacon: Beacon) -> tuple[RankResult, Passe
         model = build_model(case, world)
     beacon.tick()
     parameters = sum(parameter.numel() for parameter in model.module.parameters())
-    flops, flops_warning = model.flops, None
-    if flops is None:
-        flops, flops_warning = count_flops(model, case)
-        _forget_memory(world)
+    blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))
+    construction_peak_bytes, found = (
+        MemoryWatch(world.device).earlier_peak_bytes,
+        Survey(model.flops),
+    )
+    if model.flops is None:
+        found = survey(model, case)
+        forget_memory(world.device)
 
     beacon.enter(Stage.WRAPPING)
     world.barrier()
@@ -138,21 +144,15 @@ def _set_up(case: Case, world: World, beacon: Beacon) -> tuple[RankResult, Passe
         threads=torch.get_num_threads(),
         construct_s=building.seconds + materialising.seconds,
         wrap_s=wrapping.seconds - materialising.seconds,
+        setup_peak_bytes=construction_peak_bytes,
         parameters=parameters,
+        blocks=blocks,
         samples_per_step=samples,
         tokens_per_step=samples * model.seq_len if samples and model.seq_len else None,
-        flops_per_step=step_flops(flops, case),
-        warnings=[*parallel.warnings, *filter(None, [flops_warning])],
+        flops_per_step=step_flops(found.flops, case),
+        warnings=[*parallel.warnings, *found.warnings],
     )
     return result, passes, Loop(step, clock, waits, beacon)
-
-
-def _forget_memory(world: World) -> None:
-    """Keeps the unsharded, eager pass that counted FLOPs out of every memory figure."""
-    gc.collect()
-    if world.device.type == "cuda":
-        torch.cuda.empty_cache()
-    MemoryWatch(world.device)
 
 
 def _device(device: torch.device) -> dict[str, Any]:

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import RequestError, suggest
 from .schema import GROUPS
-from .sources import SUFFIXES, config_loader, options
+from .sources import HYDRA_KEYS_UNUSED, SUFFIXES, config_loader, options
 
 # Not called config, which would hide a user's config.yaml and the one that a run saves.
 PRIMARY = "orchestrator"
@@ -32,13 +33,23 @@ def compose(
         chosen = defaults.overrides.known_choices
         groups = {*GROUPS, *(name for name in loader.list_groups("") if name != "hydra")}
         rewritten = [_rewrite(text, groups, chosen, config_dirs) for text in overrides]
+        added = [text[1:].partition("=")[0] for text in rewritten if re.match(r"\+\w", text)]
+        _refuse_merging(loader.repository.load_config(primary), added, primary)
         config = loader.load_configuration(primary, rewritten, RunMode.RUN)
+    except RecursionError:
+        raise RequestError("A config file includes itself through its defaults list.") from None
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise _refusal(error) from None
     choices = dict(config.hydra.runtime.choices)
     tree = OmegaConf.to_container(config, resolve=False)
     assert isinstance(tree, dict)
     del tree["hydra"]
+    for group in sorted(groups - GROUPS.keys()):
+        if group in tree:
+            raise RequestError(
+                f"The {group} config needs `# @package _global_` as its first line, so that its "
+                "keys are top-level ones."
+            )
     if isinstance(tree.get("model"), dict) and choices.get("model"):
         tree["model"].setdefault("name", choices["model"])
     if choices.get("strategy") in ("ddp_compile", "fsdp_compile"):
@@ -75,10 +86,9 @@ def _rewrite(
         raise RequestError(f"'{text}' is not of the form key=value.")
     key, value = match[2].strip(), match[3]
     if key.split(".")[0].split("/")[0] == "hydra":
-        raise RequestError(
-            f"{key} would have no effect: Hydra only composes the config here. "
-            "Use out= for the results folder and --config-dir for your own configs."
-        )
+        raise RequestError(f"{key} {HYDRA_KEYS_UNUSED}")
+    if key in groups and key not in GROUPS and value.startswith("["):
+        return f"{'' if key in chosen else '+'}{key}={value}"
     if key in groups:
         if "/" not in value:
             value = choose(key, value, config_dirs)
@@ -86,6 +96,23 @@ def _rewrite(
     if key in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
         value = _quoted(value)
     return f"++{key}={value}"
+
+
+def _refuse_merging(loaded: ConfigResult | None, added: Sequence[str], primary: str) -> None:
+    """Hydra would merge an option into one that the primary config spells out."""
+    tree: Any = OmegaConf.to_container(loaded.config) if loaded else {}
+    for group in added:
+        node = tree.get(group)
+        if (
+            group in GROUPS
+            and isinstance(node, dict)
+            and GROUPS[group].tag in node
+            and len(node) > 1
+        ):
+            raise RequestError(
+                f"{primary} spells out its own {group}, which {group}= cannot replace. "
+                f"Change single keys with {group}.KEY=, or leave out --config-name."
+            )
 
 
 def _quoted(value: str) -> str:
@@ -113,8 +140,8 @@ def _refusal(error: Exception) -> RequestError:
         return cause
     if isinstance(error, OverrideParseException):
         return RequestError(
-            f"Cannot parse '{error.override.removeprefix('++')}'. A value with spaces, commas "
-            "or brackets needs quotes of its own, inside those of the shell."
+            f"Cannot parse '{error.override.removeprefix('++')}'. A value with spaces, commas, "
+            "accents or brackets needs quotes of its own, inside those of the shell."
         )
     message = str(cause).split("\nConfig search path")[0].split("\nSearch path")[0]
     if "Ambiguous value" in message or "requires --multirun" in message:

@@ -101,6 +101,8 @@ def _hint(key: str, valid: list[str], prefix: str) -> str:
         if name not in valid
     }
     match = nearest(key, [*valid, *elsewhere])
+    if match in elsewhere and elsewhere[match].startswith(f"{prefix}{key} "):
+        return f"It exists only {elsewhere[match].split('(')[1].rstrip(')')}."
     if match in elsewhere:
         return f"Did you mean {elsewhere[match]}?"
     if match is not None:

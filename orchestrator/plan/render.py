@@ -1,12 +1,16 @@
 """A config as text."""
 
+import shlex
 from dataclasses import asdict
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from .schema import GROUPS, Config
-from .settings import show
+from .settings import settings_of, show
+
+_ALWAYS_SHOWN = ("device", "world_size", "batch_size", "seq_len", "phase", "steps")
+_NEVER_SHOWN = ("name", "dry_run", "out")
 
 
 def to_yaml(config: Config) -> str:
@@ -16,13 +20,16 @@ def to_yaml(config: Config) -> str:
 
 def one_line(config: Config) -> str:
     """The case that `config` asks for. `auto` stays, as only the target machine can settle it."""
-    names = [f"{group}={getattr(config, group).name}" for group in GROUPS]
-    keys = (
-        "phase", "device", "world_size", "batch_size", "seq_len", "grad_accum",
-        "global_batch_size", "checkpointing", "optimizer", "warmup", "steps",
-    )  # fmt: skip
-    values = {key: getattr(config, key) for key in keys}
-    return " ".join([*names, *(f"{k}={show(v)}" for k, v in values.items() if v is not None)])
+    words = [f"{group}={getattr(config, group).name}" for group in GROUPS]
+    for prefix, node in (
+        ("", config),
+        *((f"{group}.", getattr(config, group)) for group in GROUPS),
+    ):
+        for name, item in settings_of(type(node)).items():
+            value = getattr(node, name)
+            if name in _ALWAYS_SHOWN or (value != item.default and name not in _NEVER_SHOWN):
+                words.append(f"{prefix}{name}={shlex.quote(show(value))}")
+    return " ".join(words)
 
 
 def _escaped(value: Any) -> Any:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from importlib.metadata import entry_points
-from pathlib import Path
 
 from ..errors import RequestError, suggest
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec, Gpt2Spec
+from ..workloads.userfiles import locate
 from .batch import split_batch
 from .precisions import PRECISIONS
 from .schema import Compile, Config, Fsdp, Single
@@ -132,7 +132,7 @@ def _named_in_model_file(config: Config, backend: str) -> bool:
     """Whether the user's file may register this back end when it is imported."""
     if not isinstance(config.model, FileSpec):
         return False
-    return backend.encode() in Path(config.model.location[0]).expanduser().read_bytes()
+    return backend.encode() in locate(config.model.path)[0].read_bytes()
 
 
 def _cpu(config: Config) -> Iterator[str]:

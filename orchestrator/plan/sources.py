@@ -22,6 +22,10 @@ from .schema import GROUPS
 
 BUILT_IN = Path(__file__).parents[1] / "conf"
 SUFFIXES = (".yaml", ".yml")
+HYDRA_KEYS_UNUSED = (
+    "would have no effect: Hydra only composes the config here. Use out= for the results folder, "
+    "--config-dir for your own configs, and the shell for environment variables."
+)
 
 
 class TextConfigSource(FileConfigSource):
@@ -46,6 +50,8 @@ class TextConfigSource(FileConfigSource):
             raise RequestError(f"Cannot read {path}: {cause}") from None
         if not isinstance(config, DictConfig):
             raise RequestError(f"{path} holds a list, where `key: value` lines are needed.")
+        if "hydra" in config:
+            raise RequestError(f"The `hydra` section of {path} {HYDRA_KEYS_UNUSED}")
         where = f"{self.scheme()}://{self.path}"
         return ConfigResult(config=config, path=where, provider=self.provider, header=header)
 

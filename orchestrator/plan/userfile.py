@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..errors import RequestError, nearest, suggest
 from ..workloads.models.specs import FileSpec
+from ..workloads.userfiles import locate
 
 OFFERED = ("device", "dtype", "shape", "batch_size", "seq_len")
 
@@ -23,8 +24,8 @@ ANY_SIZES = Signature({"batch_size": None, "seq_len": None})
 
 def inspect_file(spec: FileSpec) -> Signature:
     """What the user's function takes. Where only running the file could tell, every size."""
-    file, name = spec.location
-    tree = _syntax_tree(Path(file).expanduser())
+    file, name = locate(spec.path)
+    tree = _syntax_tree(file)
     statements = list(_top_level(tree))
     functions = [node for node in statements if isinstance(node, ast.FunctionDef)]
     definitions = [node for node in functions if node.name == name]
@@ -72,7 +73,7 @@ def _names_bound(node: ast.AST) -> list[str]:
     return [node.name] if isinstance(node, ast.ClassDef) else []
 
 
-def _signature(function: ast.FunctionDef, file: str) -> Signature:
+def _signature(function: ast.FunctionDef, file: Path) -> Signature:
     spec = function.args
     positional = [*spec.posonlyargs, *spec.args]
     padding: list[ast.expr | None] = [None] * (len(positional) - len(spec.defaults))

@@ -20,7 +20,7 @@ def check_free(out: str | None) -> None:
     """Refuses an `out` that is a file or already holds a run."""
     if out is None:
         return
-    folder = Path(out).expanduser()
+    folder = Path(out)
     try:
         if folder.exists() and not folder.is_dir():
             raise RequestError(f"out={out} is a file. Name a folder.")
@@ -38,7 +38,7 @@ def claim(out: str | None, config_yaml: str) -> Path:
     """Creates the folder of a new run with its config. Of two runs that race, only one gets it."""
     check_free(out)
     try:
-        folder = _new_dated_folder() if out is None else Path(out).expanduser()
+        folder = _new_dated_folder() if out is None else Path(out)
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / CONFIG).open("x", encoding="utf-8") as file:
             file.write(config_yaml)

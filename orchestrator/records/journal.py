@@ -4,11 +4,11 @@ import json
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..errors import RequestError
 from .files import to_json
-from .result import SCHEMA, Result
+from .result import SCHEMA, Result, Status
 from .text import read_text
 
 FILE_NAME = "results.jsonl"
@@ -56,3 +56,5 @@ def _check(record: Any, place: str) -> None:
     for name, kind in (("case", dict), ("summary", dict), ("ranks", list), ("status", str)):
         if not isinstance(record.get(name), kind):
             raise RequestError(f"{place} is not a whole result: `{name}` is missing or damaged.")
+    if record["status"] not in get_args(Status):
+        raise RequestError(f"{place} has the unknown status {record['status']!r}.")

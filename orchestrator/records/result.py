@@ -40,6 +40,7 @@ class RankResult:
     graph_breaks: int | None = None
     recompiles: int | None = None
     parameters: int | None = None
+    blocks: dict[str, int] | None = None
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
     flops_per_step: int | None = None
@@ -87,6 +88,7 @@ class Summary:
     compile_s: float | None = None
     compile_cache: str | None = None
     graphs: int | None = None
+    graph_breaks: int | None = None
     recompiles: int | None = None
 
 

@@ -27,4 +27,9 @@ def build_model(case: Case, world: World) -> Model:
     numerics.set_tf32(case)
     # Ranks start from the same weights, and must not also share their dropout masks.
     torch.manual_seed(derive_seed(case.seed, f"rank {world.rank}"))
+    # A model that is in training mode already keeps the parts that its author put in eval mode.
+    if case.phase == "inference":
+        model.module.eval()
+    elif not model.module.training:
+        model.module.train()
     return model

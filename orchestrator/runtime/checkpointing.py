@@ -1,5 +1,6 @@
-"""Activation checkpointing of one block."""
+"""Activation checkpointing, block by block."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,21 @@ KEPT_OPERATORS = (
 )  # fmt: skip
 
 
-def apply_checkpointing(block: nn.Module, kind: str) -> None:
-    """Replaces the block's forward in place, so that its names, class and hooks stay."""
+def apply_checkpointing(module: nn.Module, blocks: Sequence[nn.Module], kind: str) -> None:
+    """Replaces each block's forward in place, so that its names, class and hooks stay."""
+    parts: list[Any] = list(module.modules())
+    for part in parts:
+        # A Transformers model would append to its key-value cache again when it recomputes.
+        if getattr(getattr(part, "config", None), "use_cache", False):
+            part.config.use_cache = False
+        # An in-place activation would overwrite the output that was kept.
+        if kind == "selective" and getattr(part, "inplace", None) is True:
+            part.inplace = False
+    for block in blocks:
+        _checkpoint(block, kind)
+
+
+def _checkpoint(block: nn.Module, kind: str) -> None:
     inner = block.forward
 
     # Functions of our own, as torch.compile skips a frame that starts in `checkpoint` itself.

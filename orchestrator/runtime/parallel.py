@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 from ..plan.schema import Ddp, Fsdp
 from ..records.case import Case
 from ..workloads.base import Model, WorkloadError
-from . import internals
 from .checkpointing import apply_checkpointing
 from .executors import Executor, make_executor
 from .materialise import materialise
@@ -60,11 +59,10 @@ def parallelise(
     module, blocks, executor = model.module, model.structure.blocks, make_executor(case)
     warnings, storage = [], world.device
 
-    if case.checkpointing not in (None, "none"):
-        for block in _required(blocks, f"checkpointing={case.checkpointing}"):
-            apply_checkpointing(block, str(case.checkpointing))
-    # Blocks of different shapes each count as a recompile of the forward that they share.
-    internals.allow_more_compiles(len(blocks))
+    if executor.rewrite is not None:
+        executor.rewrite(model)
+    if (kind := case.checkpointing or "none") != "none":
+        apply_checkpointing(module, _required(blocks, f"checkpointing={kind}"), kind)
     if executor.block is not None:
         for block in _required(blocks, "executor.scope=block"):
             executor.block(block)

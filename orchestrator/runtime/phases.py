@@ -86,8 +86,7 @@ class Passes:
 
 
 def make_step(passes: Passes, world: World) -> Step:
-    case, module, batch = passes.case, passes.parallel.module, passes.batches[0]
-    module.train(case.phase != "inference")
+    case, batch = passes.case, passes.batches[0]
 
     def forward() -> Tensor | None:
         with torch.set_grad_enabled(case.phase != "inference"):

@@ -78,10 +78,10 @@ def noisy_work(seed, ranks, steps):
 @given(st.integers(), st.integers(2, 9), st.integers(10, 40), st.integers(1, 5), st.data())
 def test_the_slowed_rank_is_named_and_no_other(seed, ranks, steps, every, data):
     work = noisy_work(seed, ranks, steps)
-    assert find_lag(work, 100, 0.05) is None
+    assert find_lag(work, 5) is None
     slow = data.draw(st.integers(0, ranks - 1))
     work.iloc[every - 1 :: every, slow] += 20 * every
-    lag = find_lag(work, 120, 0.05)
+    lag = find_lag(work, 6)
     assert (lag.rank, lag.recurring) == (slow, True)
     assert lag.excess_ms == pytest.approx(20 * every * (steps // every) / steps, abs=4)
 
@@ -89,16 +89,21 @@ def test_the_slowed_rank_is_named_and_no_other(seed, ranks, steps, every, data):
 def test_one_pause_is_no_straggler_and_hides_none():
     work = noisy_work(0, 3, 20)
     work.iloc[7, 0] += 2000
-    lag = find_lag(work, 200, 0.05)
+    lag = find_lag(work, 10)
     assert (lag.rank, lag.recurring) == (0, False)
     work[2] += 30
-    lag = find_lag(work, 230, 0.05)
+    lag = find_lag(work, 11.5)
     assert (lag.rank, lag.recurring) == (2, True)
+
+
+def test_microseconds_make_no_straggler_among_ranks_that_share_cores():
+    ranks = gpu_ranks([0.1] * 9, [0.4] * 9, wait_ms=[0.0] * 9)
+    assert summarise(plan("model=gpt2 strategy=ddp").case, ranks)[0].straggler_rank is None
 
 
 def test_ranks_that_take_turns_at_being_slow_have_no_straggler():
     work = pd.DataFrame({0: [200, 100] * 5, 1: [100, 170] * 5})
-    assert find_lag(work, 185, 0.05) is None
+    assert find_lag(work, 9) is None
 
 
 @pytest.mark.parametrize(

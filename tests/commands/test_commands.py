@@ -70,8 +70,12 @@ def test_config_dir_adds_to_the_list(cli, tmp_path):
 
 
 def test_a_dry_run_is_one_line_and_keeps_auto(cli):
-    (line,) = cli("+model=gpt2", "+strategy=ddp_compile", "dry_run=true").splitlines()
-    assert {"model=gpt2", "executor=compile", "device=auto"} <= set(line.split())
+    (line,) = cli(
+        "+model=gpt2", "+strategy=ddp_compile", "executor.scope=block", "dry_run=true"
+    ).splitlines()
+    assert {"model=gpt2", "executor=compile", "executor.scope=block", "device=auto"} <= set(
+        line.split()
+    )
 
 
 @pytest.mark.parametrize(

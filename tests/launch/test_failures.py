@@ -45,7 +45,7 @@ def test_a_hang_in_the_backward_of_rank_0(product):
 
 def test_sys_exit_in_the_model_is_no_success(product):
     record = product.run(*PROBES, probe={"rank": 0, "action": "sys.exit"}).record
-    assert record["status"] == "crashed" and "status 3" in record["reason"]
+    assert record["status"] == "error" and "SystemExit: set DATA_DIR" in record["reason"]
 
 
 def hanging_run(product):

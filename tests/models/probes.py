@@ -25,7 +25,7 @@ def misbehave(action, device):
     elif action == "exit":
         os._exit(0)
     elif action == "sys.exit":
-        sys.exit(3)
+        sys.exit("set DATA_DIR")
     elif action == "stop":
         os.kill(os.getpid(), signal.SIGSTOP)
     elif action == "oom":

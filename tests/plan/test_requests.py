@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from orchestrator import RequestError
 from orchestrator.execute import read_request
 from orchestrator.plan.parse import parse
+from orchestrator.plan.render import to_yaml
 from orchestrator.plan.schema import Config
 from orchestrator.plan.settings import settings_of
 
@@ -28,7 +29,10 @@ def read(words, *folders, name=None):
         ("++model.layer=1", "Did you mean model.layers?"),
         ("model.batch_size=1", "Did you mean batch_size, without"),
         ("layers=1", "Did you mean model.layers"),
-        ("strategy=fsdp strategy.bucket_cap_mb=1", "(with strategy=ddp)"),
+        ("strategy=fsdp strategy.bucket_cap_mb=1", "It exists only with strategy=ddp."),
+        ("device=gpu", "Did you mean cuda?"),
+        ("out=~no-such-user/x", "unknown user"),
+        ("model=file model.path=~no-such-user/x.py", "No such file"),
         ("+strategy=fdsp", "Did you mean fsdp?"),
         ("precision=bf16-mixd", "Did you mean bf16-mixed?"),
         ("phase=trian", "Did you mean train?"),
@@ -157,6 +161,8 @@ def test_experiments_and_primary_configs(tmp_path):
         ("mine", "- 1", "holds a list"),
         ("mine", "layers: 3", "no `family`"),
         ("mine", "defaults: [gtp2]", "gtp2"),
+        ("mine", "defaults: [mine]", "includes itself"),
+        ("mine", "defaults: [gpt2]\nhydra: {job: {env_set: {A: b}}}", "would have no effect"),
         ("gpt2", "family: gpt2\nlayers: 3", "name of a built-in model"),
     ],
 )
@@ -180,3 +186,25 @@ def test_a_faulty_model_file_is_refused_without_running_it(tmp_path, source, tar
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(RequestError, match=re.escape(message)):
         read(f"+model=file model.path={tmp_path}/{target}")
+
+
+def test_an_option_is_not_merged_into_a_saved_config(tmp_path):
+    (tmp_path / "config.yaml").write_text(to_yaml(plan("model=gpt2-tiny strategy=ddp").config))
+    assert read("precision=bf16 executor=compile", tmp_path, name="config").precision.name == "bf16"
+    for words in ("model=gpt2", "strategy=fsdp"):
+        with pytest.raises(RequestError, match="cannot replace"):
+            read(words, tmp_path, name="config")
+
+
+def test_experiments_merge_and_need_their_header(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    for name, text in (
+        ("a", "# @package _global_\nsteps: 3"),
+        ("b", "# @package _global_\nseed: 4"),
+        ("c", "seed: 5"),
+    ):
+        (tmp_path / f"experiment/{name}.yaml").write_text(text)
+    config = read("model=gpt2 +experiment=[a,b]", tmp_path)
+    assert (config.steps, config.seed) == (3, 4)
+    with pytest.raises(RequestError, match="@package _global_"):
+        read("model=gpt2 +experiment=c", tmp_path)

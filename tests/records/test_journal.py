@@ -51,9 +51,12 @@ def test_a_torn_last_line_loses_only_itself(tmp_path):
     [
         ('{"schema": 99}\n', "Upgrade"),
         ('{"schema": 1}\n', "`case` is missing"),
+        (json.dumps(stored()[0] | {"status": "OK"}), "unknown status 'OK'"),
+        (json.dumps(stored()[0] | {"summary": {"mfu": "n/a"}}), "`mfu` is damaged"),
         ("[]\n", "not a result"),
         ('{"sch\n{}\n', "line 1, is not JSON"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_other_files_are_refused(tmp_path, text, message):
     (tmp_path / "results.jsonl").write_text(text)

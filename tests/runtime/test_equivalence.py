@@ -136,7 +136,7 @@ def test_loss_and_gradients(ranks, words):
     assert mean(result["losses"]) == pytest.approx(loss.item(), rel=1e-6)
     expected = {name: parameter.grad.cpu() for name, parameter in module.named_parameters()}
     torch.testing.assert_close(result["gradients"], expected, rtol=1e-4, atol=1e-6)
-    assert bool(result["graphs"]) == ("compile" in words)
+    assert bool(result["graphs"]) == ("compile" in words) and not result["warnings"]
     assert result["wait_marks"] >= 2 and result["wait_marks"] % 2 == 0
 
 

@@ -12,6 +12,7 @@ from orchestrator.runtime.parallel import parallelise
 from orchestrator.runtime.phases import Passes, make_step
 
 from ..cases import machine, plan
+from ..product import MODELS
 
 
 def assembled(words, device="cpu"):
@@ -101,3 +102,33 @@ def test_the_peak_is_that_of_the_window(device):
     torch.ones(2**26, device=place)
     assert peak(watch) - before == pytest.approx(2**28, rel=0.05)
     assert watch.earlier_peak_bytes > peak(watch)
+
+
+def everyday(name, words):
+    torch.compiler.reset()
+    case = plan(f"model=file model.path={MODELS / 'everyday.py'}:{name} {words}").case
+    world = SimpleNamespace(rank=0, size=1, device=torch.device("cpu"))
+    model = build_model(case, world)
+    parallel = parallelise(model, case, world)
+    step = make_step(Passes(parallel, model.batches, case), world)
+    return parallel, [step.run().item() for _ in range(2)]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("convolutions", "selective"), ("llama", "full")])
+def test_checkpointing_keeps_the_loss_of_everyday_models(name, kind):
+    if name == "llama":
+        pytest.importorskip("transformers")
+    assert everyday(name, f"checkpointing={kind}")[1] == pytest.approx(everyday(name, "")[1])
+
+
+def test_a_part_that_the_user_put_in_eval_mode_stays_there():
+    module = everyday("convolutions", "")[0].module
+    assert [block[2].num_batches_tracked for block in module] == [0, 2]
+
+
+@pytest.mark.parametrize("scope", ["model", "block"])
+def test_blocks_that_a_graph_break_leaves_eager_are_said(scope):
+    words = f"executor=compile executor.backend=aot_eager executor.scope={scope}"
+    assert everyday("breaking", words)[0].executor.warnings() == []
+    (warning,) = everyday("breaking", f"{words} checkpointing=full")[0].executor.warnings()
+    assert warning.startswith("2 of the model's blocks ran outside compiled graphs")

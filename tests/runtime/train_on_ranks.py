@@ -59,6 +59,7 @@ def step_case(case):
         "recompiles": internals.compiler_counts().recompiles,
         "units": sum(hasattr(module, "reshard") for module in model.module.modules()),
         "wait_marks": marks,
+        "warnings": parallel.executor.warnings(),
     }
 
 

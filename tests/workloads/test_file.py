@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.measure.flops import count_flops, step_flops
+from orchestrator.measure.survey import step_flops, survey
 from orchestrator.plan.schema import Fsdp
 from orchestrator.runtime.loss import as_loss
 from orchestrator.runtime.sharding import choose_units
@@ -56,6 +56,7 @@ def test_weights_are_kept_and_cast_with_the_floating_inputs(build, tmp_path):
         ("(), nn.Linear(1, 1)", r"returned \(tuple, Linear\)"),
         ("nn.Linear(1, 1), 3", "tuple or a dict"),
         ("nn.Linear(1, 1, device='meta'), ()", "meta device"),
+        ("nn.LazyLinear(1), ()", "lazy layers"),
     ],
 )
 def test_a_wrong_return_value_is_explained(build, result, message):
@@ -68,6 +69,8 @@ def test_blocks():
     encoder = nn.TransformerEncoder(layer, 3)
     assert find_blocks(encoder, None) == tuple(encoder.layers)
     assert len(find_blocks(encoder, "layernorm")) == 6
+    stack = nn.Sequential(nn.Embedding(4, 8), encoder)
+    assert find_blocks(stack, None) == (stack[0], *encoder.layers)
     mlp = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
     assert find_blocks(mlp, None) == (mlp[0], mlp[2])
     with pytest.raises(WorkloadError, match="Linear, ReLU"):
@@ -100,10 +103,8 @@ def test_outputs_are_reduced_to_one_loss(output, loss):
 def counted(module, *inputs, words="", device="cpu"):
     case = plan(f"model=gpt2 {words}", machine(gpus=int(device == "cuda"))).case
     batch = Batch(tuple(tensor.to(device) for tensor in inputs))
-    flops, warning = count_flops(
-        Model(module.to(device), (batch,), Structure(()), None, None), case
-    )
-    return warning or step_flops(flops, case)
+    found = survey(Model(module.to(device), (batch,), Structure(()), None, None), case)
+    return " ".join(found.warnings) or step_flops(found.flops, case)
 
 
 @pytest.mark.parametrize(
@@ -130,3 +131,25 @@ def test_recomputation_is_not_counted_and_the_model_is_left_as_it_was(reentrant)
 
 def test_an_operator_without_a_formula_gives_no_figure():
     assert "no formula for aten::_trilinear" in counted(nn.Bilinear(2, 2, 2), *torch.ones(2, 1, 2))
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_backward_of_a_grouped_convolution_is_twice_its_forward(kind):
+    x = torch.ones(1, 8, 5, 5, requires_grad=True)
+    assert counted(kind(8, 8, 3, padding=1, groups=8), x) == 3 * 2 * 8 * 25 * 9
+
+
+def test_a_loss_that_misses_most_weights_is_said():
+    class Net(nn.ModuleList):
+        def forward(self, x):
+            return self[0](x), self[1](x).sum()
+
+    net = Net([nn.Linear(4, 9, bias=False), nn.Linear(4, 1, bias=False)])
+    assert counted(net, torch.ones(4)).startswith("90% of the trainable weights, such as 0.weight")
+
+
+def test_a_file_in_a_package_may_import_relatively(build, tmp_path):
+    (tmp_path / "user_package").mkdir()
+    (tmp_path / "user_package/sizes.py").write_text("WIDTH = 7")
+    source = "from .sizes import WIDTH\ndef make(): return nn.Linear(WIDTH, 1), ()"
+    assert build(source, name="user_package/net.py").module.in_features == 7

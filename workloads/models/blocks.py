@@ -30,11 +30,21 @@ def is_callable_unit(module: nn.Module) -> bool:
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        if isinstance(module, CONTAINERS) and is_callable_unit(child):
+        if (
+            isinstance(module, CONTAINERS)
+            and is_callable_unit(child)
+            and not _is_stack(child, module)
+        ):
             if next(child.parameters(), None) is not None:
                 yield child
         else:
             yield from _members(child)
+
+
+def _is_stack(member: nn.Module, container: nn.Module) -> bool:
+    """Whether `member` is one of a kind and holds a list of layers, as a whole encoder does."""
+    alone = sum(type(sibling) is type(member) for sibling in container.children()) == 1
+    return alone and any(isinstance(m, nn.ModuleList) and len(m) > 1 for m in member.children())
 
 
 def _outermost(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:

@@ -1,12 +1,8 @@
 """A model from the user's own file."""
 
-import importlib.machinery
-import importlib.util
 import inspect
 import random
-import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy
@@ -14,14 +10,14 @@ import torch
 from torch import nn
 
 from ..base import Batch, Model, Request, Structure, WorkloadError
+from ..userfiles import load_function, locate
 from .blocks import find_blocks
 from .specs import FileSpec
 
 
 def build(spec: FileSpec, request: Request) -> Model:
     """Calls the user's function once. Its weights are kept, and its inputs serve every step."""
-    file, name = spec.location
-    make = load_function(Path(file).expanduser(), name)
+    name, make = locate(spec.path)[1], load_function(spec.path)
     named = inspect.signature(make).parameters
     sizes = (request.batch_size, request.seq_len)
     offered = {
@@ -53,25 +49,6 @@ def build(spec: FileSpec, request: Request) -> Model:
     )
 
 
-def load_function(path: Path, name: str) -> Callable[..., Any]:
-    """Imports `path` as Python would run it, so that it can import the files beside it."""
-    path = path.absolute()
-    sys.path[:0] = [str(path.parent), str(Path.cwd())]
-    # A file called model.py keeps its name; one called torch.py must not replace torch.
-    usable = path.stem.isidentifier() and path.stem not in sys.modules
-    module_name = path.stem if usable else "user_model"
-    loader = importlib.machinery.SourceFileLoader(module_name, str(path))
-    module_spec = importlib.util.spec_from_loader(module_name, loader)
-    assert module_spec is not None
-    module = importlib.util.module_from_spec(module_spec)
-    sys.modules[module_name] = module
-    loader.exec_module(module)
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise WorkloadError(f"{path.name} has no function called {name}")
-    return function
-
-
 def _unpack(made: Any, name: str) -> tuple[nn.Module, Batch]:
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
         got = type(made).__name__
@@ -81,6 +58,10 @@ def _unpack(made: Any, name: str) -> tuple[nn.Module, Batch]:
     module, inputs = made
     if any(parameter.is_meta for parameter in module.parameters()):
         raise WorkloadError(f"{name}() left weights on the meta device; give them values")
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise WorkloadError(
+            f"{name}() left lazy layers without a shape; call the module once in it"
+        )
     if isinstance(inputs, Mapping):
         return module, Batch(kwargs=dict(inputs))
     if isinstance(inputs, tuple | list):

@@ -73,12 +73,6 @@ class FileSpec:
         "members of the outermost ModuleList, ModuleDict or Sequential containers.",
     )
 
-    @property
-    def location(self) -> tuple[str, str]:
-        """The file and the name of the function in it."""
-        file, colon, function = self.path.rpartition(":")
-        return (file, function) if colon and function.isidentifier() else (self.path, "make")
-
     def build(self, request: Request) -> Model:
         from . import file
 

@@ -1,0 +1,93 @@
+"""Runs a user's model once, eagerly, to learn what it does not declare."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..records.case import Case
+from ..runtime import numerics
+from ..runtime.loss import as_loss
+from ..workloads.base import Flops, Model
+from .flops import FlopCounter
+
+BACKWARD_PHASES = ("train", "forward_backward", "backward")
+# An unused pooler or head is common, and too small to matter.
+UNREACHED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One micro-batch's FLOPs, if they are known, and what the user should know."""
+
+    flops: Flops | None
+    warnings: tuple[str, ...] = ()
+
+
+def survey(model: Model, case: Case) -> Survey:
+    """The model is left as it was."""
+    counter, batch = FlopCounter(), model.batches[0]
+    warnings: list[str] = []
+    backward = case.phase in BACKWARD_PHASES
+    try:
+        with _restored(model.module, case), counter, torch.set_grad_enabled(backward):
+            with numerics.autocast(case):
+                loss = as_loss(model.module(*batch.args, **batch.kwargs))
+            counter.in_backward = True
+            if backward and loss is not None:
+                loss.backward()
+                warnings += _unreached(model.module)
+    except Exception as error:
+        # If the fault is the model's own, the first real step raises it again.
+        cause = f"counting them raised {type(error).__name__}"
+        return Survey(None, (f"FLOPs and MFU are not given: {cause}.",))
+    if counter.saw_collective and case.world_size > 1:
+        warnings.append(
+            "The model calls collectives itself. Waiting in them counts as work, which can hide "
+            "a straggler."
+        )
+    if counter.unknown:
+        names = ", ".join(sorted(counter.unknown))
+        warnings.append(f"FLOPs and MFU are not given: there is no formula for {names}.")
+    known = counter.forward and not counter.unknown
+    return Survey(Flops(counter.forward, counter.backward) if known else None, tuple(warnings))
+
+
+def _unreached(module: nn.Module) -> Iterator[str]:
+    trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    missed = [name for name, parameter in trainable.items() if parameter.grad is None]
+    total = sum(parameter.numel() for parameter in trainable.values())
+    share = sum(trainable[name].numel() for name in missed) / (total or 1)
+    if share > UNREACHED_SHARE:
+        yield (
+            f"{share:.0%} of the trainable weights, such as {missed[0]}, get no gradient, so their "
+            "backward and update are not timed. If the wrong output was taken for the loss, "
+            "return the loss alone."
+        )
+
+
+@contextmanager
+def _restored(module: nn.Module, case: Case) -> Iterator[None]:
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    devices = [torch.cuda.current_device()] if case.device == "cuda" else []
+    try:
+        with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        module.zero_grad()
+        with torch.no_grad():
+            for buffer, saved in buffers:
+                buffer.copy_(saved)
+
+
+def step_flops(flops: Flops | None, case: Case) -> int | None:
+    """The FLOPs in the timed part of one rank's step."""
+    if flops is None:
+        return None
+    forward = 0 if case.phase == "backward" else flops.forward
+    return (forward + (flops.backward if case.phase in BACKWARD_PHASES else 0)) * case.grad_accum
