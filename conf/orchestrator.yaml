@@ -1,8 +1,10 @@
-# Every setting, its type and its default are declared in orchestrator/plan/schema.py.
+# Settings, their types and their defaults are declared in orchestrator/plan/schema.py and opschema.py.
 # `python -m orchestrator --help` lists them.
 defaults:
   - _self_
   - model: null
+  - op: null
+  - timer: auto
   - precision: auto
   - executor: eager
   # Last, so that a preset such as fsdp_compile can choose the executor.

@@ -5,21 +5,23 @@ The names in `__all__` are the whole Python interface. Every submodule is intern
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import RequestError
 
 if TYPE_CHECKING:
     from .api import load, run
+    from .inprocess import bench
+    from .workloads.ops.base import Variant
 
-__all__ = ["RequestError", "load", "run"]
+__all__ = ["RequestError", "Variant", "bench", "load", "run"]
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    # Workers import this package too, and should not pay for Hydra and pandas.
-    if name in ("load", "run"):
-        from . import api
-
-        return getattr(api, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Workers import this package too, and should not pay for Hydra and pandas, nor others for torch.
+    homes = {"load": ".api", "run": ".api", "bench": ".inprocess", "Variant": ".workloads.ops.base"}
+    if name not in homes:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(homes[name], __name__), name)

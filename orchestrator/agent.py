@@ -6,13 +6,14 @@ import sys
 import traceback
 from pathlib import Path
 
+from .errors import nearest
 from .launch.lifetime import adopt_orphans, die_with_parent, kill_descendants
 from .launch.scratch import Scratch
 from .launch.state import Exit
 from .records.files import write_json
 
 
-def main(scratch: Scratch, supervisor: int) -> None:
+def main(scratch: Scratch, supervisor: int, function: str) -> None:
     die_with_parent(supervisor)
     adopt_orphans()
 
@@ -20,7 +21,13 @@ def main(scratch: Scratch, supervisor: int) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     from .measure.probe import probe_machine
+    from .workloads.ops.pointwise import find_function, function_names
 
+    if function and find_function(function.removesuffix("_")) is None:
+        match = nearest(function, function_names())
+        hint = f" Did you mean {match}?" if match else ""
+        write_json(scratch.machine, {"refusal": f"torch has no function called {function}.{hint}"})
+        return
     write_json(scratch.machine, probe_machine())
     order = json.loads(sys.stdin.read())
     # torchrun reads its options from PET_ variables too, and a cluster may have set some.
@@ -44,4 +51,4 @@ def main(scratch: Scratch, supervisor: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Scratch(Path(sys.argv[1])), int(sys.argv[2]))
+    main(Scratch(Path(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

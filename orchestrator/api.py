@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from .analysis.frame import to_frame
-from .execute import execute, read_request
-from .plan.render import one_line
+from .execute import execute, planned_lines, read_request
 from .records import journal
 from .workloads.userfiles import user_path
 
@@ -24,12 +23,12 @@ def run(
     words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     config = read_request(words, [] if config_dir is None else [user_path(config_dir)])
     if config.dry_run:
-        print(one_line(config))
+        print("\n".join(planned_lines(config)))
         return to_frame([])
-    outcome = execute(config, lambda case: lambda states: None)
+    outcome = execute(config)
     if outcome.write_error:
         warnings.warn(outcome.write_error, stacklevel=2)
-    return to_frame([outcome.record]).assign(folder=outcome.folder)
+    return to_frame(outcome.records).assign(folder=outcome.folder)
 
 
 def load(path: str | os.PathLike[str]) -> pd.DataFrame:

@@ -6,21 +6,28 @@ from dataclasses import replace
 from pathlib import Path
 
 from .errors import RequestError
+from .launch.queue import OnGroups, supervise_operator
 from .launch.run import Outcome
 from .launch.supervisor import Observer, supervise
 from .plan import rules
 from .plan.compose import compose
+from .plan.opplan import plan_operator
+from .plan.opschema import OpConfig
 from .plan.parse import parse
+from .plan.render import case_line, one_line
 from .plan.schema import Config
 from .workloads.userfiles import user_path
 
 
 def read_request(
     overrides: Sequence[str], config_dirs: Sequence[Path], config_name: str | None = None
-) -> Config:
+) -> Config | OpConfig:
     """The checked config, with `auto` still in it."""
     config = parse(compose(overrides, config_dirs, config_name))
-    rules.check(config)
+    if isinstance(config, Config):
+        rules.check(config)
+    else:
+        plan_operator(config)
     if config.out is None:
         return config
     out = str(user_path(config.out)) if config.out.startswith("~") else config.out
@@ -35,7 +42,22 @@ def torchrun_rank() -> int | None:
     return int(os.environ["RANK"]) if all(name in os.environ for name in names) else None
 
 
-def execute(config: Config, observer: Observer) -> Outcome:
+def planned_lines(config: Config | OpConfig) -> list[str]:
+    """What `dry_run` prints."""
+    if isinstance(config, Config):
+        return [one_line(config)]
+    return list(map(case_line, plan_operator(config).cases()))
+
+
+def execute(
+    config: Config | OpConfig,
+    observer: Observer = lambda case: lambda states: None,
+    on_groups: OnGroups = lambda done, total, compiling: None,
+) -> Outcome:
+    if isinstance(config, OpConfig):
+        if torchrun_rank() is not None:
+            raise RequestError("An operator runs on one device. Start it without torchrun.")
+        return supervise_operator(config, on_groups)
     if torchrun_rank() is None:
         return supervise(config, observer)
     from .guest import take_part

@@ -142,7 +142,7 @@ def _take_part(config: Config, observer: Observer) -> Outcome:
         else:
             board.put("outcome", conclude(run, scratch, watch(post, run.limits, observer(case))))
         outcome = Outcome(**board.get("outcome"))
-        if outcome.record["status"] == "ok":
+        if outcome.succeeded:
             finish_process(post.process)
     board.part()
     return outcome

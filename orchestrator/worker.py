@@ -25,7 +25,14 @@ def main(scratch: Scratch, parent: int) -> None:
     beacon = Beacon(scratch.beacon(rank))
     try:
         os.environ.update(variables.for_worker(job, scratch, os.environ))
-        _work(job, scratch, beacon)
+        # A user's file that parses its arguments at import should find none of ours.
+        del sys.argv[1:]
+        if job.groups:
+            from .operators.serve import serve
+
+            serve(job.groups, scratch.stream, beacon)
+        else:
+            _measure_model(job, scratch, beacon)
     # SystemExit too: a model that calls sys.exit has not finished, whatever the status.
     except BaseException as error:
         try:
@@ -37,12 +44,10 @@ def main(scratch: Scratch, parent: int) -> None:
             signal.pause()
 
 
-def _work(job: Job, scratch: Scratch, beacon: Beacon) -> None:
+def _measure_model(job: Job, scratch: Scratch, beacon: Beacon) -> None:
     from .measure.rank import measure_rank
     from .runtime.world import join, open_store
 
-    # A model file that parses its arguments at import should find none of ours.
-    del sys.argv[1:]
     world = join(job.case, open_store(scratch.root / "store", job.store_prefix))
     in_effect = variables.recorded(os.environ)
     result = measure_rank(job.case, world, beacon)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 REQUIRED: Any = MISSING
+BACKWARD_PHASES = ("train", "forward_backward", "backward")
 
 
 def setting(
@@ -65,10 +66,17 @@ class Structure:
 
 @dataclass(frozen=True)
 class Flops:
-    """Floating-point operations of one micro-batch, without any recomputation."""
+    """Floating-point operations of one call, without any recomputation."""
 
     forward: int
-    backward: int
+    backward: int | None
+
+    def of_phase(self, phase: str) -> int | None:
+        if phase not in BACKWARD_PHASES:
+            return self.forward
+        if self.backward is None:
+            return None
+        return self.backward + (0 if phase == "backward" else self.forward)
 
 
 @dataclass(frozen=True)

@@ -13,3 +13,11 @@ def transformer_flops(
     """
     forward = rows * seq_len * (2 * matmul_parameters + 4 * layers * width * seq_len)
     return Flops(forward=forward, backward=2 * forward)
+
+
+def attended_pairs(queries: int, keys: int, causal: bool) -> int:
+    """The query-key pairs that the mask leaves. Under `causal`, query i sees keys 0 to i."""
+    if not causal:
+        return queries * keys
+    growing = min(queries, keys)
+    return growing * (growing + 1) // 2 + (queries - growing) * keys

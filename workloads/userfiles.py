@@ -31,7 +31,7 @@ def load_function(target: str) -> Callable[..., Any]:
     """Imports the file as Python would run it, so that it can import the files beside it."""
     path, name = locate(target)
     path = path.absolute()
-    sys.path[:0] = [str(path.parent), str(Path.cwd())]
+    sys.path[:0] = [name for name in (str(path.parent), str(Path.cwd())) if name not in sys.path]
     tree = ast.parse(path.read_bytes())
     relative = any(isinstance(node, ast.ImportFrom) and node.level for node in ast.walk(tree))
     function = getattr(_import_member(path) if relative else _import_script(path), name, None)
@@ -52,6 +52,9 @@ def _import_script(path: Path) -> ModuleType:
     # A file called model.py keeps its name; one called torch.py must not replace torch.
     usable = path.stem.isidentifier() and path.stem not in sys.modules
     name = path.stem if usable else "user_file"
+    for known in (path.stem, "user_file"):
+        if getattr(sys.modules.get(known), "__file__", None) == str(path):
+            return sys.modules[known]
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_loader(name, loader)
     assert spec is not None

@@ -1,4 +1,4 @@
-"""Dense peak TFLOP/s from NVIDIA's data sheets, which MFU is measured against."""
+"""Dense peak TFLOP/s and memory bandwidth from NVIDIA's data sheets."""
 
 import re
 from typing import NamedTuple
@@ -8,24 +8,41 @@ class Peak(NamedTuple):
     half: float
     tf32: float
     fp32: float
+    gb_per_s: float
 
 
 # The first pattern that matches wins. Slices of a GPU (MIG, vGPU) match none.
 PEAKS = (
-    (r"H(100|200) NVL", Peak(835, 417.5, 60)),
-    (r"H100 PCIe", Peak(756, 378, 51)),
-    (r"H100( 80GB HBM3|[ -]SXM.*)|H200", Peak(989, 494.7, 67)),
-    (r"A100[ -].*", Peak(312, 156, 19.5)),
-    (r"L40S", Peak(362, 183, 91.6)),
-    (r"L4", Peak(121, 60, 30.3)),
-    (r"B200", Peak(2250, 1100, 75)),
+    (r"H100 NVL", Peak(835, 417.5, 60, 3900)),
+    (r"H200 NVL", Peak(835, 417.5, 60, 4800)),
+    (r"H100 PCIe", Peak(756, 378, 51, 2000)),
+    (r"H100( 80GB HBM3|[ -]SXM.*)", Peak(989, 494.7, 67, 3350)),
+    (r"H200", Peak(989, 494.7, 67, 4800)),
+    (r"A100-SXM4-80GB", Peak(312, 156, 19.5, 2039)),
+    (r"A100[ -]80GB.*", Peak(312, 156, 19.5, 1935)),
+    (r"A100[ -].*", Peak(312, 156, 19.5, 1555)),
+    (r"L40S", Peak(362, 183, 91.6, 864)),
+    (r"L4", Peak(121, 60, 30.3, 300)),
+    (r"B200", Peak(2250, 1100, 75, 8000)),
 )
 
 
 def peak_tflops(device_name: str | None, dtype: str, tf32: bool) -> float | None:
-    """One device's peak for matrix products in `dtype`, or None for an unknown device."""
+    """One device's peak for matrix products in `dtype`, or None if it is not known."""
+    peak = _find(device_name)
+    if peak is None:
+        return None
+    single = peak.tf32 if tf32 else peak.fp32
+    by_dtype = {"float16": peak.half, "bfloat16": peak.half, "float8_e4m3fn": 2 * peak.half}
+    return (by_dtype | {"float32": single, "complex64": single}).get(dtype)
+
+
+def peak_gb_per_s(device_name: str | None) -> float | None:
+    peak = _find(device_name)
+    return None if peak is None else peak.gb_per_s
+
+
+def _find(device_name: str | None) -> Peak | None:
     name = (device_name or "").removeprefix("NVIDIA ")
-    for pattern, peak in PEAKS:
-        if re.fullmatch(pattern, name) and "MIG" not in name:
-            return peak.half if dtype != "float32" else peak.tf32 if tf32 else peak.fp32
-    return None
+    matches = (peak for pattern, peak in PEAKS if re.fullmatch(pattern, name))
+    return None if "MIG" in name else next(matches, None)

@@ -11,6 +11,7 @@ from ..plan.precisions import PRECISIONS
 from ..records.case import Case
 from ..records.result import RankResult, Summary
 from .peaks import peak_tflops
+from .spread import spread
 from .straggler import Lag, bar_ms, find_lag
 
 # The job needs the largest memory, and waits for the slowest set-up.
@@ -32,8 +33,7 @@ def summarise(
     """Ranks are never pooled: every time and rate is that of the rank with the longest window."""
     step_ms = pd.DataFrame({rank.rank: rank.step_ms for rank in ranks})
     pace = int(step_ms.sum().argmax())
-    times = step_ms[pace]
-    mean_ms = float(times.mean())
+    mean_ms = float(step_ms[pace].mean())
     shared = shares_device(ranks)
 
     lag = None
@@ -46,14 +46,7 @@ def summarise(
     losses = _total(ranks, "final_loss")
     slowest_compile = max(ranks, key=lambda rank: rank.compile_s or 0.0)
     summary = Summary(
-        step_ms_mean=mean_ms,
-        step_ms_median=float(times.median()),
-        step_ms_std=float(times.std()) if len(times) > 1 else None,
-        step_ms_min=float(times.min()),
-        step_ms_p10=float(times.quantile(0.10)),
-        step_ms_p90=float(times.quantile(0.90)),
-        step_ms_p99=float(times.quantile(0.99)),
-        step_ms_max=float(times.max()),
+        **spread(ranks[pace].step_ms),
         host_ms_median=float(pd.Series(ranks[pace].host_ms).median()),
         pace_rank=pace,
         parameters=ranks[0].parameters,

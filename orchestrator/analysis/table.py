@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..plan.schema import GROUPS
+from ..plan.groups import GROUPS
 from ..plan.settings import settings_of, show
 from ..records.result import MIN_STRAGGLER_STEPS
 from .units import MISSING, count, number, plural, size

@@ -1,12 +1,14 @@
-"""The main command: runs a case and reports it."""
+"""The main command: runs what was asked for and reports it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..analysis.optable import render_operators
 from ..analysis.table import printable, render
-from ..execute import execute, read_request, torchrun_rank
+from ..execute import execute, planned_lines, read_request, torchrun_rank
 from ..launch.beacon import Stage
-from ..plan.render import one_line
+from ..plan.opplan import plan_operator
+from ..plan.opschema import OpConfig
 from ..records import folder, journal
 from ..records.files import to_json
 from .progress import Progress
@@ -20,31 +22,36 @@ def run(overrides: Sequence[str], config_dirs: Sequence[Path], config_name: str 
         folder.check_free(config.out)
     if config.dry_run:
         if speaks:
-            print(printable(one_line(config)))
+            print(printable("\n".join(planned_lines(config))))
+            for note in plan_operator(config).notes if isinstance(config, OpConfig) else ():
+                complain(f"note: {note}")
         return 0
 
     progress = Progress()
     try:
         if speaks:
             progress.show(Stage.START_UP.label)
-        outcome = execute(config, progress.follow)
+        outcome = execute(config, progress.follow, progress.count)
     finally:
         progress.clear()
     if not speaks:
         # torchrun ends every rank as soon as one fails, which would cut off rank 0's report.
         return 0
 
-    record, path = outcome.record, Path(outcome.folder)
+    records, path = outcome.records, Path(outcome.folder)
     print()
-    display(render(record))
+    if isinstance(config, OpConfig):
+        print(render_operators(records, config.metrics, outcome.notes))
+    else:
+        display(render(records[0]))
     print()
-    if record["status"] != "ok":
-        rank = record["failed_rank"]
+    if failed := [r for r in records if r["status"] not in ("ok", "skipped", "incorrect")]:
+        rank = failed[0]["failed_rank"]
         log = path / folder.LOGS if rank is None else folder.rank_log(path, rank)
         print(printable(f"Log: {log}"))
     if outcome.write_error:
-        complain(f"error: {outcome.write_error} The record follows, so that it is not lost.")
-        print(to_json(record))
-        return 1
-    print(printable(f"Results: {path / journal.FILE_NAME}"))
-    return int(record["status"] != "ok")
+        complain(f"error: {outcome.write_error} The records follow, so that they are not lost.")
+        print(*map(to_json, records[-outcome.unwritten :]), sep="\n")
+    else:
+        print(printable(f"Results: {path / journal.FILE_NAME}"))
+    return int(not outcome.succeeded)

@@ -8,11 +8,12 @@ from typing import Any
 from ..analysis.table import labelled
 from ..errors import RequestError, suggest
 from ..plan.compose import compose
+from ..plan.groups import GROUPS, WORKLOADS
 from ..plan.parse import complete, parse, schema_for
-from ..plan.schema import GROUPS
 from ..plan.settings import Setting, settings_of, show
 from ..plan.sources import description, options
 from ..workloads.models.specs import Gpt2Spec
+from ..workloads.ops.specs import OpSpec
 from .terminal import display
 
 
@@ -27,22 +28,37 @@ def list_all(config_dirs: Sequence[Path], as_json: bool) -> None:
         return
     for group, entries in groups.items():
         print(f"{group}=")
-        display(labelled([(f"  {name}", text) for name, text in entries.items()], label_width=15))
+        display(labelled([(f"  {name}", text) for name, text in entries.items()], label_width=22))
         print()
     print("`python -m orchestrator describe NAME` shows the arguments of each.")
 
 
 def describe(word: str, config_dirs: Sequence[Path], as_json: bool) -> None:
-    group, name, path = _find(word, config_dirs)
-    composed = compose([f"{group}={name}"], config_dirs)
+    """A name that two groups have is described for both; as JSON, for the first."""
+    for number, match in enumerate(_find(word, config_dirs)[: 1 if as_json else None]):
+        print(end="\n" * bool(number))
+        _describe(*match, config_dirs, as_json)
+
+
+def _describe(
+    group: str, name: str, path: Path, config_dirs: Sequence[Path], as_json: bool
+) -> None:
+    composed = compose([f"{group}={name}", *["op=add"] * (group == "timer")], config_dirs)
     values = complete(composed)[group]
     schema = schema_for(group, values)
-    hidden = ("name", GROUPS[group].tag)
+    hidden = ("name", "extras", GROUPS[group].tag)
     settings = [item for item in settings_of(schema).values() if item.name not in hidden]
-    parameters = None
-    if group == "model" and "???" not in values.values():
-        model = parse(composed).model
-        parameters = model.parameters if isinstance(model, Gpt2Spec) else None
+    facts: dict[str, Any] = {"parameters": None}
+    if group in WORKLOADS and "???" not in values.values():
+        spec = getattr(parse(composed), group)
+        if isinstance(spec, Gpt2Spec):
+            facts["parameters"] = spec.parameters
+        elif isinstance(spec, OpSpec):
+            facts |= {"dims": spec.layout.dims, "variants": spec.variants}
+            facts |= {
+                "core": spec.layout.core,
+                "comprehensive": [*spec.layout.core, *spec.layout.more],
+            }
     if as_json:
         arguments = {
             item.name: {
@@ -54,11 +70,13 @@ def describe(word: str, config_dirs: Sequence[Path], as_json: bool) -> None:
             for item in settings
         }
         entry = {"name": name, "group": group, "description": description(path)}
-        print(json.dumps(entry | {"parameters": parameters, "arguments": arguments}, indent=2))
+        print(json.dumps(entry | facts | {"arguments": arguments}, indent=2))
         return
     display(labelled([(f"{group}={name}", description(path))]))
-    if parameters is not None:
+    if parameters := facts.pop("parameters"):
         print(f"{parameters:,} parameters")
+    if facts:
+        display(labelled([(f"  {key}", show(value)) for key, value in facts.items()]))
     if settings:
         print()
         show_settings(settings, values, f"{group}.")
@@ -71,8 +89,8 @@ def show_settings(settings: Iterable[Setting], values: Mapping[str, Any], prefix
         display(labelled([("", f"{item.doc} Takes {item.accepts}.")], label_width=5))
 
 
-def _find(word: str, config_dirs: Sequence[Path]) -> tuple[str, str, Path]:
-    """The option that `word` names, as NAME or as GROUP=NAME."""
+def _find(word: str, config_dirs: Sequence[Path]) -> list[tuple[str, str, Path]]:
+    """The options that `word` names, as NAME or as GROUP=NAME."""
     wanted_group, _, wanted = word.lstrip("+").replace("/", "=").rpartition("=")
     entries = [
         (group, name, path)
@@ -86,7 +104,4 @@ def _find(word: str, config_dirs: Sequence[Path]) -> tuple[str, str, Path]:
     if not matches:
         names = [name for _, name, _ in entries]
         raise RequestError(f"Nothing is called '{wanted}'. {suggest(wanted, names)}")
-    if len({group for group, _, _ in matches}) > 1:
-        both = " or ".join(f"{group}={name}" for group, name, _ in matches)
-        raise RequestError(f"'{wanted}' is ambiguous. Write {both}.")
-    return matches[0]
+    return matches

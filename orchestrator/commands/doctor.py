@@ -13,9 +13,10 @@ from ..launch import torchrun
 from ..launch.scratch import new_scratch
 from ..launch.supervisor import supervise
 from ..plan.resolve import resolve
-from ..plan.schema import GROUPS
+from ..plan.schema import Config
 from ..plan.sources import options
 from ..records.machine import Machine
+from ..workloads.ops.packages import PACKAGES
 from .terminal import display
 
 TRIAL = ("model=gpt2-tiny", "strategy=ddp", "batch_size=1", "seq_len=8", "warmup=1", "steps=1")
@@ -31,12 +32,18 @@ def examine() -> int:
         return 1
     display(labelled([*_hardware(machine), ("", ""), *_abilities(machine), ("", "")]))
     with tempfile.TemporaryDirectory() as out:
-        config = replace(read_request([*TRIAL, "timeout_s=120"], []), out=out)
-        record = supervise(config, lambda case: lambda states: None).record
+        config = replace(_model_config([*TRIAL, "timeout_s=120"]), out=out)
+        record = supervise(config, lambda case: lambda states: None).records[0]
     ranks = plural(record["case"]["world_size"], "rank")
     job = f"gpt2-tiny under ddp, {ranks}, {record['environment']['topology']['backend']}"
     display(labelled([("trial run", f"{job}: {record['reason'] or 'ok'}")]))
     return int(record["status"] != "ok")
+
+
+def _model_config(overrides: list[str]) -> Config:
+    config = read_request(overrides, [])
+    assert isinstance(config, Config)
+    return config
 
 
 def _hardware(machine: Machine) -> Iterator[tuple[str, str]]:
@@ -56,7 +63,7 @@ def _hardware(machine: Machine) -> Iterator[tuple[str, str]]:
 
 def _abilities(machine: Machine) -> Iterator[tuple[str, str]]:
     """The planner's own verdict on each option, so that the two cannot disagree."""
-    case = resolve(read_request(["model=gpt2", "strategy=fsdp"], []), machine).case
+    case = resolve(_model_config(["model=gpt2", "strategy=fsdp"]), machine).case
     yield (
         "defaults",
         (
@@ -65,14 +72,19 @@ def _abilities(machine: Machine) -> Iterator[tuple[str, str]]:
         ),
     )
     refusals = []
-    for group in [group for group in GROUPS if group != "model"]:
+    for group in ("strategy", "executor", "precision"):
         usable = []
         for name in options(group, []):
             try:
-                resolve(read_request(["model=gpt2-tiny", f"{group}={name}"], []), machine)
+                resolve(_model_config(["model=gpt2-tiny", f"{group}={name}"]), machine)
                 usable.append(name)
             except RequestError as error:
                 refusals.append(str(error))
         yield group, ", ".join(usable)
+    absent = [
+        package.distribution for name, package in PACKAGES.items() if not machine.versions[name]
+    ]
+    if absent:
+        yield "optional", f"for more operator variants: pip install {' '.join(absent)}"
     for text in dict.fromkeys(refusals):
         yield "cannot run", text

@@ -23,7 +23,10 @@ class Progress:
         self._stage = self._line = ""
 
     def follow(self, case: Case) -> OnProgress:
-        totals: dict[int, int] = {Stage.WARM_UP: case.warmup, Stage.TIMED_STEPS: case.steps}
+        totals: dict[int, int] = {
+            Stage.WARM_UP: case.warmup or 0,
+            Stage.TIMED_STEPS: case.steps or 0,
+        }
 
         def update(states: Sequence[RankState]) -> None:
             behind = min((state.reading for state in states), key=lambda r: (r.stage, r.step))
@@ -33,6 +36,9 @@ class Progress:
                 self.show(Stage(behind.stage).label, behind.step, totals.get(behind.stage, 0))
 
         return update
+
+    def count(self, done: int, total: int, compiling: bool) -> None:
+        self.show("shapes, compiling" if compiling and self._terminal else "shapes", done, total)
 
     def show(self, stage: str, step: int = 0, total: int = 0) -> None:
         now = time.monotonic()

@@ -10,19 +10,22 @@ from omegaconf import OmegaConf
 from ..analysis.table import labelled
 from ..errors import RequestError, suggest
 from ..plan.compose import compose
-from ..plan.parse import complete, parse
-from ..plan.schema import GROUPS, Config
+from ..plan.groups import GROUPS, WORKLOADS
+from ..plan.parse import complete, parse, root_schema
 from ..plan.settings import settings_of
 from ..plan.sources import options
 from .catalogue import show_settings
 from .terminal import display
 
 USAGE = """\
-Benchmarks a PyTorch model under a parallel strategy.
+Benchmarks a PyTorch model under a parallel strategy, or the variants of an
+operator against each other.
 
 Usage:
   python -m orchestrator +model=gpt2 +strategy=fsdp [key=value ...]
   python -m orchestrator +model=file model.path=mine.py:make [key=value ...]
+  python -m orchestrator +op=rms_norm 'shapes=[[4096,4096]]' [key=value ...]
+  python -m orchestrator +op=file op.path=mine.py:make [key=value ...]
   python -m orchestrator list [--json]           everything that can be chosen
   python -m orchestrator describe NAME [--json]  its arguments
   python -m orchestrator doctor                  what this machine can run
@@ -34,17 +37,22 @@ Flags:
   --config-name NAME  start from NAME.yaml in such a folder
   --version, --help
 
-Exit status: 0 if the case ran, 1 if it failed, 2 for a bad request.
+Exit status: 0 if something ran and nothing failed, 2 for a bad request, else 1.
 """
 
 
 def show_help(overrides: Sequence[str], config_dirs: Sequence[Path], name: str | None) -> None:
-    values = complete(compose(overrides, config_dirs, name))
+    composed = compose(overrides, config_dirs, name)
+    values = complete(composed)
     print(USAGE)
     print("Config groups (group=option, with or without a leading +):")
     display(labelled([(f"  {group}", ", ".join(options(group, config_dirs))) for group in GROUPS]))
-    print("\nSettings (key=value):")
-    show_settings(settings_of(Config).values(), values)
+    root = root_schema(composed)
+    other = "+model=gpt2" if "op" in values else "+op=mm"
+    print(
+        f"\nSettings of {'an operator' if 'op' in values else 'a model'} (see also `{other} --help`):"
+    )
+    show_settings(settings_of(root).values(), values)
 
 
 def show_config(
@@ -53,7 +61,7 @@ def show_config(
     composed = compose(overrides, config_dirs, name)
     tree: Any = complete(composed)
     # As in Hydra, a config can be looked at before it is complete.
-    if "model" in tree and "???" not in tree["model"].values():
+    if any(group in tree and "???" not in tree[group].values() for group in WORKLOADS):
         tree = asdict(parse(composed))
     if package not in (None, "_global_"):
         for key in str(package).split("."):

@@ -21,8 +21,10 @@ class Stage(IntEnum):
     FIRST_STEP = 3
     WARM_UP = 4
     TIMED_STEPS = 5
-    GATHERING = 6
-    DONE = 7
+    # `step` then counts the groups of an operator.
+    OPERATOR = 6
+    GATHERING = 7
+    DONE = 8
 
     @property
     def label(self) -> str:

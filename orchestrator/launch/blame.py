@@ -84,6 +84,8 @@ def _died(state: RankState) -> Failure:
 
 def _when(reading: Reading) -> str:
     stage = Stage(reading.stage)
+    if stage == Stage.OPERATOR:
+        return "while measuring it"
     if stage == Stage.FIRST_STEP:
         return "in the first step"
     if stage == Stage.WARM_UP and reading.step:

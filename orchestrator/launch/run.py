@@ -1,15 +1,17 @@
-"""One run from the planner's side: its folder at the start and its record at the end."""
+"""One run from the planner's side: its folder at the start and its records at the end."""
 
-import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from ..plan.render import to_yaml
 from ..plan.resolve import Plan
+from ..plan.schema import Shared
 from ..records import folder, journal
-from ..records.files import read_json, to_json, write_json
+from ..records.case import Case
+from ..records.files import read_json, to_plain, write_json
 from ..records.machine import Machine
 from ..records.result import SCHEMA, Failure, RankResult, Result, Summary
 from . import environment
@@ -19,11 +21,46 @@ from .watch import Limits
 
 @dataclass(frozen=True)
 class Outcome:
-    """`record` is the line in results.jsonl. `write_error` says why it is not there, if so."""
+    """The last `unwritten` of `records` are not in results.jsonl, for the cause in `write_error`."""
 
     folder: str
-    record: dict[str, Any]
+    records: list[dict[str, Any]]
     write_error: str | None = None
+    unwritten: int = 0
+    notes: Sequence[str] = ()
+
+    @property
+    def succeeded(self) -> bool:
+        """Something ran, and nothing failed."""
+        statuses = {record["status"] for record in self.records}
+        return statuses - {"skipped"} == {"ok"} and self.write_error is None
+
+
+class Recorder:
+    """Appends results to a run's journal, and keeps them in case that fails."""
+
+    def __init__(self, path: Path) -> None:
+        self.write_error: str | None = None
+        self._path, self._written = path, 0
+        self._records: list[dict[str, Any]] = []
+
+    def add(self, result: Result) -> None:
+        self._records.append(to_plain(result))
+
+    def flush(self) -> None:
+        if self.write_error is None and self._written < len(self._records):
+            try:
+                journal.append(self._path, self._records[self._written :])
+                self._written = len(self._records)
+            except OSError as error:
+                self.write_error = (
+                    f"Cannot write {self._path / journal.FILE_NAME}: {error.strerror}."
+                )
+
+    def outcome(self, notes: Sequence[str] = ()) -> Outcome:
+        self.flush()
+        unwritten = len(self._records) - self._written
+        return Outcome(str(self._path), self._records, self.write_error, unwritten, notes)
 
 
 @dataclass(frozen=True)
@@ -39,13 +76,21 @@ class Run:
         return Limits(self.plan.config.timeout_s, self.plan.config.compile_timeout_s)
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def open_folder(config: Shared, cases: Iterable[Case]) -> tuple[Path, str]:
+    """Claims a run's folder and saves the config and the plan in it. Returns it, and the time."""
+    path = folder.claim(config.out, to_yaml(config))
+    planned = [{"id": case.id, "case": case} for case in cases]
+    write_json(path / folder.PLAN, {"schema": SCHEMA, "cases": planned}, indent=2)
+    return path, now()
+
+
 def begin(plan: Plan, machine: Machine) -> Run:
-    """Claims the run's folder, and saves the resolved config and the plan in it."""
     code = environment.describe_code(plan.case)
-    path = folder.claim(plan.config.out, to_yaml(plan.config))
-    cases = [{"id": plan.case.id, "case": asdict(plan.case)}]
-    write_json(path / folder.PLAN, {"schema": SCHEMA, "cases": cases}, indent=2)
-    return Run(plan, machine, path, datetime.now(UTC).isoformat(timespec="seconds"), code)
+    return Run(plan, machine, *open_folder(plan.config, [plan.case]), code)
 
 
 def conclude(run: Run, scratch: Scratch, failure: Failure | None) -> Outcome:
@@ -76,9 +121,6 @@ def conclude(run: Run, scratch: Scratch, failure: Failure | None) -> Outcome:
         warnings=warnings,
         environment=environment.describe(case, run.machine, ranks, run.code, variables),
     )
-    write_error = None
-    try:
-        journal.append(run.folder, result)
-    except OSError as error:
-        write_error = f"Cannot write {run.folder / journal.FILE_NAME}: {error.strerror}."
-    return Outcome(str(run.folder), json.loads(to_json(result)), write_error)
+    recorder = Recorder(run.folder)
+    recorder.add(result)
+    return recorder.outcome()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..records.case import Case
 from ..records.files import read_json, write_json
+from ..records.group import Group
 from .storage import local_temp
 
 
@@ -19,6 +20,8 @@ class Job:
     folder: str
     shared_device: bool
     store_prefix: str | None = None
+    # Of an operator. `case` is then that of the first.
+    groups: tuple[Group, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class Scratch:
     @property
     def gathered(self) -> Path:
         return self.root / "gathered.json"
+
+    @property
+    def stream(self) -> Path:
+        return self.root / "stream.jsonl"
 
     @property
     def agent_log(self) -> Path:
@@ -54,7 +61,8 @@ class Scratch:
 
     def read_job(self) -> Job:
         data = read_json(self.root / "job.json")
-        return Job(**{**data, "case": Case.from_json(data["case"])})
+        groups = tuple(map(Group.from_json, data["groups"]))
+        return Job(**{**data, "case": Case.from_json(data["case"]), "groups": groups})
 
 
 @contextmanager

@@ -28,12 +28,13 @@ class Torchrun:
     only once for both tasks.
     """
 
-    def __init__(self, scratch: Scratch, device: str) -> None:
+    def __init__(self, scratch: Scratch, device: str, function: str | None = None) -> None:
+        """`function` is a name in torch that the agent is to look up."""
         self._scratch = scratch
         self._job: Job | None = None
         with scratch.agent_log.open("wb") as log:
             self._process = subprocess.Popen(
-                variables.module_command("agent", scratch.root, os.getpid()),
+                variables.module_command("agent", scratch.root, os.getpid(), function or ""),
                 env=variables.for_child(device),
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -44,10 +45,15 @@ class Torchrun:
 
     def machine(self) -> Machine:
         deadline = time.monotonic() + START_UP_S
-        while (data := read_json(self._scratch.machine)) is None:
-            if self._process.poll() is not None or time.monotonic() > deadline:
+        while True:
+            ended = self._process.poll() is not None
+            if (data := read_json(self._scratch.machine)) is not None:
+                break
+            if ended or time.monotonic() > deadline:
                 raise RequestError(f"torch does not start on this machine: {self._last_words()}")
             time.sleep(0.02)
+        if "refusal" in data:
+            raise RequestError(data["refusal"])
         return Machine.from_json(data)
 
     def start(self, job: Job, threads: int) -> None:
@@ -117,9 +123,9 @@ class Torchrun:
 
 
 @contextmanager
-def started(scratch: Scratch, device: str) -> Iterator[Torchrun]:
+def started(scratch: Scratch, device: str, function: str | None = None) -> Iterator[Torchrun]:
     """The agent, which with all that it starts is gone after the block."""
-    torchrun = Torchrun(scratch, device)
+    torchrun = Torchrun(scratch, device, function)
     try:
         yield torchrun
     finally:

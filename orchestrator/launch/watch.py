@@ -32,6 +32,8 @@ class Ranks(Protocol):
 class Limits:
     timeout_s: float | None
     compile_timeout_s: float
+    # The limits start again whenever the step changes.
+    for_each_step: bool = False
 
 
 @dataclass
@@ -67,11 +69,13 @@ class Clocks:
 
 def watch(ranks: Ranks, limits: Limits, on_progress: OnProgress) -> Failure | None:
     """None once every rank is done, or else the reason why that will not happen."""
-    clocks, suspect_s, last = Clocks(), 0.0, time.monotonic()
+    clocks, suspect_s, step, last = Clocks(), 0.0, 0, time.monotonic()
     while True:
         launcher_fault = ranks.launcher_fault()
         states = ranks.poll()
         on_progress(states)
+        if limits.for_each_step and states[0].reading.step != step:
+            clocks, step = Clocks(), states[0].reading.step
         if all(state.done for state in states):
             return None
         if failure := blame.first_cause(states):

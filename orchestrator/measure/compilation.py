@@ -8,6 +8,12 @@ from ..launch.beacon import Beacon
 from ..runtime import internals
 
 
+def cache_label(hits: int, misses: int) -> str | None:
+    if not hits:
+        return "cold" if misses else None
+    return "partial" if misses else "warm"
+
+
 class CompileWatch:
     """Also tells the supervisor when a compile is under way, so that it is not taken for a hang."""
 
@@ -16,19 +22,18 @@ class CompileWatch:
         self._beacon, self._began = beacon, 0.0
         internals.on_compilation(self._start, self._end)
 
+    def reset(self) -> None:
+        internals.reset_compiler()
+        internals.on_compilation(self._start, self._end)
+
     def figures(self, asked: bool) -> dict[str, Any]:
         """Fields of a RankResult; none if nothing was compiled or asked to be."""
         counts = internals.compiler_counts()
         if not asked and not counts.graphs:
             return {}
-        cache = None
-        if counts.cache_hits or counts.cache_misses:
-            cache = (
-                "cold" if not counts.cache_hits else "partial" if counts.cache_misses else "warm"
-            )
         return {
             "compile_s": self.seconds,
-            "compile_cache": cache,
+            "compile_cache": cache_label(counts.cache_hits, counts.cache_misses),
             "graphs": counts.graphs,
             "graph_breaks": counts.graph_breaks,
             "recompiles": counts.recompiles,
@@ -40,7 +45,7 @@ class CompileWatch:
             yield "torch.compile captured no graph, so the model ran eagerly."
         if counts.graphs and not asked:
             yield "The model calls torch.compile itself, so these are not eager figures."
-        if counts.hit_recompile_limit:
+        if counts.recompile_limit_hits:
             yield (
                 "torch.compile hit its recompile limit, so part of the model ran eagerly. "
                 "TORCH_LOGS=recompiles puts the causes in the log."

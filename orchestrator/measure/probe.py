@@ -9,11 +9,13 @@ import shutil
 import socket
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from ..records.machine import Gpu, Machine
+from ..workloads.ops.packages import PACKAGES
 from . import nvml
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -36,7 +38,8 @@ def probe_machine() -> Machine:
             "cuda": torch.version.cuda,
             "cudnn": str(torch.backends.cudnn.version()) if gpus else None,
             "nccl": ".".join(map(str, torch.cuda.nccl.version())) if gpus else None,
-            "triton": _triton_version(),
+            "triton": _version("triton", "triton", "pytorch-triton"),
+            **{name: _version(*package[:2]) for name, package in PACKAGES.items()},
         },
         cpp_compiler=shutil.which(os.getenv("CXX", "g++")),
     )
@@ -49,6 +52,18 @@ def cpu_name() -> str:
             if name.strip() == "model name" and value.strip() != "unknown":
                 return value.strip()
     return platform.machine()
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    """Fields of a RankResult."""
+    if device.type != "cuda":
+        return {"device": str(device), "device_name": cpu_name()}
+    properties = torch.cuda.get_device_properties(device)
+    return {
+        "device": str(device),
+        "device_name": properties.name,
+        "device_uuid": str(properties.uuid),
+    }
 
 
 def _gpu(index: int) -> Gpu:
@@ -73,10 +88,10 @@ def _why_no_gpu(driver: str | None) -> str:
     return f"torch's CUDA {torch.version.cuda} finds none with driver {driver}"
 
 
-def _triton_version() -> str | None:
-    if importlib.util.find_spec("triton") is None:
+def _version(module: str, *distributions: str) -> str | None:
+    if importlib.util.find_spec(module) is None:
         return None
-    for distribution in ("triton", "pytorch-triton"):
+    for distribution in distributions:
         with suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(distribution)
     return "unknown"
@@ -85,16 +100,18 @@ def _triton_version() -> str | None:
 def _cores() -> int:
     """The cores that this process may use. In a container that is often fewer than it sees."""
     cores = len(os.sched_getaffinity(0))
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    quota = cgroup_numbers("cpu.max") or cgroup_numbers(
+        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
     return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
 
 
 def _memory_bytes() -> int:
-    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    limit = cgroup_numbers("memory.max") or cgroup_numbers("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limit])
 
 
-def _numbers(*names: str) -> list[int]:
+def cgroup_numbers(*names: str) -> list[int]:
     """The numbers in some cgroup files; none where a file is missing or says `max`."""
     with suppress(OSError, ValueError):
         return [int(word) for name in names for word in (CGROUP / name).read_text().split()]

@@ -24,7 +24,7 @@ from .clock import clock_for
 from .compilation import CompileWatch
 from .loop import Loop
 from .memory import MemoryWatch, forget_memory
-from .probe import cpu_name
+from .probe import describe_device
 from .survey import Survey, step_flops, survey
 from .waits import Waits
 
@@ -46,6 +46,7 @@ class Stopwatch:
 
 
 def measure_rank(case: Case, world: World, beacon: Beacon) -> RankResult:
+    assert case.warmup is not None and case.steps is not None
     compiler = CompileWatch(beacon)
     result, passes, loop = _set_up(case, world, beacon)
     cuda = world.device.type == "cuda"
@@ -140,7 +141,7 @@ def _set_up(case: Case, world: World, beacon: Beacon) -> tuple[RankResult, Passe
     result = RankResult(
         rank=world.rank,
         host=socket.gethostname(),
-        **_device(world.device),
+        **describe_device(world.device),
         threads=torch.get_num_threads(),
         construct_s=building.seconds + materialising.seconds,
         wrap_s=wrapping.seconds - materialising.seconds,
@@ -153,14 +154,3 @@ def _set_up(case: Case, world: World, beacon: Beacon) -> tuple[RankResult, Passe
         warnings=[*parallel.warnings, *found.warnings],
     )
     return result, passes, Loop(step, clock, waits, beacon)
-
-
-def _device(device: torch.device) -> dict[str, Any]:
-    if device.type != "cuda":
-        return {"device": str(device), "device_name": cpu_name()}
-    properties = torch.cuda.get_device_properties(device)
-    return {
-        "device": str(device),
-        "device_name": properties.name,
-        "device_uuid": str(properties.uuid),
-    }

@@ -10,10 +10,9 @@ from torch import nn
 from ..records.case import Case
 from ..runtime import numerics
 from ..runtime.loss import as_loss
-from ..workloads.base import Flops, Model
+from ..workloads.base import BACKWARD_PHASES, Flops, Model
 from .flops import FlopCounter
 
-BACKWARD_PHASES = ("train", "forward_backward", "backward")
 # An unused pooler or head is common, and too small to matter.
 UNREACHED_SHARE = 0.05
 
@@ -87,7 +86,5 @@ def _restored(module: nn.Module, case: Case) -> Iterator[None]:
 
 def step_flops(flops: Flops | None, case: Case) -> int | None:
     """The FLOPs in the timed part of one rank's step."""
-    if flops is None:
-        return None
-    forward = 0 if case.phase == "backward" else flops.forward
-    return (forward + (flops.backward if case.phase in BACKWARD_PHASES else 0)) * case.grad_accum
+    timed = None if flops is None else flops.of_phase(case.phase)
+    return None if timed is None else timed * case.grad_accum

@@ -12,13 +12,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import RequestError, suggest
-from .schema import GROUPS
+from .groups import GROUPS, WORKLOADS
 from .sources import HYDRA_KEYS_UNUSED, SUFFIXES, config_loader, options
 
 # Not called config, which would hide a user's config.yaml and the one that a run saves.
 PRIMARY = "orchestrator"
-# Hydra's grammar would stumble over the spaces, commas and brackets in a path.
-PATH_KEYS = ("out", "model.path")
+# Hydra's grammar would stumble over the spaces, commas and brackets in these.
+TEXT_KEYS = ("out", "model.path", "op.path", "shapes_file", "op.equation", "timer.kernels")
 _OVERRIDE = re.compile(r"(\+{0,2})([^=]+)=(.*)", re.DOTALL)
 
 
@@ -50,8 +50,9 @@ def compose(
                 f"The {group} config needs `# @package _global_` as its first line, so that its "
                 "keys are top-level ones."
             )
-    if isinstance(tree.get("model"), dict) and choices.get("model"):
-        tree["model"].setdefault("name", choices["model"])
+    for group in WORKLOADS:
+        if isinstance(tree.get(group), dict) and choices.get(group):
+            tree[group].setdefault("name", choices[group])
     if choices.get("strategy") in ("ddp_compile", "fsdp_compile"):
         _check_preset(choices["strategy"], tree.get("executor"))
     return tree
@@ -67,7 +68,8 @@ def choose(group: str, value: str, config_dirs: Sequence[Path]) -> str:
         value = value.removesuffix(suffix)
     matches = [name for name in names if name.lower() == value.lower()]
     if not matches:
-        raise RequestError(f"Unknown {group} '{value}'. {suggest(value, names)}")
+        other = f" For any function of torch: +op=torch op.function={value}" * (group == "op")
+        raise RequestError(f"Unknown {group} '{value}'. {suggest(value, names)}{other}")
     return value if value in matches else matches[0]
 
 
@@ -93,7 +95,7 @@ def _rewrite(
         if "/" not in value:
             value = choose(key, value, config_dirs)
         return f"{'' if key in chosen else '+'}{key}={_quoted(value)}"
-    if key in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
+    if key in TEXT_KEYS and value != "null" and not value.startswith(("'", '"')):
         value = _quoted(value)
     return f"++{key}={value}"
 
@@ -146,7 +148,9 @@ def _refusal(error: Exception) -> RequestError:
     message = str(cause).split("\nConfig search path")[0].split("\nSearch path")[0]
     if "Ambiguous value" in message or "requires --multirun" in message:
         override = message.split("'")[1].removeprefix("++")
-        return RequestError(f"{override} gives several values. Run one at a time.")
+        return RequestError(
+            f"{override} gives several values. Run one at a time, or put a list in brackets."
+        )
     if isinstance(error, MissingConfigException) and error.options:
         missing = Path(error.missing_cfg_file or "").name
         message = f"{message.splitlines()[0]}. {suggest(missing, error.options)}"

@@ -7,36 +7,52 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import RequestError, nearest, suggest
-from .schema import GROUPS, Config
+from .groups import GROUPS, WORKLOADS, groups_of
+from .opschema import OpConfig
+from .schema import Config
 from .settings import settings_of, show
 
-NO_MODEL = "Choose a workload, for example +model=gpt2. `python -m orchestrator list` shows all."
+NO_WORKLOAD = (
+    "Choose a workload, for example +model=gpt2 or +op=mm. `python -m orchestrator list` shows all."
+)
+# What the primary config chooses for every run, also for one that has no such group.
+_UNUSED = {"strategy": {"name": "single"}, "executor": {"name": "eager"}, "timer": {"name": "auto"}}
+_INSTEAD = {"executor": " Use variants=[compile].", "op": " Choose one of the two."}
 
 
-def parse(composed: Mapping[Any, Any]) -> Config:
-    """The Config for `composed`, a plain tree whose interpolations are still unresolved."""
-    if "model" not in composed:
-        _check_keys(composed, Config, "")
-        raise RequestError(NO_MODEL)
-    tree = complete(composed)
+def parse(composed: Mapping[Any, Any]) -> Config | OpConfig:
+    """The config for `composed`, a plain tree whose interpolations are still unresolved."""
+    tree, root = complete(composed), root_schema(composed)
+    if not tree.keys() & set(WORKLOADS):
+        raise RequestError(NO_WORKLOAD)
     groups = {}
     for group in GROUPS:
         if group in tree:
             schema = schema_for(group, tree[group])
             groups[group] = schema(**_converted(tree[group], schema, f"{group}."))
-    return Config(**groups, **_converted(tree, Config, ""))
+    return root(**groups, **_converted(tree, root, ""))
+
+
+def root_schema(composed: Mapping[Any, Any]) -> type[Config | OpConfig]:
+    return OpConfig if "op" in composed and "model" not in composed else Config
 
 
 def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
     """`composed` with its keys checked, defaults filled in and interpolations resolved."""
-    _check_keys(composed, Config, "")
+    root = root_schema(composed)
+    if not composed.keys() & set(WORKLOADS) and composed.keys() & _only_for(OpConfig):
+        raise RequestError(NO_WORKLOAD)
+    _check_keys(composed, root, "")
     tree: dict[str, Any] = {}
-    for group in GROUPS:
-        if group in composed:
+    for group in (group for group in GROUPS if group in composed):
+        if group in groups_of(root):
             schema = schema_for(group, composed[group])
             _check_keys(composed[group], schema, f"{group}.")
             tree[group] = _defaults(schema) | composed[group]
-    tree |= _defaults(Config) | {key: composed[key] for key in composed if key not in GROUPS}
+        elif composed[group] != _UNUSED.get(group):
+            kind = "an operator" if root is OpConfig else "a model"
+            raise RequestError(f"{group} does not apply to {kind}.{_INSTEAD.get(group, '')}")
+    tree |= _defaults(root) | {key: composed[key] for key in composed if key not in GROUPS}
     try:
         config: DictConfig = OmegaConf.create(tree)
         resolved = OmegaConf.to_container(config, resolve=True)
@@ -56,8 +72,8 @@ def schema_for(group: str, node: Any) -> type[Any]:
             f"`- override /{group}: {show(node)}` in the defaults list."
         )
     if tag not in node:
-        if group == "model" and not any(key != "name" for key in node):
-            raise RequestError(NO_MODEL)
+        if group in WORKLOADS and not any(key != "name" for key in node):
+            raise RequestError(NO_WORKLOAD)
         raise RequestError(
             f"The {group} has settings but no `{tag}`. Choose one with +{group}=NAME, or start "
             f"your file from a built-in one with `defaults: [{next(iter(kinds))}]`."
@@ -66,6 +82,10 @@ def schema_for(group: str, node: Any) -> type[Any]:
     if kind not in kinds:
         raise RequestError(f"{group}.{tag}={show(node[tag])} is unknown. {suggest(kind, kinds)}")
     return kinds[kind]
+
+
+def _only_for(root: type[Any]) -> set[str]:
+    return settings_of(root).keys() - settings_of(Config if root is OpConfig else OpConfig).keys()
 
 
 def _defaults(schema: type[Any]) -> dict[str, Any]:
@@ -91,11 +111,13 @@ def _check_keys(node: Mapping[Any, Any], schema: type[Any], prefix: str) -> None
 
 def _hint(key: str, valid: list[str], prefix: str) -> str:
     """Where the key belongs if it exists elsewhere, and otherwise the nearest one."""
-    if prefix and key in settings_of(Config):
+    if not prefix and key in _only_for(Config) | _only_for(OpConfig):
+        return f"It is only for {'models' if key in _only_for(Config) else 'operators'}."
+    if prefix and key in (*settings_of(Config), *settings_of(OpConfig)):
         return f"Did you mean {key}, without `{prefix}`?"
     elsewhere = {
-        name: f"{group}.{name} (with {group}={kind})"
-        for group, spec in GROUPS.items()
+        name: f"{group}.{name} (with {group}{'.family' * (group == 'op')}={kind})"
+        for group, spec in sorted(GROUPS.items(), key=lambda item: prefix == f"{item[0]}.")
         for kind, schema in reversed(list(spec.kinds.items()))
         for name in settings_of(schema)
         if name not in valid

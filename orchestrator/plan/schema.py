@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
-from typing import Any, Literal, get_args
+from typing import Literal
 
 from ..workloads.base import setting
-from ..workloads.models.specs import FAMILIES, ModelSpec
+from ..workloads.models.specs import ModelSpec
 
 Auto = Literal["auto"]
 Phase = Literal["train", "forward_backward", "backward", "forward", "inference"]
@@ -84,13 +82,33 @@ class Precision:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class Shared:
+    """The settings that every kind of benchmark has."""
+
+    device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto takes a GPU if there is one.")
+    seed: int = setting(0, "Seed of the weights and the data.", minimum=0, maximum=2**32 - 1)
+    timeout_s: float | None = setting(
+        None,
+        "Limit for the case, without start-up and compilation. null: 300 s without progress.",
+        above=0,
+    )
+    compile_timeout_s: float = setting(3600.0, "Limit for compilation.", above=0)
+    peak_tflops: float | None = setting(
+        None,
+        "One device's peak TFLOP/s, for MFU and the roofline. null: the data sheet's, if known.",
+        above=0,
+    )
+    dry_run: bool = setting(False, "Print the planned cases and run nothing.")
+    out: str | None = setting(None, "Folder for the results. null: a dated one under runs/.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Shared):
     model: ModelSpec
     strategy: Single | Ddp | Fsdp = field(default_factory=Single)
     executor: Eager | Compile = field(default_factory=Eager)
     precision: Precision = field(default_factory=Precision)
 
-    device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto takes a GPU if there is one.")
     world_size: int | Auto = setting(
         "auto", "Ranks. auto: one for each GPU, 2 on CPU, 1 for strategy=single.", minimum=1
     )
@@ -120,33 +138,3 @@ class Config:
     steps: int | Auto = setting(
         "auto", "Timed steps. auto: 50 on a GPU; on CPU 10, or 5 for a large model.", minimum=1
     )
-    seed: int = setting(0, "Seed of the weights and the data.", minimum=0, maximum=2**32 - 1)
-    timeout_s: float | None = setting(
-        None,
-        "Limit for the case, without start-up and compilation. null: 300 s without progress.",
-        above=0,
-    )
-    compile_timeout_s: float = setting(3600.0, "Limit for compilation.", above=0)
-    peak_tflops: float | None = setting(
-        None, "One device's peak TFLOP/s, for MFU. null: the data sheet's, if known.", above=0
-    )
-    dry_run: bool = setting(False, "Print the planned case and run nothing.")
-    out: str | None = setting(None, "Folder for the results. null: a dated one under runs/.")
-
-
-@dataclass(frozen=True)
-class Group:
-    """A Hydra config group. The value of its key `tag` says which dataclass describes the rest."""
-
-    tag: str
-    kinds: Mapping[str, type[Any]]
-
-
-GROUPS: Mapping[str, Group] = MappingProxyType(
-    {
-        "model": Group("family", FAMILIES),
-        "strategy": Group("name", {"single": Single, "ddp": Ddp, "fsdp": Fsdp}),
-        "executor": Group("name", {"eager": Eager, "compile": Compile}),
-        "precision": Group("name", dict.fromkeys(get_args(PrecisionName), Precision)),
-    }
-)

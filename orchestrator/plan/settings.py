@@ -1,15 +1,26 @@
 """The settings of a schema dataclass: what they accept, and how a value becomes one."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
-from types import NoneType, UnionType
+from types import MappingProxyType, NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from ..errors import RequestError, suggest
+from .shapes import as_shape
 
-_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_NOUNS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    tuple: "a shape",
+}
+_DTYPES = {
+    "bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64",
+    "double": "float64", **{name: name for name in ("bfloat16", "float16", "float32", "float64")},
+}  # fmt: skip
 _NO_VALUE = object()
 
 
@@ -21,6 +32,8 @@ class Setting:
     choices: tuple[str, ...]
     scalar: type | None
     nullable: bool
+    # A list of such values; a lone one will do.
+    many: bool
     minimum: float | None
     maximum: float | None
     above: float | None
@@ -33,8 +46,9 @@ class Setting:
     def accepts(self) -> str:
         """The values it takes, in words."""
         words = [] if self.scalar is None else [_NOUNS[self.scalar] + self._range]
-        words += [*self.choices, *(["null"] if self.nullable else [])]
-        return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+        words += [*self.choices, *(["null"] if self.nullable and not self.many else [])]
+        text = " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+        return f"a list, each item {text}" if self.many else text
 
     @property
     def _range(self) -> str:
@@ -48,15 +62,35 @@ class Setting:
         """`value` in the setting's type, or a refusal that calls the setting `key`."""
         if value is None and self.nullable:
             return None
+        if not self.many:
+            return self._convert_one(value, key)
+        items = value if isinstance(value, list | tuple) else [value]
+        if self.scalar is tuple and len(items) > 1 and all(type(item) is int for item in items):
+            one, several = show([items]), show([[item] for item in items])
+            raise RequestError(f"{key}={show(items)} is ambiguous. Write {one} or {several}.")
+        return tuple(self._convert_one(item, key) for item in items)
+
+    def _convert_one(self, value: Any, key: str) -> Any:
+        if self.scalar is tuple:
+            try:
+                return as_shape(value)
+            except ValueError as error:
+                raise RequestError(
+                    f"{key} has {show(value)}, which is no shape: {error}."
+                ) from None
         if isinstance(value, str):
             for choice in self.choices:
                 if value.strip().lower() == choice:
                     return choice
+            if (
+                dtype := _DTYPES.get(value.strip().lower().removeprefix("torch."), "")
+            ) in self.choices:
+                return dtype
         converted = _as_scalar(value, self.scalar)
         if converted is not _NO_VALUE and self._in_range(converted):
             return converted
         if self.scalar is None:
-            options = [*self.choices, *(["null"] if self.nullable else [])]
+            options = [*self.choices, *(["null"] if self.nullable and not self.many else [])]
             raise RequestError(f"{key}={show(value)} is unknown. {suggest(show(value), options)}")
         raise RequestError(f"{key}={show(value)} is not valid: {key} takes {self.accepts}.")
 
@@ -68,28 +102,34 @@ class Setting:
         )
 
 
-def settings_of(schema: type[Any]) -> dict[str, Setting]:
+def settings_of(schema: Any) -> Mapping[str, Setting]:
     """The fields of `schema` that were declared with `setting()`."""
     hints = get_type_hints(schema)
     found = {}
     for field in fields(schema):
         if "doc" in field.metadata:
             parts = list(_alternatives(hints[field.name]))
+            lists = [part for part in parts if get_origin(part) is tuple]
+            for listed in lists:
+                parts += [get_origin(item) or item for item in _alternatives(get_args(listed)[0])]
             found[field.name] = Setting(
                 name=field.name,
                 default=field.default,
                 choices=tuple(part for part in parts if isinstance(part, str)),
                 scalar=next((part for part in parts if part in _NOUNS), None),
                 nullable=NoneType in parts,
+                many=bool(lists),
                 **field.metadata,
             )
-    return found
+    return MappingProxyType(found)
 
 
 def show(value: Any) -> str:
     """`value` as it would be typed on the command line."""
     if value is None:
         return "null"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(show, value))}]"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

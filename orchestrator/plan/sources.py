@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import RequestError
 from ..records.text import read_text
-from .schema import GROUPS
+from .groups import GROUPS
 
 BUILT_IN = Path(__file__).parents[1] / "conf"
 SUFFIXES = (".yaml", ".yml")

@@ -1,12 +1,13 @@
-"""Checks a user's model file without running it, so a typo costs no start of torch."""
+"""Checks a user's Python file without running it, so a typo costs no start of torch."""
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import RequestError, nearest, suggest
 from ..workloads.models.specs import FileSpec
+from ..workloads.ops.specs import FileOpSpec
 from ..workloads.userfiles import locate
 
 OFFERED = ("device", "dtype", "shape", "batch_size", "seq_len")
@@ -24,7 +25,24 @@ ANY_SIZES = Signature({"batch_size": None, "seq_len": None})
 
 def inspect_file(spec: FileSpec) -> Signature:
     """What the user's function takes. Where only running the file could tell, every size."""
-    file, name = locate(spec.path)
+    defaults = _parameters(spec.path, OFFERED)
+    if defaults is None:
+        return ANY_SIZES
+    sizes = dict(ANY_SIZES.sizes) if "shape" in defaults else {}
+    for name in ANY_SIZES.sizes.keys() & defaults.keys():
+        value = getattr(defaults[name], "value", None)
+        sizes[name] = value if type(value) is int and value > 0 else None
+    return Signature(sizes)
+
+
+def op_parameters(spec: FileOpSpec) -> dict[str, bool]:
+    """Whether each parameter needs a value. `*` stands for those that cannot be seen."""
+    defaults = _parameters(spec.path, OFFERED[:3])
+    return {"*": False} if defaults is None else {name: defaults[name] is None for name in defaults}
+
+
+def _parameters(target: str, offered: Sequence[str]) -> dict[str, ast.expr | None] | None:
+    file, name = locate(target)
     tree = _syntax_tree(file)
     statements = list(_top_level(tree))
     functions = [node for node in statements if isinstance(node, ast.FunctionDef)]
@@ -35,8 +53,8 @@ def inspect_file(spec: FileSpec) -> Signature:
         hint = suggest(name, names) if names else "It defines no functions."
         raise RequestError(f"{file} has no function called {name}. {hint}")
     if len(definitions) != 1 or name in bound or definitions[0].decorator_list:
-        return ANY_SIZES
-    return _signature(definitions[0], file)
+        return None
+    return _defaults(definitions[0], file, offered)
 
 
 def _syntax_tree(path: Path) -> ast.Module:
@@ -46,7 +64,7 @@ def _syntax_tree(path: Path) -> ast.Module:
         beside = [other.name for other in path.parent.glob("*.py") if other != path]
         match = nearest(path.name, beside)
         hint = f" Did you mean {path.with_name(match)}?" if match else ""
-        raise RequestError(f"Cannot read model.path {path}: {error.strerror}.{hint}") from None
+        raise RequestError(f"Cannot read {path}: {error.strerror}.{hint}") from None
     if b"\0" in source:
         raise RequestError(f"{path} is not a Python file in UTF-8. Save it in that encoding.")
     try:
@@ -73,21 +91,18 @@ def _names_bound(node: ast.AST) -> list[str]:
     return [node.name] if isinstance(node, ast.ClassDef) else []
 
 
-def _signature(function: ast.FunctionDef, file: Path) -> Signature:
+def _defaults(
+    function: ast.FunctionDef, file: Path, offered: Sequence[str]
+) -> dict[str, ast.expr | None]:
     spec = function.args
     positional = [*spec.posonlyargs, *spec.args]
     padding: list[ast.expr | None] = [None] * (len(positional) - len(spec.defaults))
     defaults = [*padding, *spec.defaults, *spec.kw_defaults]
-    sizes: dict[str, int | None] = {}
-    for argument, default in zip([*positional, *spec.kwonlyargs], defaults, strict=True):
-        if argument.arg not in OFFERED and default is None:
+    found = {a.arg: d for a, d in zip([*positional, *spec.kwonlyargs], defaults, strict=True)}
+    for name, default in found.items():
+        if name not in offered and default is None:
             raise RequestError(
-                f"{function.name}() in {file} needs `{argument.arg}`, which it cannot be given. "
-                + suggest(argument.arg, OFFERED)
+                f"{function.name}() in {file} needs `{name}`, which it cannot be given. "
+                + suggest(name, offered)
             )
-        if argument.arg == "shape":
-            sizes = {**ANY_SIZES.sizes, **sizes}
-        elif argument.arg in ANY_SIZES.sizes:
-            value = default.value if isinstance(default, ast.Constant) else None
-            sizes[argument.arg] = value if type(value) is int and value > 0 else None
-    return Signature(sizes)
+    return found

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -24,23 +24,26 @@ class Case:
     precision: str
     dtype: str
     shape: tuple[int, ...] | None
-    batch_size: int | None
-    seq_len: int | None
-    grad_accum: int
-    global_batch_size: int | None
-    checkpointing: str | None
-    optimizer: str | None
-    optimizer_impl: str | None
-    lr: float | None
-    grad_clip: float | None
-    warmup: int
-    steps: int
+    batch_size: int | None = None
+    seq_len: int | None = None
+    grad_accum: int = 1
+    global_batch_size: int | None = None
+    checkpointing: str | None = None
+    optimizer: str | None = None
+    optimizer_impl: str | None = None
+    lr: float | None = None
+    grad_clip: float | None = None
+    # An operator's counts are None where the sampling decides them.
+    warmup: int | None
+    steps: int | None
     seed: int
+    # Only an operator has one.
+    timer: Mapping[str, Any] | None = None
 
     @property
     def id(self) -> str:
         """A hash of the settings. None is left out, so a new optional setting changes no id."""
-        text = json.dumps(_without_none(asdict(self)), sort_keys=True)
+        text = json.dumps(_without_none(vars(self)), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @classmethod

@@ -3,14 +3,14 @@
 import json
 import math
 import os
-from dataclasses import asdict, is_dataclass
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """`value` as strict JSON: dataclasses become objects, NaN and infinity become null."""
-    return json.dumps(_plain(value), allow_nan=False, indent=indent)
+    return json.dumps(to_plain(value), allow_nan=False, indent=indent)
 
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
@@ -28,13 +28,14 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def _plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
+    """What `value` would be after a trip through `to_json`."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [to_plain(item) for item in value]
     if is_dataclass(value) and not isinstance(value, type):
-        return _plain(asdict(value))
+        return to_plain(vars(value))
     return value

@@ -34,14 +34,14 @@ def check_free(out: str | None) -> None:
         raise RequestError(f"Cannot use out={out}: {error.strerror}.") from None
 
 
-def claim(out: str | None, config_yaml: str) -> Path:
+def claim(out: str | None, config_yaml: str | None) -> Path:
     """Creates the folder of a new run with its config. Of two runs that race, only one gets it."""
     check_free(out)
     try:
         folder = _new_dated_folder() if out is None else Path(out)
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / CONFIG).open("x", encoding="utf-8") as file:
-            file.write(config_yaml)
+            file.write(config_yaml or "# Measured in the calling process, without a config.\n")
         (folder / LOGS).mkdir()
     except OSError as error:
         raise RequestError(

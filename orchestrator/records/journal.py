@@ -3,21 +3,21 @@
 import json
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from ..errors import RequestError
-from .files import to_json
-from .result import SCHEMA, Result, Status
+from .result import SCHEMA, Status
 from .text import read_text
 
 FILE_NAME = "results.jsonl"
 
 
-def append(folder: Path, result: Result) -> None:
-    """Adds `result`, and returns once it is on the disk."""
+def append(folder: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    """Returns once the records are on the disk."""
     with (folder / FILE_NAME).open("a", encoding="utf-8") as file:
-        file.write(to_json(result) + "\n")
+        file.write("".join(json.dumps(record, allow_nan=False) + "\n" for record in records))
         file.flush()
         os.fsync(file.fileno())
 

@@ -25,7 +25,7 @@ class Machine:
     gpus: tuple[Gpu, ...]
     why_no_gpu: str | None
     driver: str | None
-    # python, torch, cuda, cudnn, nccl and triton; None for what is absent.
+    # python, torch, cuda, cudnn, nccl, triton and the optional packages; None for what is absent.
     versions: Mapping[str, str | None]
     cpp_compiler: str | None
 

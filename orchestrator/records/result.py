@@ -1,5 +1,6 @@
 """One line of results.jsonl. docs/results.md describes every field."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -26,6 +27,11 @@ class RankResult:
     host_ms: list[float] = field(default_factory=list)
     wait_ms: list[float] | None = None
     launch_ms: float | None = None
+    end_to_end_ms: float | None = None
+    kernels: list[dict[str, Any]] | None = None
+    extra_device_bytes: int | None = None
+    extra_host_bytes: int | None = None
+    bytes_per_step: int | None = None
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
     peak_resident_bytes: int | None = None
@@ -65,6 +71,17 @@ class Summary:
     step_ms_max: float | None = None
     host_ms_median: float | None = None
     launch_ms: float | None = None
+    end_to_end_ms: float | None = None
+    step_ms_median_low: float | None = None
+    step_ms_median_high: float | None = None
+    reference: str | None = None
+    speedup: float | None = None
+    bytes_per_step: int | None = None
+    gb_per_s: float | None = None
+    peak_gb_per_s: float | None = None
+    roofline_share: float | None = None
+    extra_device_bytes: int | None = None
+    extra_host_bytes: int | None = None
     pace_rank: int | None = None
     tokens_per_s: float | None = None
     tokens_per_s_per_device: float | None = None
@@ -114,5 +131,6 @@ class Result:
     case: Case
     ranks: list[RankResult]
     summary: Summary
+    check: Mapping[str, Any] | None = None
     warnings: list[str]
     environment: dict[str, Any]

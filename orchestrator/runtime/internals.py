@@ -1,6 +1,7 @@
 """Every use of torch's private interfaces. Tests with real ranks and compiles cover each."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +25,12 @@ class CompilerCounts:
     cache_hits: int
     cache_misses: int
     cuda_graph_skips: int
-    hit_recompile_limit: bool
+    recompile_limit_hits: int
 
 
 def compiler_counts() -> CompilerCounts:
     inductor = counters["inductor"]
-    refusals = (*counters["unimplemented"], *counters["graph_break"])
+    refusals = (*counters["unimplemented"].items(), *counters["graph_break"].items())
     return CompilerCounts(
         # Dynamo's own count, in which DDP's splits at bucket borders are no new graphs.
         graphs=counters["stats"]["unique_graphs"],
@@ -38,8 +39,14 @@ def compiler_counts() -> CompilerCounts:
         cache_hits=inductor["fxgraph_cache_hit"],
         cache_misses=inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"],
         cuda_graph_skips=inductor["cudagraph_skips"],
-        hit_recompile_limit=any("recompile limit" in text.lower() for text in refusals),
+        recompile_limit_hits=sum(n for text, n in refusals if "recompile limit" in text.lower()),
     )
+
+
+def reset_compiler() -> None:
+    """Forgets compiled code, counts and callbacks. The cache on disk stays."""
+    torch.compiler.reset()
+    counters.clear()
 
 
 def allow_more_compiles(count: int) -> None:
@@ -78,3 +85,42 @@ def _blocking_calls(module: nn.Module) -> Iterator[tuple[Any, str]]:
             for group in filter(None, groups):
                 for name in ("pre_forward", "pre_backward", "post_backward"):
                     yield group, name
+
+
+def hold_stream(milliseconds: float) -> None:
+    """Keeps the current stream busy for at least that long, at any clock up to 2.5 GHz."""
+    torch.cuda._sleep(int(milliseconds * 2.5e6))
+
+
+@contextmanager
+def device_events() -> Iterator[list[tuple[str, int, int, int]]]:
+    """Afterwards the list holds the name, start, end and stream of all that CUPTI saw on the GPU."""
+    events: list[tuple[str, int, int, int]] = []
+    with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as run:
+        yield events
+    assert run.kineto_results is not None
+    # The raw events: turning them into torch's FunctionEvents costs more than a small case does.
+    for event in run.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
+            start = event.start_ns()
+            events.append(
+                (event.name(), start, start + event.duration_ns(), event.device_resource_id())
+            )
+
+
+@contextmanager
+def host_allocations() -> Iterator[list[int]]:
+    """Afterwards the list holds the bytes that torch's CPU allocator took (+) and freed (-)."""
+    changes: list[int] = []
+    profiler = torch._C._profiler
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.CPU, False, True, False, False, False, profiler._ExperimentalConfig()
+    )
+    # The legacy profiler, which starts in microseconds and does not involve CUPTI.
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    for events in threads:
+        changes += [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]

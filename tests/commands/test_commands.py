@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 from orchestrator.cli import main
-from orchestrator.plan.schema import GROUPS, Config
+from orchestrator.plan.groups import GROUPS
+from orchestrator.plan.schema import Config
 from orchestrator.plan.settings import settings_of
 
 from ..product import ROOT
@@ -31,7 +32,7 @@ def test_every_listed_name_is_described(cli):
     assert {"gpt2-xl", "file"} <= set(listing["model"]) and len(listing["strategy"]) == 5
     for group, entries in listing.items():
         for name, text in entries.items():
-            entry = json.loads(cli("describe", name, "--json"))
+            entry = json.loads(cli("describe", f"{group}={name}", "--json"))
             assert (entry["group"], entry["description"]) == (group, text) and text
             assert all(argument["doc"] for argument in entry["arguments"].values())
     assert json.loads(cli("describe", "GPT2", "--json"))["parameters"] == 124_475_904

@@ -1,15 +1,12 @@
 """A model from the user's own file."""
 
-import inspect
-import random
-from collections.abc import Mapping
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 
 from ..base import Batch, Model, Request, Structure, WorkloadError
+from ..usercalls import as_batch, call_with_named, placed, seed_everything
 from ..userfiles import load_function, locate
 from .blocks import find_blocks
 from .specs import FileSpec
@@ -18,7 +15,6 @@ from .specs import FileSpec
 def build(spec: FileSpec, request: Request) -> Model:
     """Calls the user's function once. Its weights are kept, and its inputs serve every step."""
     name, make = locate(spec.path)[1], load_function(spec.path)
-    named = inspect.signature(make).parameters
     sizes = (request.batch_size, request.seq_len)
     offered = {
         "device": request.device,
@@ -28,10 +24,8 @@ def build(spec: FileSpec, request: Request) -> Model:
         "seq_len": request.seq_len,
     }
     # The same seed on every rank: FSDP does not broadcast the weights, it only cuts them up.
-    random.seed(request.seed)
-    numpy.random.seed(request.seed)
-    torch.manual_seed(request.seed)
-    made = make(**{key: value for key, value in offered.items() if key in named})
+    seed_everything(request.seed)
+    made, named = call_with_named(make, offered)
     module, batch = _unpack(made, name)
 
     # A function that takes `dtype` has made its own choices, such as norms left in float32.
@@ -39,13 +33,13 @@ def build(spec: FileSpec, request: Request) -> Model:
     module.to(request.device)
     if dtype is not None:
         _cast_weights(module, dtype)
-    batch = Batch(*_placed((batch.args, batch.kwargs), request.device, dtype))
+    batch = placed(batch, request.device, dtype)
     return Model(
         module=module,
         batches=(batch,) * request.micro_batches,
         structure=Structure(blocks=find_blocks(module, spec.blocks)),
-        rows=request.batch_size if named.keys() & {"batch_size", "shape"} else None,
-        seq_len=request.seq_len if named.keys() & {"seq_len", "shape"} else None,
+        rows=request.batch_size if named & {"batch_size", "shape"} else None,
+        seq_len=request.seq_len if named & {"seq_len", "shape"} else None,
     )
 
 
@@ -62,15 +56,7 @@ def _unpack(made: Any, name: str) -> tuple[nn.Module, Batch]:
         raise WorkloadError(
             f"{name}() left lazy layers without a shape; call the module once in it"
         )
-    if isinstance(inputs, Mapping):
-        return module, Batch(kwargs=dict(inputs))
-    if isinstance(inputs, tuple | list):
-        return module, Batch(args=tuple(inputs))
-    if isinstance(inputs, torch.Tensor):
-        return module, Batch(args=(inputs,))
-    raise WorkloadError(
-        f"{name}() must give its inputs as a tuple or a dict, not as {type(inputs).__name__}"
-    )
+    return module, as_batch(inputs, name)
 
 
 def _cast_weights(module: nn.Module, dtype: torch.dtype) -> None:
@@ -78,15 +64,3 @@ def _cast_weights(module: nn.Module, dtype: torch.dtype) -> None:
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)
-
-
-def _placed(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
-    """`value` with its tensors as leaves on `device`, the floating ones in `dtype` if given."""
-    if isinstance(value, torch.Tensor):
-        moved = value.detach().to(device, dtype if value.is_floating_point() else None)
-        return moved.requires_grad_(value.requires_grad)
-    if type(value) is dict:
-        return {key: _placed(item, device, dtype) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_placed(item, device, dtype) for item in value)
-    return value

@@ -1,0 +1,3 @@
+# One step of adadelta.
+family: optimizer
+algorithm: adadelta

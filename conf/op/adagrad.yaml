@@ -1,0 +1,4 @@
+# One step of adagrad.
+family: optimizer
+algorithm: adagrad
+fused: true

@@ -1,0 +1,4 @@
+# One step of adam.
+family: optimizer
+algorithm: adam
+fused: true

@@ -1,0 +1,3 @@
+# One step of adamax.
+family: optimizer
+algorithm: adamax

@@ -1,0 +1,4 @@
+# One step of adamw.
+family: optimizer
+algorithm: adamw
+fused: true

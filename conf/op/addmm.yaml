@@ -1,0 +1,4 @@
+# Matrix plus matrix times matrix.
+family: matmul
+kind: addmm
+extras: [flaggems]

@@ -1,0 +1,4 @@
+# argmax along a dimension.
+family: reduction
+function: argmax
+extras: [flaggems]

@@ -1,0 +1,3 @@
+# One step of asgd.
+family: optimizer
+algorithm: asgd

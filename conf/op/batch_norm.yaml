@@ -1,0 +1,4 @@
+# BatchNorm in training mode.
+family: norm
+kind: batch_norm
+extras: [flaggems]

@@ -1,0 +1,4 @@
+# A batch of matrix products.
+family: matmul
+kind: bmm
+extras: [flaggems]

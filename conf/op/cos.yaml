@@ -1,0 +1,5 @@
+# cos of each element.
+family: pointwise
+function: cos
+flops_per_element: 1
+extras: [flaggems]

@@ -1,0 +1,4 @@
+# cumsum along a dimension.
+family: reduction
+function: cumsum
+extras: [flaggems]

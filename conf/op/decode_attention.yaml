@@ -1,0 +1,5 @@
+# Attention of one new token over a cache.
+family: attention
+kind: decode
+causal: false
+extras: [flashinfer]

@@ -1,0 +1,3 @@
+# A contraction of two tensors: op.equation.
+family: matmul
+kind: einsum

@@ -1,0 +1,4 @@
+# Look-up of rows.
+family: layer
+kind: embedding
+extras: [flaggems]

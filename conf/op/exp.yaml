@@ -1,0 +1,5 @@
+# exp of each element.
+family: pointwise
+function: exp
+flops_per_element: 1
+extras: [flaggems]

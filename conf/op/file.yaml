@@ -1,0 +1,2 @@
+# Your own operator: op.path=mine.py:make.
+family: file

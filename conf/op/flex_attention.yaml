@@ -1,0 +1,3 @@
+# FlexAttention beside torch's own choice of kernel.
+family: attention
+backends: [flex]

@@ -1,0 +1,2 @@
+# To FP8, with a scale for each op.tile.
+family: quantisation

@@ -1,0 +1,3 @@
+# To FP8, with a scale for each row.
+family: quantisation
+tile: [1, 0]

@@ -1,0 +1,4 @@
+# gelu(a) * b.
+family: glu
+gate: gelu
+extras: [liger, flaggems, flashinfer]

@@ -1,0 +1,5 @@
+# gelu of each element.
+family: pointwise
+function: gelu
+flops_per_element: 8
+extras: [flaggems]

@@ -1,0 +1,4 @@
+# GroupNorm.
+family: norm
+kind: group_norm
+extras: [liger, flaggems]

@@ -1,0 +1,4 @@
+# A language model's head and its loss.
+family: loss
+kind: linear_cross_entropy
+extras: [liger]

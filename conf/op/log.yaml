@@ -1,0 +1,6 @@
+# log of each element.
+family: pointwise
+function: log
+values: positive
+flops_per_element: 1
+extras: [flaggems]

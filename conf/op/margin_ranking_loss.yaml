@@ -1,0 +1,4 @@
+# Margin ranking loss.
+family: loss
+kind: margin_ranking_loss
+extras: [flaggems]

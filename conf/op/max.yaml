@@ -1,0 +1,4 @@
+# max along a dimension.
+family: reduction
+function: max
+extras: [flaggems]

@@ -1,0 +1,4 @@
+# mean along a dimension.
+family: reduction
+function: mean
+extras: [flaggems]

@@ -1,0 +1,4 @@
+# Matrix times matrix.
+family: matmul
+kind: mm
+extras: [flaggems]

@@ -1,0 +1,4 @@
+# Matrix times vector.
+family: matmul
+kind: mv
+extras: [flaggems]

@@ -1,0 +1,3 @@
+# One step of nadam.
+family: optimizer
+algorithm: nadam

@@ -1,0 +1,5 @@
+# neg of each element.
+family: pointwise
+function: neg
+flops_per_element: 1
+extras: [flaggems]

@@ -1,0 +1,3 @@
+# One step of radam.
+family: optimizer
+algorithm: radam

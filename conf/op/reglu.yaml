@@ -1,0 +1,3 @@
+# relu(a) * b.
+family: glu
+gate: relu

@@ -1,0 +1,5 @@
+# relu of each element.
+family: pointwise
+function: relu
+flops_per_element: 1
+extras: [flaggems]

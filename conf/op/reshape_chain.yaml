@@ -1,0 +1,3 @@
+# Many reshapes in a row.
+family: chain
+link: reshape

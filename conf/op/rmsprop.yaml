@@ -1,0 +1,3 @@
+# One step of rmsprop.
+family: optimizer
+algorithm: rmsprop

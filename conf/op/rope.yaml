@@ -1,0 +1,3 @@
+# Rotary embedding of queries and keys.
+family: rope
+extras: [liger, flashinfer]

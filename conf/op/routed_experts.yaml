@@ -1,0 +1,3 @@
+# A mixture of experts in DeepSeek's style.
+family: layer
+kind: routed_experts

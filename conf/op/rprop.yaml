@@ -1,0 +1,3 @@
+# One step of rprop.
+family: optimizer
+algorithm: rprop

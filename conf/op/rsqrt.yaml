@@ -1,0 +1,6 @@
+# rsqrt of each element.
+family: pointwise
+function: rsqrt
+values: positive
+flops_per_element: 1
+extras: [flaggems]

@@ -1,0 +1,3 @@
+# Attention, on every back end.
+family: attention
+extras: [flashinfer]

@@ -1,0 +1,4 @@
+# One step of sgd.
+family: optimizer
+algorithm: sgd
+fused: true

@@ -1,0 +1,5 @@
+# sigmoid of each element.
+family: pointwise
+function: sigmoid
+flops_per_element: 3
+extras: [flaggems]

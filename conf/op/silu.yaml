@@ -1,0 +1,5 @@
+# silu of each element.
+family: pointwise
+function: silu
+flops_per_element: 4
+extras: [flaggems]

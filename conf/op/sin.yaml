@@ -1,0 +1,5 @@
+# sin of each element.
+family: pointwise
+function: sin
+flops_per_element: 1
+extras: [flaggems]

@@ -1,0 +1,4 @@
+# softmax along a dimension.
+family: reduction
+function: softmax
+extras: [liger, flaggems]

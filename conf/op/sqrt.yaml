@@ -1,0 +1,6 @@
+# sqrt of each element.
+family: pointwise
+function: sqrt
+values: positive
+flops_per_element: 1
+extras: [flaggems]

@@ -1,0 +1,3 @@
+# Many small additions in a row.
+family: chain
+link: add

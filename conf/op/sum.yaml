@@ -1,0 +1,4 @@
+# sum along a dimension.
+family: reduction
+function: sum
+extras: [flaggems]

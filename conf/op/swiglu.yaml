@@ -1,0 +1,4 @@
+# silu(a) * b.
+family: glu
+gate: silu
+extras: [liger, flaggems, flashinfer]

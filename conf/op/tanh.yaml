@@ -1,0 +1,5 @@
+# tanh of each element.
+family: pointwise
+function: tanh
+flops_per_element: 1
+extras: [flaggems]

@@ -1,0 +1,3 @@
+# Any function of torch by name: op.function=special.erfc.
+family: pointwise
+extras: [flaggems]

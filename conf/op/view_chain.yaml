@@ -1,0 +1,3 @@
+# Many views in a row.
+family: chain
+link: view

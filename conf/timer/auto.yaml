@@ -1,0 +1,2 @@
+# kernel on a GPU, wall on the CPU.
+name: auto

@@ -1,0 +1,2 @@
+# Device events around the call, behind a short sleep.
+name: events

@@ -1,0 +1,2 @@
+# Replay of the call as a CUDA graph.
+name: graph

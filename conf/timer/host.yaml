@@ -1,0 +1,2 @@
+# The host's time to queue the call.
+name: host

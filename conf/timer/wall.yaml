@@ -1,0 +1,2 @@
+# Wall clock from the call until the device is idle.
+name: wall

@@ -1,0 +1,1 @@
+"""Measures operators inside a worker, or in the process of a caller of `bench`."""

@@ -1,0 +1,79 @@
+"""The memory that one call needs, and the guard against shapes that cannot fit."""
+
+import math
+import resource
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..measure.probe import cgroup_numbers
+from ..runtime import internals
+from ..workloads.ops.base import OpRequest, Unsupported
+from ..workloads.ops.specs import FileOpSpec, OpSpec
+from .calls import Call
+from .operands import tensors_in
+
+# Inputs, their copy, outputs, and both again in higher precision for the check.
+INPUTS_TO_NEED = 6
+HOST_SHARE = 0.8
+SMALL_ELEMENTS = 2**20
+
+
+def extra_bytes(call: Call, device: torch.device) -> tuple[int | None, int]:
+    """The peak on the GPU and on the host, above what was there. Outputs count; inputs do not."""
+    cuda = device.type == "cuda"
+    with call.ready() as run:
+        if cuda:
+            torch.cuda.reset_peak_memory_stats(device)
+            before = torch.cuda.memory_allocated(device)
+        with internals.host_allocations() as changes:
+            result = run()
+        on_device = torch.cuda.max_memory_allocated(device) - before if cuda else None
+        del result
+    level = peak = 0
+    for change in changes:
+        level += change
+        peak = max(peak, level)
+    return on_device, peak
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    for limit in cgroup_numbers("memory.max") or cgroup_numbers("memory/memory.limit_in_bytes"):
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return int(HOST_SHARE * free)
+
+
+def refuse_too_large(spec: OpSpec, request: OpRequest) -> None:
+    """Sizes a built-in operator's inputs on the meta device, before anything is allocated."""
+    if isinstance(spec, FileOpSpec) or math.prod(request.shape or ()) < SMALL_ELEMENTS:
+        return
+    try:
+        inputs = spec.build(replace(request, device=torch.device("meta"))).inputs
+        needed = INPUTS_TO_NEED * sum(tensor.nbytes for tensor in tensors_in(inputs.args))
+    except (RuntimeError, TypeError) as error:
+        if "overflow" not in str(error).lower():
+            return
+        raise Unsupported("the shape is too large for any device") from None
+    if needed > (free := free_bytes(request.device)):
+        raise Unsupported(
+            f"the shape is too large: running and checking it needs about {needed / 2**30:,.1f} GiB, "
+            f"and {free / 2**30:,.1f} GiB are free"
+        )
+
+
+def cap_host_memory() -> None:
+    """Makes an allocation beyond the free memory fail, where the kernel would kill some process."""
+    with suppress(OSError, ValueError, StopIteration):
+        lines = Path("/proc/self/status").read_text().splitlines()
+        used = int(next(line for line in lines if line.startswith("VmData:")).split()[1]) * 1024
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        cap = used + free_bytes(torch.device("cpu"))
+        if soft == resource.RLIM_INFINITY or cap < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))

@@ -1,0 +1,147 @@
+"""The inputs that all variants share, with a copy to tell whether one has changed them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..workloads.base import Batch
+from ..workloads.ops.base import Operator
+from ..workloads.usercalls import map_tensors
+
+HIGHER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+# Exact in every floating dtype, and it keeps signs, ranges and definiteness.
+FRESH_SCALE = 0.75
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+class Operands:
+    """`live` is what variants see: the inputs, then the gradients of the outputs."""
+
+    def __init__(self, operator: Operator, gradients: bool) -> None:
+        self._structure = (operator.inputs.args, dict(operator.inputs.kwargs))
+        self._originals = list({id(t): t for t in tensors_in(self._structure)}.values())
+        self._fixed = operator.fixed
+        # The originals are only ever read: they may be a caller's own.
+        self._saved = [tensor.detach() for tensor in self._originals]
+        self.live = [_copy(tensor) for tensor in self._saved]
+        self.count = len(self.live)
+        marked = [index for index, tensor in enumerate(self._originals) if tensor.requires_grad]
+        if gradients and operator.differentiable is not None:
+            marked = list(operator.differentiable)
+        elif gradients and not marked:
+            marked = list(range(self.count))
+        self.differentiable = [index for index in marked if is_inexact(self.live[index])]
+        for index in self.differentiable:
+            self.live[index].requires_grad_()
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self.live[: self.count]
+
+    @property
+    def cotangents(self) -> list[Tensor]:
+        return self.live[self.count :]
+
+    def batch(self, inputs: Sequence[Tensor]) -> Batch:
+        """The operator's arguments with `inputs` in the places of its tensors."""
+        by_id = {id(original): new for original, new in zip(self._originals, inputs, strict=True)}
+        return Batch(*map_tensors(lambda tensor: by_id[id(tensor)], self._structure))
+
+    def add_cotangents(self, outputs: Sequence[Tensor]) -> None:
+        """Random ones, so that a backward that ignores them shows. A loss gets 1, as in training."""
+        for output in outputs:
+            generator = torch.Generator(output.device).manual_seed(len(self.live))
+            cotangent = torch.ones_like(output)
+            self._saved.append(cotangent.normal_(generator=generator) if output.ndim else cotangent)
+            self.live.append(cotangent.clone())
+
+    def higher(self) -> list[Tensor] | None:
+        """Copies of `live` in higher precision, or None if there is none."""
+        if not any(tensor.dtype in HIGHER for tensor in self._saved):
+            return None
+        pairs = zip(self._saved, self.live, strict=True)
+        return [
+            saved.to(HIGHER.get(saved.dtype, saved.dtype), copy=True).requires_grad_(
+                live.requires_grad
+            )
+            for saved, live in pairs
+        ]
+
+    def changed(self) -> str | None:
+        """The name of the first tensor that is not as it should be."""
+        for index, (live, saved) in enumerate(zip(self.live, self._saved, strict=True)):
+            if not _identical(live.detach(), saved):
+                return f"input {index}" if index < self.count else "the gradient of its output"
+        return None
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for live, saved in zip(self.live, self._saved, strict=True):
+            if live.shape != saved.shape:
+                live.data = _copy(saved)
+            _unbroadcast(live, live).copy_(_unbroadcast(saved, live))
+
+    def refresh(self, shift: bool) -> Callable[[], None]:
+        """Puts new values into the same tensors, which defeats a cache keyed on their addresses.
+
+        Returns what undoes it. Without `shift` the values are only scaled.
+        """
+        earlier = self._saved
+        only_exact = not any(map(is_inexact, earlier))
+
+        def fresh(index: int, tensor: Tensor) -> Tensor:
+            if index in self._fixed or not (is_inexact(tensor) or only_exact):
+                return tensor
+            if tensor.itemsize == 1 and tensor.is_floating_point():
+                return fresh(index, tensor.half()).to(tensor.dtype)
+            moved = tensor.roll(1, -1) if shift and tensor.ndim else tensor
+            return moved * FRESH_SCALE if is_inexact(tensor) else moved
+
+        def undo() -> None:
+            self._saved = earlier
+            self.restore()
+
+        self._saved = [fresh(index, tensor) for index, tensor in enumerate(earlier)]
+        self.restore()
+        return undo
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides, which `clone` drops for a slice or a broadcast."""
+    copy = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
+    _unbroadcast(copy, copy).copy_(_unbroadcast(tensor, copy))
+    return copy
+
+
+def _unbroadcast(tensor: Tensor, like: Tensor) -> Tensor:
+    if 0 not in like.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in like.stride())]
+
+
+def _identical(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first.is_floating_point():
+        # By their bits, as NaN is not equal to itself.
+        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.itemsize]
+        first, second = first.view(bits), second.view(bits)
+    return torch.equal(first, second)

@@ -1,0 +1,193 @@
+"""The timers. Each takes some rounds of samples, in which the variants take turns."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ..plan.opschema import Timer
+from ..runtime import internals
+from ..workloads.ops.base import Unsupported
+from . import cupti
+from .cache import Cache
+from .calls import Call, CallFailed
+
+MAX_HOLD_MS = 50.0
+MAX_GRAPH_CALLS = 100
+
+
+@dataclass
+class Samples:
+    """What is known of one variant's time so far."""
+
+    step_ms: list[float] = field(default_factory=list)
+    host_ms: list[float] = field(default_factory=list)
+    end_to_end_ms: list[float] = field(default_factory=list)
+    # For each kernel's name: its launches and their time, over `captured` calls.
+    kernels: dict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0, 0.0]))
+    captured: int = 0
+    side_stream: bool = False
+    replay: Callable[[], float] | None = None
+
+
+class Timers:
+    def __init__(
+        self, settings: Timer, device: torch.device, cache: Cache, tick: Callable[[], None]
+    ) -> None:
+        self.settings, self.samples = settings, defaultdict[Call, Samples](Samples)
+        self._device, self._cache, self._tick = device, cache, tick
+        self._cuda, self._cold = device.type == "cuda", settings.cache == "cold"
+        self._round = 0
+
+    def take(self, calls: Sequence[Call], rounds: int) -> None:
+        """Adds `rounds` samples to each call's `step_ms`."""
+        name = self.settings.name
+        if name == "kernel":
+            for call, activities in self.capture(calls, rounds):
+                wanted = (self.settings.kernels or "").lower()
+                matching = [activity for activity in activities if wanted in activity.name.lower()]
+                self.samples[call].step_ms.append(cupti.busy_ms(matching))
+            return
+        for call in self._turns(calls, rounds):
+            if name == "events":
+                sample = self._by_events(call)
+            elif name == "graph":
+                sample = self._by_graph(call)
+            else:
+                sample = self.by_host(call, self._cold)[name == "wall"]
+            self.samples[call].step_ms.append(sample)
+
+    def take_host_times(self, calls: Sequence[Call], rounds: int) -> None:
+        """A pass of its own, since CUPTI slows every launch."""
+        for call in self._turns(calls, rounds):
+            self.by_host(call, cold=False)
+
+    def by_host(self, call: Call, cold: bool) -> tuple[float, float]:
+        """The time until the call returns, and the time until the device has finished it."""
+        with call.ready() as run:
+            if cold:
+                self._cache.flush()
+            if self._cuda:
+                torch.cuda.synchronize()
+            began = time.perf_counter_ns()
+            result = run()
+            finished = returned = time.perf_counter_ns()
+            if self._cuda:
+                torch.cuda.synchronize()
+                finished = time.perf_counter_ns()
+            del result
+        samples = self.samples[call]
+        samples.host_ms.append((returned - began) / 1e6)
+        samples.end_to_end_ms.append((finished - began) / 1e6)
+        return samples.host_ms[-1], samples.end_to_end_ms[-1]
+
+    def capture(
+        self, calls: Sequence[Call], rounds: int
+    ) -> list[tuple[Call, list[cupti.Activity]]]:
+        try:
+            order, recording = self._record(calls, rounds)
+        except cupti.CaptureLost:
+            order, recording = self._record(calls, rounds)
+        for call, activities in zip(order, recording.calls, strict=True):
+            samples = self.samples[call]
+            samples.captured += 1
+            for activity in activities:
+                samples.side_stream |= activity.side_stream
+                samples.kernels[activity.name][0] += 1
+                samples.kernels[activity.name][1] += (activity.end_ns - activity.start_ns) / 1e6
+        return list(zip(order, recording.calls, strict=True))
+
+    def _record(self, calls: Sequence[Call], rounds: int) -> tuple[list[Call], cupti.Capture]:
+        order = []
+        with cupti.capture(self._device) as recording:
+            for call in self._turns(calls, rounds):
+                order.append(call)
+                with call.ready() as run:
+                    if self._cold:
+                        self._cache.flush()
+                    recording.call(run)
+        return order, recording
+
+    def _turns(self, calls: Sequence[Call], rounds: int) -> Iterator[Call]:
+        """Each round starts with another variant, so that none always follows the same one."""
+        for _ in range(rounds):
+            self._round += 1
+            shift = self._round % len(calls)
+            for call in (*calls[shift:], *calls[:shift]):
+                self._tick()
+                if self.settings.pause_ms:
+                    time.sleep(self.settings.pause_ms / 1e3)
+                yield call
+
+    def _by_events(self, call: Call) -> float:
+        samples = self.samples[call]
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        with call.ready() as run:
+            if self._cold:
+                self._cache.flush()
+            if samples.side_stream:
+                # No sleep holds another stream, and no event of ours waits for it.
+                torch.cuda.synchronize()
+            else:
+                # A bounded sleep, so a call that synchronises cannot deadlock.
+                internals.hold_stream(min(MAX_HOLD_MS, 0.1 + 2 * max(samples.host_ms)))
+            start.record()
+            result = run()
+            if samples.side_stream:
+                torch.cuda.synchronize()
+            end.record()
+            torch.cuda.synchronize()
+            del result
+        return start.elapsed_time(end)
+
+    def _by_graph(self, call: Call) -> float:
+        samples = self.samples[call]
+        if samples.replay is None:
+            samples.replay = self._as_graph(call)
+        return samples.replay()
+
+    def _as_graph(self, call: Call) -> Callable[[], float]:
+        """The flush and the preparation are in the graph too, outside a pair of event nodes."""
+        samples = self.samples[call]
+        if samples.side_stream or not samples.kernels:
+            cause = "uses another stream" if samples.side_stream else "launches nothing"
+            raise CallFailed(call) from Unsupported(f"it {cause}, which timer=graph cannot time")
+        # With nothing between calls, many share one pair of events and its cost of about 2 µs.
+        repeats = 1
+        if not self._cold and not call.needs_preparing:
+            repeats = max(1, min(MAX_GRAPH_CALLS, int(5 / min(samples.end_to_end_ms))))
+        start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))
+        graph = torch.cuda.CUDAGraph()
+        _refuse_synchronising(call)
+        with torch.cuda.graph(graph), call.ready() as run:
+            if self._cold:
+                self._cache.flush()
+            start.record()
+            for _ in range(repeats):
+                run()
+            end.record()
+
+        def replay() -> float:
+            graph.replay()
+            torch.cuda.synchronize()
+            return start.elapsed_time(end) / repeats
+
+        replay()
+        return replay
+
+
+def _refuse_synchronising(call: Call) -> None:
+    """A capture that fails can leave CUDA unusable, so the usual cause is ruled out first."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with call.ready() as run:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            raise Unsupported("it waits for the GPU, which timer=graph cannot capture") from None
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)

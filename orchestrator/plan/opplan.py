@@ -1,0 +1,165 @@
+"""Expands an operator benchmark into groups of cases."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+from ..errors import RequestError, suggest
+from ..records.case import Case
+from ..records.group import Group
+from ..records.machine import Machine
+from ..workloads.base import BACKWARD_PHASES
+from ..workloads.ops.packages import PACKAGES
+from ..workloads.ops.specs import FileOpSpec
+from .opschema import OpConfig, Timer
+from .opshapes import choose_shapes
+from .rules import given
+from .userfile import op_parameters
+
+MAX_CASES = 100_000
+GPU_TIMERS = ("kernel", "events", "graph")
+GPU_BACKENDS = ("efficient", "cudnn")
+# Names that are no typo, although no operator has such a variant.
+RESERVED_VARIANTS = ("triton", "apex", "thunder")
+
+
+@dataclass(frozen=True)
+class OpPlan:
+    config: OpConfig
+    groups: tuple[Group, ...]
+    notes: tuple[str, ...]
+
+    def cases(self) -> Iterator[Case]:
+        for group in self.groups:
+            names = [None] if group.variants is None else [*group.variants, *group.skipped]
+            yield from map(group.case_of, names)
+
+
+def plan_operator(config: OpConfig, machine: Machine | None = None) -> OpPlan:
+    """Without a machine, all that can be refused anywhere is, and the rest stays on `auto`."""
+    if machine is not None:
+        if config.device == "cuda" and not machine.gpus:
+            raise RequestError(
+                f"device=cuda needs a GPU, and {machine.why_no_gpu}. Use device=cpu."
+            )
+        config = replace(
+            config, device="cuda" if machine.gpus and config.device != "cpu" else "cpu"
+        )
+    config = replace(config, timer=resolve_timer(config.timer, config.device, given(config.steps)))
+    for fault in _faults(config):
+        raise RequestError(fault)
+    shapes, notes = choose_shapes(config)
+    variants, skipped = _variants(config, machine, notes)
+    dtypes = config.dtypes or (_default_dtype(config, machine),)
+    count = len(shapes) * len(dtypes) * max(1, len(variants or ()) + len(skipped))
+    if count > MAX_CASES:
+        raise RequestError(f"That is {count:,} cases, and a plan may have {MAX_CASES:,}.")
+    template = Case(
+        workload=config.op.name or config.op.family,
+        workload_args={k: v for k, v in asdict(config.op).items() if k not in ("name", "extras")},
+        strategy="single",
+        executor="eager",
+        phase=config.phase,
+        device=config.device,
+        world_size=1,
+        precision="tf32" if config.precision.name == "tf32" else "fp32",
+        dtype="auto",
+        shape=None,
+        warmup=given(config.warmup),
+        steps=given(config.steps),
+        seed=config.seed,
+        timer=asdict(config.timer),
+    )
+    left_out = config.skip_variants if isinstance(config.op, FileOpSpec) else ()
+    groups = tuple(
+        Group(replace(template, shape=shape, dtype=dtype), variants, left_out, skipped)
+        for dtype in dict.fromkeys(dtypes)
+        for shape in shapes
+    )
+    return OpPlan(config, groups, tuple(notes))
+
+
+def resolve_timer(timer: Timer, device: str, steps: int | None) -> Timer:
+    """Settles `auto`, unless the device is still `auto` itself."""
+    if steps is not None and (timer.time_s or timer.target_error):
+        raise RequestError(
+            "steps fixes the number of samples, so leave out timer.time_s and timer.target_error."
+        )
+    if device == "cpu" and timer.name in GPU_TIMERS:
+        raise RequestError(
+            f"timer={timer.name} needs a GPU, and this run is on the CPU. Use timer=wall."
+        )
+    if timer.name == "auto" and device != "auto":
+        timer = replace(timer, name="kernel" if device == "cuda" else "wall")
+    if timer.kernels is not None and timer.name not in ("auto", "kernel"):
+        raise RequestError(f"timer.kernels needs timer=kernel on a GPU, not timer={timer.name}.")
+    if timer.cache == "auto" and device != "auto":
+        timer = replace(timer, cache="cold" if device == "cuda" and timer.name != "host" else "hot")
+    return timer
+
+
+def _faults(config: OpConfig) -> Iterator[str]:
+    if config.precision.name not in ("auto", "fp32", "tf32"):
+        yield f"precision={config.precision.name} is for models. An operator takes dtypes=[...]."
+    if config.precision.name == "tf32" and config.device == "cpu":
+        yield "precision=tf32 needs an NVIDIA GPU, and this run is on the CPU."
+    if config.phase in BACKWARD_PHASES and not config.op.differentiable:
+        yield f"{config.op.name} has no backward with these arguments. Use phase=forward."
+    for name in ("shapes", "dtypes", "variants", "metrics", "ndim"):
+        if getattr(config, name) == ():
+            yield f"{name} is an empty list."
+    for extra in set(config.op.extras) - PACKAGES.keys():
+        yield f"op.extras has the unknown package {extra}. {suggest(extra, PACKAGES)}"
+
+
+def _default_dtype(config: OpConfig, machine: Machine | None) -> str:
+    if isinstance(config.op, FileOpSpec) and not op_parameters(config.op).keys() & {"dtype", "*"}:
+        # The inputs stay as the user made them, and the worker says what they are.
+        return "auto"
+    if getattr(config.op, "function", "").startswith("bitwise"):
+        return "int32"
+    if config.device != "cuda":
+        return "float32" if config.device == "cpu" else "auto"
+    old = machine is not None and machine.gpus[0].capability < (8, 0)
+    return "float32" if config.precision.name == "tf32" else "float16" if old else "bfloat16"
+
+
+def _variants(
+    config: OpConfig, machine: Machine | None, notes: list[str]
+) -> tuple[tuple[str, ...] | None, dict[str, str]]:
+    """The variants to run, and those that were asked for and cannot run, with the reason."""
+    if isinstance(config.op, FileOpSpec):
+        return config.variants and tuple(dict.fromkeys(config.variants)), {}
+    offered = config.op.variants
+    asked = [name.lower() for name in config.variants or offered]
+    left_out = [name.lower() for name in config.skip_variants]
+    for name in (*asked, *left_out):
+        if name not in (*offered, *PACKAGES, *RESERVED_VARIANTS):
+            raise RequestError(f"{config.op.name} has no variant {name}. {suggest(name, offered)}")
+    wanted = [name for name in dict.fromkeys(asked) if name not in left_out]
+    if not wanted:
+        raise RequestError("skip_variants leaves no variant to run.")
+    # The reference first, as the table shows it.
+    wanted.sort(key=lambda name: name != offered[0])
+    obstacles = {name: why for name in wanted if (why := _obstacle(name, config, machine))}
+    runnable = tuple(name for name in wanted if name not in obstacles)
+    if config.variants is not None:
+        return runnable, obstacles
+    notes += [f"{name} is left out. {why}" for name, why in obstacles.items() if "nstall" in why]
+    return runnable, {}
+
+
+def _obstacle(name: str, config: OpConfig, machine: Machine | None) -> str | None:
+    if name not in config.op.variants:
+        return f"There is no {name} variant of {config.op.name}."
+    package = PACKAGES.get(name)
+    if config.device == "cpu" and (name in GPU_BACKENDS or (package and package.needs_gpu)):
+        return "It needs a GPU."
+    if machine is None:
+        return None
+    if package and not machine.versions.get(name):
+        return f"Install it: pip install {package.distribution}"
+    if name in ("compile", "flex") and config.device == "cpu" and machine.cpp_compiler is None:
+        return "It needs a C++ compiler. Install g++, or set CXX."
+    if name in ("compile", "flex") and config.device == "cuda" and not machine.versions["triton"]:
+        return "It needs Triton. Install it: pip install triton"
+    return None

@@ -1,0 +1,187 @@
+"""Wrong variants are caught, and honest ones are not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import orchestrator
+from orchestrator import Variant
+
+
+def inputs(device, dtype=torch.bfloat16):
+    generator = torch.Generator().manual_seed(0)
+    x, w = torch.randn(256, 512, generator=generator), 1 + torch.randn(512, generator=generator) / 4
+    return x.to(device, dtype), w.to(device, dtype)
+
+
+def norm(x, w):
+    return F.rms_norm(x, (512,), w, 1e-5)
+
+
+def verdict(variant, args, reference=norm, **options):
+    frame = orchestrator.bench({"reference": reference, "other": variant}, args, steps=3, **options)
+    assert frame["status"][0] == "ok"
+    return frame.iloc[1]
+
+
+def stale_by_address():
+    seen = {}
+    return lambda x, w: seen.setdefault(x.data_ptr(), norm(x, w))
+
+
+def honest_at_first():
+    calls = []
+    return lambda x, w: (calls.append(1), norm(x, w) if len(calls) < 3 else torch.zeros_like(x))[1]
+
+
+def changes_its_input(x, w):
+    return x.copy_(norm(x, w))
+
+
+def scribbles_afterwards(x, w):
+    y = norm(x, w)
+    w.data[7] = 0
+    return y
+
+
+def edited(edit):
+    def variant(x, w):
+        y = norm(x, w).clone()
+        edit(y)
+        return y
+
+    return variant
+
+
+WRONG = {
+    "stale": (stale_by_address, "fresh inputs"),
+    "lazy later": (honest_at_first, "fresh inputs"),
+    "unwritten": (lambda: lambda x, w: torch.empty_like(x), "Output 0 is wrong"),
+    "in place": (lambda: changes_its_input, "consumes_inputs=True"),
+    "scribble": (lambda: scribbles_afterwards, "changes input 1"),
+    "few": (
+        lambda: edited(lambda y: y[200, 9:12].add_(0.5)),
+        "wrong in 3 of 131,072 elements; at [200, ",
+    ),
+    "nan": (lambda: edited(lambda y: y[3, 4].fill_(torch.nan)), "at [3, 4] it is nan"),
+    "two percent": (lambda: edited(lambda y: y.mul_(1.02)), "throughout"),
+    "shape": (lambda: lambda x, w: norm(x, w)[:1], "has the shape [1, 512]"),
+    "dtype": (lambda: lambda x, w: norm(x, w).half(), "is float16, not bfloat16"),
+    "nothing": (lambda: lambda x, w: None, "0 outputs"),
+}
+
+
+@pytest.mark.parametrize("kind", WRONG)
+def test_wrong_variants(device, kind):
+    make, phrase = WRONG[kind]
+    args = inputs(device)
+    row = verdict(make(), args)
+    assert row["status"] == "incorrect" and phrase in row["reason"], row["reason"]
+    assert row.isna()["speedup"] and row.isna()["step_ms_median"]
+    assert all(map(torch.equal, args, inputs(device))), "the caller's tensors are untouched"
+
+
+@pytest.mark.parametrize("phase", ["backward", "forward_backward"])
+@pytest.mark.parametrize(
+    ("variant", "phrase"),
+    [
+        (lambda x, w: norm(x, w + (w - w.detach()) * 0.1), "gradient of input 1"),
+        (lambda x, w: norm(x, w.detach()), "does not compute the gradient of input 1"),
+        (lambda x, w: norm(x, w).detach(), "does not compute the gradient of input 0"),
+        (changes_its_input, "changes an input"),
+    ],
+)
+def test_wrong_gradients(device, phase, variant, phrase):
+    row = verdict(variant, inputs(device), phase=phase)
+    assert row["status"] == "incorrect" and phrase in row["reason"], row["reason"]
+
+
+def in_float32(x, w):
+    return norm(x.float(), w.float()).to(x.dtype)
+
+
+def as_llama_rounds(x, w):
+    return (x.float() * x.float().square().mean(-1, keepdim=True).add(1e-5).rsqrt()).to(x.dtype) * w
+
+
+def rounded_at_every_step(x, w):
+    return x * (x * x).mean(-1, keepdim=True).add(1e-5).rsqrt() * w
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("variant", [in_float32, as_llama_rounds, rounded_at_every_step])
+def test_honest_variants(device, dtype, variant):
+    row = verdict(variant, inputs(device, dtype), phase="forward_backward")
+    assert row["status"] == "ok", row["reason"]
+    assert row["check"]["against"] == "higher precision"
+    assert 0 < row["check"]["error"] < row["check"]["limit"] < 0.02
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_the_tolerance_scales_with_the_values(scale):
+    x = inputs("cpu")[0] * scale
+    assert verdict(lambda x: x + x + x, (x,), lambda x: 3 * x)["status"] == "ok"
+    assert verdict(lambda x: 3.2 * x, (x,), lambda x: 3 * x)["status"] == "incorrect"
+
+
+def test_low_precision_in_a_float32_case_is_wrong():
+    row = verdict(lambda x, w: norm(x.half(), w.half()).float(), inputs("cpu", torch.float32))
+    assert row["status"] == "incorrect"
+
+
+@pytest.mark.parametrize("phase", ["forward", "forward_backward"])
+def test_a_declared_consumer_gets_its_inputs_back_before_every_call(device, phase):
+    sums = []
+
+    def doubling(x):
+        sums.append(x.sum().item())
+        return x.mul_(2)
+
+    x = torch.ones(8, device=device)
+    row = verdict(Variant(doubling, consumes_inputs=True), (x,), lambda x: 2 * x, phase=phase)
+    assert row["status"] == "ok" and len(sums) > 5 and set(sums) == {8, 6}
+
+
+@pytest.mark.parametrize(
+    ("phase", "ranked"), [("forward", False), ("backward", False), ("forward_backward", True)]
+)
+def test_gradients_in_forward_are_ranked_only_with_backward(phase, ranked):
+    row = verdict(Variant(in_float32, gradients_in_forward=True), inputs("cpu"), phase=phase)
+    assert row["status"] == "ok" and row.isna()["speedup"] != ranked
+
+
+def test_what_cannot_be_checked_is_said():
+    row = verdict(lambda x: F.dropout(x.clone()), inputs("cpu")[:1], F.dropout)
+    assert row["status"] == "ok" and "random numbers" in row["warnings"][0]
+    row = verdict(lambda x: x.log(), inputs("cpu")[:1], torch.log)
+    assert row["status"] == "ok" and "NaN or infinity" in row["warnings"][0]
+    assert verdict(lambda x: x.abs().log(), inputs("cpu")[:1], torch.log)["status"] == "incorrect"
+
+
+def test_integers_are_exact_and_structured_inputs_survive():
+    big = torch.arange(2**40, 2**40 + 9)
+    assert (
+        verdict(lambda x: (x.float() + 1).long(), (big,), lambda x: x + 1)["status"] == "incorrect"
+    )
+    matrix = torch.eye(4) * 3 + 1
+    assert verdict(torch.linalg.cholesky, (matrix,), torch.linalg.cholesky)["status"] == "ok"
+    strides = []
+    verdict(
+        lambda x: (strides.append(x.stride()), -x)[1],
+        (torch.ones(4, 6)[:1, ::2].expand(4, 3),),
+        torch.neg,
+    )
+    assert set(strides) == {(0, 2)}
+
+
+def test_a_variant_that_raises_costs_only_its_own_row():
+    calls = []
+
+    def flaky(x, w):
+        calls.append(1)
+        return norm(x, w) if len(calls) < 5 else 1 / 0
+
+    row = verdict(flaky, inputs("cpu"))
+    assert row["status"] == "error" and "ZeroDivisionError" in row["reason"]
+    with pytest.raises(ZeroDivisionError):
+        orchestrator.bench(lambda: 1 / 0, device="cpu")

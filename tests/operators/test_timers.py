@@ -1,0 +1,168 @@
+"""What the timers count. Sleeps and kernel counts give bounds that do not depend on speed."""
+
+import random
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import orchestrator
+from orchestrator.analysis.intervals import median_interval
+from orchestrator.operators.cupti import Activity, busy_ms
+
+GPU_TIMERS = ("kernel", "events", "graph")
+
+
+def one(function, *args, **options):
+    row = orchestrator.bench(function, args, **options).iloc[0]
+    assert row["status"] == "ok", row["reason"]
+    return row
+
+
+def test_variants_take_turns_on_the_same_tensors():
+    calls = []
+    variants = {
+        name: lambda x, name=name: (calls.append((name, x.data_ptr())), -x)[1] for name in "abc"
+    }
+    frame = orchestrator.bench(variants, (torch.ones(4, dtype=torch.float64),), steps=30)
+    assert len({address for _, address in calls}) == 1
+    # The last four calls are the second check.
+    timed = [name for name, _ in calls[-94:-4]]
+    assert all(set(timed[i : i + 3]) == set("abc") for i in range(0, 90, 3))
+    assert len({timed[i] for i in range(0, 90, 3)}) == 3
+    medians = frame["step_ms_median"]
+    assert list(frame["speedup"]) == pytest.approx(list(medians[0] / medians))
+
+
+class Slow(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        time.sleep(0.1)
+        return -x
+
+    @staticmethod
+    def backward(context, gradient):
+        time.sleep(0.01)
+        return -gradient
+
+
+def test_only_the_call_is_timed():
+    timer = {"pause_ms": 100, "cache": "cold"}
+    row = one(Slow.apply, torch.ones(4), phase="backward", timer=timer, steps=3, warmup=1)
+    assert 10 <= row["step_ms_median"] < 100
+
+
+def test_sampling_by_count_by_time_and_by_interval():
+    def nap():
+        time.sleep(0.002)
+        return 0
+
+    def samples(**options):
+        return one(nap, device="cpu", **options)["ranks"][0]["step_ms"]
+
+    assert len(samples(steps=7)) == 7
+    assert sum(samples(timer={"time_s": 0.6})) > 400
+    low, high = median_interval(samples(timer={"target_error": 0.3}))
+    assert (high - low) / (high + low) <= 0.3
+    row = one(nap, device="cpu", timer={"target_error": 1e-9, "time_s": 0.05})
+    assert "time ran out" in row["warnings"][0]
+
+
+def test_extra_memory_leaves_out_the_inputs_and_the_flush(device):
+    row = one(
+        lambda x: (x + x) + x, torch.ones(2**20, device=device), timer={"cache": "cold"}, steps=2
+    )
+    on_device, on_host = (None, 2**23) if device == "cpu" else (2**23, 0)
+    assert (row["ranks"][0]["extra_device_bytes"], row["extra_host_bytes"]) == (on_device, on_host)
+
+
+def test_the_interval_covers_the_median_95_times_in_100():
+    noise = random.Random(0)
+    for count in (6, 20, 600):
+        intervals = [
+            median_interval([noise.lognormvariate(0, 1) for _ in range(count)]) for _ in range(1000)
+        ]
+        assert 935 <= sum(low <= 1 <= high for low, high in intervals) <= 985
+    assert median_interval([1, 2, 3, 4, 5]) is None
+
+
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 20))))
+def test_overlapping_kernels_count_once(spans):
+    activities = [Activity("k", start, start + length, False) for start, length in sorted(spans)]
+    busy = {tick for start, length in spans for tick in range(start, start + length)}
+    assert busy_ms(activities) == pytest.approx(len(busy) / 1e6)
+
+
+@pytest.fixture
+def matrix():
+    return torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("timer", ["kernel", "events", "wall", "graph"])
+def test_work_on_a_side_stream_is_counted(matrix, timer):
+    stream = torch.cuda.Stream()
+
+    def aside(x):
+        with torch.cuda.stream(stream):
+            return x @ x
+
+    frame = orchestrator.bench(
+        {"home": lambda x: x @ x, "aside": aside}, (matrix,), timer=timer, steps=6
+    )
+    if timer == "graph":
+        assert list(frame["status"]) == ["ok", "skipped"] and "another stream" in frame["reason"][1]
+    else:
+        # No GPU does 2 x 4096³ FLOPs in less.
+        assert frame["step_ms_min"][1] > 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["cold", "hot"])
+@pytest.mark.parametrize("timer", GPU_TIMERS)
+def test_neither_the_host_nor_the_flush_is_in_the_time(timer, cache):
+    def dawdling(x):
+        time.sleep(0.005)
+        return x + 1
+
+    row = one(
+        dawdling, torch.ones(64, device="cuda"), timer={"name": timer, "cache": cache}, steps=9
+    )
+    assert 0 < row["step_ms_min"] < 0.025 and row["host_ms_median"] >= 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("timer", GPU_TIMERS)
+@pytest.mark.parametrize(
+    "words", ["op=mm shapes=[[64,64,64]] phase=backward", "op=add shapes=[[64]] op.form=inplace"]
+)
+def test_calls_that_need_preparing(measure, timer, words):
+    result = measure(f"{words} timer={timer} variants=[eager]", "cuda")["eager"]
+    assert result.status == "ok" and result.summary.step_ms_median > 0, result.reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("timer", "status"), [("kernel", "ok"), ("events", "ok"), ("graph", "skipped")]
+)
+def test_a_call_that_synchronises_does_not_deadlock(timer, status):
+    frame = orchestrator.bench(
+        lambda x: x.sum().item(), (torch.ones(9, device="cuda"),), timer=timer, steps=3
+    )
+    assert frame["status"][0] == status
+
+
+@pytest.mark.gpu
+def test_the_breakdown_and_the_name_filter(matrix):
+    def chain(x):
+        return x.sin().sin().cos()
+
+    whole = one(chain, matrix, steps=5, bytes=1)
+    kernels = {"sin" if "sin_" in k["name"] else "cos": k for k in whole["ranks"][0]["kernels"]}
+    assert {name: kernel["launches"] for name, kernel in kernels.items()} == {"sin": 2, "cos": 1}
+    assert sum(kernel["ms"] for kernel in kernels.values()) == pytest.approx(whole["step_ms_mean"])
+    part = one(chain, matrix, steps=5, bytes=1, timer={"kernels": "COS_kernel"})
+    (cos,) = (kernel for kernel in part["ranks"][0]["kernels"] if "cos_" in kernel["name"])
+    assert part["step_ms_mean"] == pytest.approx(cos["ms"]) and part.isna()["gb_per_s"]

@@ -1,0 +1,1 @@
+"""Operators: `specs` describes them without torch, and each other module builds one family."""

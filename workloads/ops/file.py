@@ -1,0 +1,68 @@
+"""An operator from the user's own file, or from callables in this process."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from ..base import Batch, Flops, WorkloadError
+from ..usercalls import as_batch, call_with_named, map_tensors, placed, seed_everything
+from ..userfiles import load_function, locate
+from .base import Operator, OpRequest, Shape, Variant
+from .inputs import compiled
+from .specs import FileOpSpec
+
+
+def build(spec: FileOpSpec, request: OpRequest) -> Operator:
+    name, make = locate(spec.path)[1], load_function(spec.path)
+    seed_everything(request.seed)
+    offered = {"device": request.device, "dtype": request.dtype, "shape": request.shape}
+    made, named = call_with_named(make, offered)
+    if not isinstance(made, tuple | list) or len(made) not in (2, 3):
+        raise WorkloadError(f"{name}() must return (function, args), not {type(made).__name__}")
+    work = made[2] if len(made) == 3 else {}
+    if not isinstance(work, Mapping) or not work.keys() <= {"flops", "bytes"}:
+        raise WorkloadError(f"The third thing that {name}() returns is a dict of flops and bytes")
+    # A function that takes `dtype` has made its own choices.
+    inputs = placed(
+        as_batch(made[1], name), request.device, None if "dtype" in named else request.dtype
+    )
+    return from_callables(made[0], inputs, work.get("flops"), work.get("bytes"))
+
+
+def from_callables(functions: Any, inputs: Batch, flops: int | None, moved: int | None) -> Operator:
+    """`flops` and `moved` are those of forward. `compile` is the reference, compiled."""
+    named = functions if isinstance(functions, Mapping) else {"eager": functions}
+    variants = {
+        str(name): function if isinstance(function, Variant) else Variant(function)
+        for name, function in named.items()
+    }
+    if not variants or not all(callable(variant.function) for variant in variants.values()):
+        raise WorkloadError("An operator is a function, or a dict of names and functions")
+    if len({name.lower() for name in variants}) < len(variants):
+        raise WorkloadError(f"Two variants differ only in letter case: {', '.join(variants)}")
+    makers: dict[str, Callable[[], Variant]] = {
+        name: partial(variants.__getitem__, name) for name in variants
+    }
+    return Operator(
+        variants=makers,
+        inputs=inputs,
+        flops=None if flops is None else Flops(int(flops), None),
+        # The highest peak that the FLOPs could be held against.
+        matrix_dtype="auto",
+        forward_bytes=None if moved is None else int(moved),
+        bytes_known=moved is not None,
+        from_user=True,
+        on_request={"compile": lambda: compiled(next(iter(variants.values())))},
+    )
+
+
+def describe_inputs(inputs: Batch) -> tuple[Shape | None, str]:
+    """The shape and dtype of the first floating tensor, or else of the first tensor."""
+    tensors: list[Any] = []
+    map_tensors(tensors.append, (inputs.args, dict(inputs.kwargs)))
+    first = min(tensors, key=lambda tensor: not tensor.is_floating_point(), default=None)
+    return (
+        (None, "none")
+        if first is None
+        else (tuple(first.shape), str(first.dtype).removeprefix("torch."))
+    )

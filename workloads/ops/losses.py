@@ -1,0 +1,71 @@
+"""Losses."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base import Batch, Flops
+from .base import Operator, OpRequest, Variant
+from .inputs import Maker, eager_and_compiled, matmul_flops
+from .packages import liger, load, under_flaggems
+from .specs import LossSpec
+
+
+def build(spec: LossSpec, request: OpRequest) -> Operator:
+    builders = {
+        "cross_entropy": _cross_entropy,
+        "linear_cross_entropy": _linear_cross_entropy,
+        "margin_ranking_loss": _margin_ranking,
+    }
+    return builders[spec.kind](Maker(request))
+
+
+def _cross_entropy(make: Maker) -> Operator:
+    tokens, vocabulary = make.shape
+    return Operator(
+        variants=eager_and_compiled(F.cross_entropy)
+        | {
+            "liger": lambda: Variant(
+                liger().liger_cross_entropy, consumes_inputs=True, gradients_in_forward=True
+            ),
+            "flaggems": lambda: Variant(load("flaggems").cross_entropy_loss),
+        },
+        inputs=Batch((make.normal(tokens, vocabulary), make.indices(tokens, vocabulary))),
+        flops=Flops(4 * tokens * vocabulary, None),
+    )
+
+
+def _linear_cross_entropy(make: Maker) -> Operator:
+    tokens, width, vocabulary = make.shape
+
+    def loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, weight), targets)
+
+    def by_liger() -> Variant:
+        return Variant(liger().liger_fused_linear_cross_entropy, gradients_in_forward=True)
+
+    args = (
+        make.normal(tokens, width),
+        make.weight(vocabulary, width),
+        make.indices(tokens, vocabulary),
+    )
+    return Operator(
+        variants=eager_and_compiled(loss) | {"liger": by_liger},
+        inputs=Batch(args),
+        flops=matmul_flops(2 * tokens * width * vocabulary),
+        matrix_dtype=make.dtype_name,
+    )
+
+
+def _margin_ranking(make: Maker) -> Operator:
+    first, second = make.normal(*make.shape), make.normal(*make.shape)
+    signs = torch.sign(make.normal(*make.shape))
+    loss = F.margin_ranking_loss
+    return Operator(
+        variants=eager_and_compiled(loss)
+        | {"flaggems": lambda: under_flaggems(loss, "margin_ranking_loss")},
+        inputs=Batch((first, second, signs)),
+        differentiable=(0, 1),
+        fixed=(2,),
+        flops=Flops(4 * first.numel(), None),
+    )

@@ -1,0 +1,57 @@
+"""The optional packages. Importable without torch."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from .base import Managed, Unsupported
+
+
+class Package(NamedTuple):
+    module: str
+    distribution: str
+    needs_gpu: bool = True
+
+
+PACKAGES: Mapping[str, Package] = MappingProxyType(
+    {
+        "liger": Package("liger_kernel", "liger-kernel"),
+        "flaggems": Package("flag_gems", "flag-gems"),
+        "flashinfer": Package("flashinfer", "flashinfer-python"),
+        "peft": Package("peft", "peft", needs_gpu=False),
+    }
+)
+
+
+def load(variant: str, submodule: str = "") -> Any:
+    package = PACKAGES[variant]
+    try:
+        return importlib.import_module(package.module + submodule)
+    except ImportError as error:
+        raise Unsupported(
+            f"{package.distribution} is installed but does not import: {error}"
+        ) from None
+
+
+def liger() -> Any:
+    return load("liger", ".transformers.functional")
+
+
+def under_flaggems(
+    function: Callable[..., Any], stem: str, consumes_inputs: bool = False
+) -> Managed:
+    """`function` while FlagGems stands in for the operator `stem`, its forms and its backward."""
+    gems = load("flaggems")
+    names = [name for name in dir(gems) if name == stem or name.startswith(f"{stem}_")]
+    if not names:
+        raise Unsupported(f"FlagGems {gems.__version__} has no {stem}")
+    context = partial(gems.use_gems, include=names)
+    return Managed(function, consumes_inputs=consumes_inputs, context=context)
+
+
+def flashinfer_variant(function: Callable[..., Any], dtype: Any) -> Managed:
+    if dtype.itemsize != 2 or not dtype.is_floating_point:
+        raise Unsupported("FlashInfer takes float16 and bfloat16")
+    return Managed(function, differentiable=False)
