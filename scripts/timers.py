@@ -24,7 +24,7 @@ CALLS, REPEATS = 20, 3
 
 
 @triton.jit
-def add_kernel(x: Any, y: Any, out: Any, count: Any, BLOCK: tl.constexpr) -> None:
+def add_kernel(x, y, out, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(x + at, at < count) + tl.load(y + at, at < count), at < count)
 

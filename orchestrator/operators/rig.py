@@ -23,6 +23,7 @@ from .cache import Cache
 _NOT_OFFERED = re.compile(
     r"not implemented for '|No available kernel|No viable backend|is not supported (for|on)"
     r"|not supported for complex|does not support (complex|bool|backward on CPU)"
+    r"|Tensors of supported devices"
 )
 
 

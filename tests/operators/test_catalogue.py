@@ -45,6 +45,8 @@ def phases(spec):
 def test_in_every_phase(measure, device, name):
     spec, words = small(name)
     own = [v for v in spec.variants if v not in ("compile", "flex", *PACKAGES)]
+    if (name, device) == ("adagrad", "cuda"):
+        own.remove("fused")  # Not every supported torch has it.
     for phase in phases(spec):
         results = measure(f"{words} phase={phase} variants=[{','.join(own)}]", device)
         assert_ok(results)
@@ -83,7 +85,8 @@ def test_optional_packages(measure, name, package):
         pytest.skip(f"pip install {PACKAGES[package].distribution}")
     packed = package == "flashinfer" and name.endswith("glu")
     spec, words = small(name, "op.packed=true" * packed)
-    phase = "inference" if package == "flashinfer" else phases(spec)[-1]
+    no_backward = package == "flashinfer" or name == "margin_ranking_loss"
+    phase = "inference" if no_backward else phases(spec)[-1]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     results = measure(f"{words} phase={phase} variants=[eager,{package}]", device)
     assert_ok(results)

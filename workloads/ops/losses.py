@@ -1,5 +1,7 @@
 """Losses."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -63,7 +65,11 @@ def _margin_ranking(make: Maker) -> Operator:
     loss = F.margin_ranking_loss
     return Operator(
         variants=eager_and_compiled(loss)
-        | {"flaggems": lambda: under_flaggems(loss, "margin_ranking_loss")},
+        | {
+            "flaggems": lambda: replace(
+                under_flaggems(loss, "margin_ranking_loss"), differentiable=False
+            )
+        },
         inputs=Batch((first, second, signs)),
         differentiable=(0, 1),
         fixed=(2,),

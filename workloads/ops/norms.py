@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from ..base import Batch, Flops
@@ -18,10 +19,13 @@ def build(spec: NormSpec, request: OpRequest) -> Operator:
     args = [make.normal(*make.shape), make.normal(width, mean=1.0, std=0.25)]
     if kind != "rms_norm":
         args.append(make.normal(width, std=0.25))
+    # BatchNorm's running statistics: written by each call, and of no effect on its result.
+    dtypes = (make.dtype, torch.float32, torch.float64) if kind == "batch_norm" else ()
+    running = {d: [torch.ones(width, dtype=d, device=make.device) for _ in "mv"] for d in dtypes}
     functions: dict[str, Callable[..., Any]] = {
         "layer_norm": lambda x, w, b: F.layer_norm(x, (width,), w, b, eps),
         "rms_norm": lambda x, w: F.rms_norm(x, (width,), w, eps),
-        "batch_norm": lambda x, w, b: F.batch_norm(x, None, None, w, b, True, eps=eps),
+        "batch_norm": lambda x, w, b: F.batch_norm(x, *running[x.dtype], w, b, True, eps=eps),
         "group_norm": lambda x, w, b: F.group_norm(x, groups, w, b, eps),
     }
 
