@@ -31,7 +31,7 @@ def test_planning_launching_and_reporting_never_load_torch():
     code = f"import sys, orchestrator.api, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     assert len(modules) > 30
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-    heavy = ("torch", "orchestrator.runtime", "orchestrator.measure")
+    heavy = ("torch", "orchestrator.runtime", "orchestrator.measure", "orchestrator.operators")
     assert not [(p, name) for f in folders for p, name in imports(f) if name.startswith(heavy)]
 
 
@@ -57,7 +57,7 @@ def test_workloads_import_nothing_from_the_rest():
     assert own and all(name.startswith("orchestrator.workloads") for name in own)
 
 
-@pytest.mark.parametrize("folder", ["runtime", "measure", "workloads"])
+@pytest.mark.parametrize("folder", ["runtime", "measure", "operators", "workloads"])
 def test_private_modules_of_torch_are_imported_in_one_file(folder):
     private = {p.name for p, name in imports(folder) if name.startswith("torch") and "._" in name}
     assert private <= {"internals.py"}

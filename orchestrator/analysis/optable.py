@@ -28,6 +28,20 @@ def _mib(amount: int | None) -> str:
     )
 
 
+def _percent(share: float | None) -> str:
+    return MISSING if share is None else "<1%" if share < 0.005 else f"{share:.0%}"
+
+
+def _times(factor: float | None) -> str:
+    return (
+        MISSING
+        if factor is None
+        else f"{factor:.2f}x"
+        if 0.1 <= factor < 100
+        else f"{number(factor, 2)}x"
+    )
+
+
 def _interval(s: Record) -> str:
     if s["step_ms_median_low"] is None or not s["step_ms_median"]:
         return MISSING
@@ -40,10 +54,10 @@ COLUMNS: Mapping[str, tuple[str, str, Callable[[Record], str]]] = {
     "interval": ("+-95%", "1 proc", _interval),
     "host": ("host", "us", lambda s: _us(s["host_ms_median"], 3)),
     "end_to_end": ("end-end", "us", lambda s: _us(s["end_to_end_ms"])),
-    "speedup": ("speed", "-up", lambda s: MISSING if s["speedup"] is None else f"{number(s['speedup'], 3)}x"),
+    "speedup": ("speed", "-up", lambda s: _times(s["speedup"])),
     "bandwidth": ("", "GB/s", lambda s: number(s["gb_per_s"], 3)),
     "flops": ("TFLOP", "/s", lambda s: number(s["tflops_per_s"], 3 if (s["tflops_per_s"] or 0) > 1 else 2)),
-    "roofline": ("roof", "line", lambda s: MISSING if s["roofline_share"] is None else f"{s['roofline_share']:.0%}"),
+    "roofline": ("roof", "line", lambda s: _percent(s["roofline_share"])),
     "memory": ("+GPU", "MiB", lambda s: _mib(s["extra_device_bytes"])),
     "host_memory": ("+host", "MiB", lambda s: _mib(s["extra_host_bytes"])),
     "error": ("rel.", "error", lambda s: MISSING if s["error"] is None else f"{s['error']:.1e}"),

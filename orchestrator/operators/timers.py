@@ -1,6 +1,7 @@
 """The timers. Each takes some rounds of samples, in which the variants take turns."""
 
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -182,7 +183,8 @@ def _refuse_synchronising(call: Call) -> None:
     """A capture that fails can leave CUDA unusable, so the usual cause is ruled out first."""
     mode = torch.cuda.get_sync_debug_mode()
     with call.ready() as run:
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode("error")
         try:
             run()
         except RuntimeError as error:

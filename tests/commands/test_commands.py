@@ -7,6 +7,7 @@ import yaml
 
 from orchestrator.cli import main
 from orchestrator.plan.groups import GROUPS
+from orchestrator.plan.opschema import OpConfig
 from orchestrator.plan.schema import Config
 from orchestrator.plan.settings import settings_of
 
@@ -97,10 +98,17 @@ def test_bad_requests_exit_with_2(cli, words, message):
     assert message in cli(*words.split(), status=2)
 
 
+def test_a_dry_run_of_an_operator_has_a_line_for_each_case(cli):
+    words = ("shapes=[[1,2,3],[4,5,6]]", "dtypes=[bf16,fp32]", "variants=[eager,compile]")
+    lines = cli("+op=mm", *words, "dry_run=true").splitlines()
+    assert len(set(lines)) == 8 and "shape=[4,5,6] dtype=float32 variant=compile" in lines[-1]
+
+
 def test_every_setting_is_in_the_manual():
-    page = (ROOT / "docs/settings.md").read_text()
-    keys = list(settings_of(Config))
-    for group, spec in GROUPS.items():
+    page = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    keys = [*settings_of(Config), *settings_of(OpConfig)]
+    # The arguments of operators are left to `describe`.
+    for group, spec in ((group, spec) for group, spec in GROUPS.items() if group != "op"):
         names = {name for kind in spec.kinds.values() for name in settings_of(kind)}
         keys += [f"{group}.{name}" for name in names - {"name", spec.tag}]
     assert [key for key in keys if f"`{key}`" not in page] == []
