@@ -20,7 +20,7 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    # Workers import this package too, and should not pay for Hydra and pandas, nor others for torch.
+    # Workers import this package too, and should not pay for Hydra and pandas.
     homes = {"load": ".api", "run": ".api", "bench": ".inprocess", "Variant": ".workloads.ops.base"}
     if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,6 +18,7 @@ from .operators.calls import CallFailed
 from .operators.contest import Contest
 from .operators.operands import tensors_in
 from .operators.rig import Rig
+from .operators.truth import tf32_allowed
 from .plan.opplan import resolve_timer
 from .plan.opschema import OpConfig, Timer
 from .plan.settings import settings_of
@@ -46,20 +47,22 @@ def bench(
     steps: int | None = None,
     flops: int | None = None,
     bytes: int | None = None,
+    fixed: Sequence[int] = (),
     device: str | torch.device | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
     """Checks and times `variants` on `args`, and returns a frame with a row for each.
 
-    The first variant is the reference; what it raises is raised here. `args` is a tuple or a dict of
-    keyword arguments, and is not changed. `timer` is a timer's name or a dict of `timer.` settings.
-    `flops` and `bytes` are the work of one forward call. With `out`, the results are also saved.
+    The first variant is the reference; what it raises is raised here. `args` is a tuple or a dict
+    of keywords, and is not changed. `timer` is a timer's name or a dict of `timer.` settings.
+    `flops` and `bytes` are the work of one forward call. `fixed` numbers the tensors whose values
+    the second check must keep. With `out`, the results are also saved.
     """
     target = None if out is None else str(user_path(out))
     folder.check_free(target)
     results = measure_callables(
         variants, args, name=name, phase=phase, timer=timer, warmup=warmup, steps=steps,
-        flops=flops, bytes=bytes, device=device,
+        flops=flops, bytes=bytes, fixed=fixed, device=device,
     )  # fmt: skip
     if target is not None:
         recorder = Recorder(folder.claim(target, None))
@@ -79,12 +82,13 @@ def measure_callables(
     timer: str | Mapping[str, Any] = "auto",
     flops: int | None = None,
     bytes: int | None = None,
+    fixed: Sequence[int] = (),
     device: str | torch.device | None = None,
     **settings: Any,
 ) -> list[Result]:
     """`settings` are `phase`, `warmup` and `steps`."""
     try:
-        operator = from_callables(variants, as_batch(args, "bench"), flops, bytes)
+        operator = from_callables(variants, as_batch(args, "bench"), flops, bytes, fixed)
     except WorkloadError as error:
         raise RequestError(f"{error}.") from None
     place = _device(tensors_in((operator.inputs.args, dict(operator.inputs.kwargs))), device)
@@ -93,7 +97,7 @@ def measure_callables(
     options = {"name": timer} if isinstance(timer, str) else timer
     timing = Timer(**_checked(Timer, options, "timer.", tuple(settings_of(Timer))))
     shape, dtype = describe_inputs(operator.inputs)
-    tf32 = place.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
+    tf32 = place.type == "cuda" and tf32_allowed()
     case = Case(
         workload=name,
         workload_args={"family": "callable"},

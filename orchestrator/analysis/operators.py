@@ -121,7 +121,8 @@ def _doubts(case: Case, one: Measured, summary: Summary) -> Iterator[str]:
     reasons = set(rank.throttle_reasons or ())
     slowed = (rank.sm_clock_mhz or 1) < SLOW_CLOCK * (rank.max_sm_clock_mhz or 1)
     if reasons - {"power cap"} or (reasons and slowed):
-        yield f"The GPU was throttled ({', '.join(sorted(reasons))}). timer.pause_ms lets it recover."
+        causes = ", ".join(sorted(reasons))
+        yield f"The GPU was throttled ({causes}). timer.pause_ms lets it recover."
     third = len(rank.step_ms) // 3
     if third >= 5 and case.device == "cuda" and timer["name"] not in ("host", "wall"):
         early, late = numpy.median(rank.step_ms[:third]), numpy.median(rank.step_ms[-third:])

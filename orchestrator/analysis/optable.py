@@ -23,9 +23,11 @@ def _us(milliseconds: float | None, digits: int = 4) -> str:
 def _mib(amount: int | None) -> str:
     if amount is None:
         return MISSING
-    return (
-        "<0.01" if 0 < amount < 0.01 * 2**20 else number(amount / 2**20, 3 if amount > 2**20 else 2)
-    )
+    return "<0.01" if 0 < amount < 0.01 * 2**20 else _short(amount / 2**20)
+
+
+def _short(value: float | None) -> str:
+    return number(value, 3 if (value or 0) > 1 else 2)
 
 
 def _percent(share: float | None) -> str:
@@ -56,7 +58,7 @@ COLUMNS: Mapping[str, tuple[str, str, Callable[[Record], str]]] = {
     "end_to_end": ("end-end", "us", lambda s: _us(s["end_to_end_ms"])),
     "speedup": ("speed", "-up", lambda s: _times(s["speedup"])),
     "bandwidth": ("", "GB/s", lambda s: number(s["gb_per_s"], 3)),
-    "flops": ("TFLOP", "/s", lambda s: number(s["tflops_per_s"], 3 if (s["tflops_per_s"] or 0) > 1 else 2)),
+    "flops": ("TFLOP", "/s", lambda s: _short(s["tflops_per_s"])),
     "roofline": ("roof", "line", lambda s: _percent(s["roofline_share"])),
     "memory": ("+GPU", "MiB", lambda s: _mib(s["extra_device_bytes"])),
     "host_memory": ("+host", "MiB", lambda s: _mib(s["extra_host_bytes"])),

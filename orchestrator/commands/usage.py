@@ -48,10 +48,8 @@ def show_help(overrides: Sequence[str], config_dirs: Sequence[Path], name: str |
     print("Config groups (group=option, with or without a leading +):")
     display(labelled([(f"  {group}", ", ".join(options(group, config_dirs))) for group in GROUPS]))
     root = root_schema(composed)
-    other = "+model=gpt2" if "op" in values else "+op=mm"
-    print(
-        f"\nSettings of {'an operator' if 'op' in values else 'a model'} (see also `{other} --help`):"
-    )
+    kind, other = ("an operator", "+model=gpt2") if "op" in values else ("a model", "+op=mm")
+    print(f"\nSettings of {kind} (see also `{other} --help`):")
     show_settings(settings_of(root).values(), values)
 
 

@@ -21,7 +21,7 @@ from .watch import Limits
 
 @dataclass(frozen=True)
 class Outcome:
-    """The last `unwritten` of `records` are not in results.jsonl, for the cause in `write_error`."""
+    """The last `unwritten` of `records` are not in results.jsonl, because of `write_error`."""
 
     folder: str
     records: list[dict[str, Any]]

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..workloads.base import BACKWARD_PHASES
 from ..workloads.ops.base import Managed, Unsupported, Variant
 from .operands import Operands, is_inexact
+from .weights import find_weights, match_weights
 
 
 class CallFailed(Exception):
@@ -45,11 +46,10 @@ class Call:
         self.variant = variant if isinstance(variant, Managed) else Managed(**vars(variant))
         if phase in BACKWARD_PHASES and not self.variant.differentiable:
             raise Unsupported("it has no backward")
-        function = variant.function
-        weights = function.parameters() if isinstance(function, nn.Module) else ()
         # Names of the last results that were views of the operands.
         self.aliases: set[str] = set()
-        self._weights = [weight for weight in weights if weight.requires_grad]
+        # Found by the first checked call. Backward computes their gradients too.
+        self.weights: list[Tensor] | None = None
 
     @property
     def needs_preparing(self) -> bool:
@@ -57,7 +57,7 @@ class Call:
 
     @contextmanager
     def ready(self, tensors: Sequence[Tensor] | None = None) -> Iterator[Callable[[], Any]]:
-        """Prepares one call, and yields its timed part. `tensors` stand in for the live operands."""
+        """Prepares one call, and yields its timed part. `tensors` replace the live operands."""
         consumes = tensors is None and self.variant.consumes_inputs
         tensors = self.operands.live if tensors is None else tensors
         try:
@@ -84,7 +84,10 @@ class Call:
         forward = partial(self.variant.function, *batch.args, **batch.kwargs)
         if self.phase not in BACKWARD_PHASES:
             return forward
-        leaves = [*(tensors[index] for index in self.operands.differentiable), *self._weights]
+        leaves = [
+            *(tensors[index] for index in self.operands.differentiable),
+            *(self.weights or ()),
+        ]
         cotangents = tensors[self.operands.count :]
 
         def backward(result: Any) -> tuple[Any, Sequence[Tensor | None]]:
@@ -99,7 +102,7 @@ class Call:
             roots, seeds = zip(*pairs, strict=True)
             return result, torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
 
-        # A fresh forward each time: retain_graph fails on compiled graphs, which free their buffers.
+        # A fresh forward each time: retain_graph fails on compiled graphs, which reuse buffers.
         return (
             partial(backward, forward())
             if self.phase == "backward"
@@ -108,25 +111,39 @@ class Call:
 
     def results(self, tensors: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
         """One call's outputs and gradients by name, when the device has finished them."""
+        operands, backward = self.operands, self.phase in BACKWARD_PHASES
+        if self.weights is None and backward and operands.from_user:
+            self._find_weights(tensors)
         if self.variant.reset is not None:
             self.variant.reset()
         with self.ready(tensors) as run:
             value = run()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            result, gradients = value if self.phase in BACKWARD_PHASES else (value, ())
-            outputs = outputs_in(result)
-            if not outputs and self.variant.consumes_inputs:
-                outputs = list(tensors or self.operands.live)[: self.operands.count]
-            named = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
-            owners = [f"input {index}" for index in self.operands.differentiable]
-            owners += [f"weight {index}" for index in range(len(self._weights))]
+            result, gradients = value if backward else (value, ())
+            named = {f"output {index}": output for index, output in enumerate(outputs_in(result))}
+            if operands.effects is None:
+                writes = operands.from_user and self.variant.consumes_inputs
+                operands.effects = operands.written() if writes else []
+            named |= {f"input {i}": (tensors or operands.live)[i] for i in operands.effects}
+            matches = match_weights(self.weights or (), operands.weights or ())
+            owners = [f"input {index}" for index in operands.differentiable]
+            owners += [f"weight {index}" for index in matches]
             for owner, gradient in zip(owners, gradients, strict=False):
                 if gradient is not None:
                     named[f"the gradient of {owner}"] = gradient
+            named = {name: tensor.detach().to_dense() for name, tensor in named.items()}
             # What lives in an input's memory would be lost when the inputs are restored.
-            shared = {tensor.untyped_storage().data_ptr() for tensor in self.operands.live}
-            self.aliases = {
-                name for name, t in named.items() if t.untyped_storage().data_ptr() in shared
-            }
+            shared = set(map(_address, operands.live))
+            self.aliases = {name for name, tensor in named.items() if _address(tensor) in shared}
             return {name: t.clone() if name in self.aliases else t for name, t in named.items()}
+
+    def _find_weights(self, tensors: Sequence[Tensor] | None) -> None:
+        with Call(self.name, self.variant, self.operands, "forward").ready(tensors) as run:
+            self.weights = find_weights(outputs_in(run()), tensors or self.operands.live)
+        if self.operands.weights is None:
+            self.operands.weights = self.weights
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

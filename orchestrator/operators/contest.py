@@ -1,31 +1,32 @@
 """Checks, times and checks again the variants of one operator at one shape."""
 
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
-from ..measure.compilation import cache_label
+from torch import Tensor
+
 from ..plan.opschema import Timer
 from ..records.case import Case
 from ..records.group import Measured
 from ..runtime import internals
 from ..workloads.base import BACKWARD_PHASES
 from ..workloads.ops.base import Operator, Unsupported
-from ..workloads.ops.packages import PACKAGES
 from . import sampling
 from .calls import Call, CallFailed, outputs_in
 from .cupti import CaptureLost
 from .footprint import extra_bytes
-from .gate import Gate
+from .gate import Gate, alike
 from .operands import Operands, is_inexact
 from .rig import Rig
+from .row import Row
 from .timers import Timers
 from .traffic import moved_bytes
+from .weights import preserved
 
 HOST_SAMPLES = 15
+KEEP = " Inputs whose values must stay can be named in `fixed`."
 AFTER_TIMING = "With fresh inputs after the timing, "
 
 
@@ -45,28 +46,64 @@ class Contest:
         self._notes: dict[str, dict[str, Any]] = {}
 
     def run(self, names: Sequence[str]) -> list[Measured]:
+        makers = self._operator.variants.values() if self._operator.from_user else ()
+        with preserved([make().function for make in makers]) as self._modules:
+            return self._run(names)
+
+    def _run(self, names: Sequence[str]) -> list[Measured]:
         with self._noting(self._reference.name):
             if self._case.phase in BACKWARD_PHASES:
                 self._add_cotangents()
             gate = Gate(self._operator, self._reference, self._rig.device)
-        doubts = list(gate.doubts())
+        doubts, sample = list(gate.doubts()), gate.sample
         moved = moved_bytes(self._operator, self._reference, gate.results)
         for name in names:
             with self._noting(name), self._guarding(name):
                 self._admit(name, gate)
         del gate
         clocks = self._time()
-        if self._calls:
-            gate = self._fresh_gate()
-            for call in list(self._calls):
-                with self._guarding(call.name):
-                    if fault := gate.check(call)[1]:
-                        self._drop(
-                            call.name, "incorrect", AFTER_TIMING + fault[0].lower() + fault[1:]
-                        )
+        if self._calls and alike(sample, self._check_again()) and len(names) > 1:
+            doubts.append("Fresh inputs hardly change the result, so a stale one would pass.")
         for call in self._calls:
-            self._outcomes[call.name] = self._measured(call, moved, clocks, doubts)
+            notes, settings = self._notes[call.name], self._timers
+            row = Row(call, self._reference, notes, settings.samples, settings.settings)
+            self._outcomes[call.name] = row.measured(
+                self._rig, self._operator, self._case, moved, clocks, doubts
+            )
         return [self._outcomes[name] for name in names]
+
+    def _check_again(self) -> tuple[Tensor, ...]:
+        """Checks with fresh inputs, and returns a sample of the reference's new results."""
+        undo, suspects, sample = self._operands.refresh(shift=True), list(self._calls), None
+        try:
+            gate = Gate(self._operator, self._reference, self._rig.device)
+        except CallFailed:
+            if not self._operator.from_user:
+                raise
+        else:
+            sample = gate.sample
+            suspects = [call for call in suspects if self._fails(call, gate, last=not sample)]
+        if suspects:
+            # Moving the elements may have broken a structure that the variant is right to rely on.
+            undo()
+            self._operands.refresh(shift=False)
+            gate = Gate(self._operator, self._reference, self._rig.device)
+            for call in suspects:
+                self._fails(call, gate, last=True)
+        return sample or gate.sample
+
+    def _fails(self, call: Call, gate: Gate, last: bool) -> bool:
+        """Whether it failed and has another try. Otherwise a failure drops it."""
+        with self._guarding(call.name):
+            checked = gate.check(call)
+            if checked.fault is None:
+                return False
+            if not last and not alike(checked.sample, self._notes[call.name]["sample"]):
+                return True
+            hint = KEEP if self._operator.from_user else ""
+            fault = checked.fault[0].lower() + checked.fault[1:]
+            self._drop(call.name, "incorrect", AFTER_TIMING + fault + hint)
+        return False
 
     def _add_cotangents(self) -> None:
         forward = Call(self._reference.name, self._reference.variant, self._operands, "forward")
@@ -82,7 +119,12 @@ class Contest:
         with self._rig.first_call(name):
             if name != call.name:
                 call = Call(name, makers[name](), self._operands, self._case.phase)
-            self._notes[name]["check"], fault = gate.check(call)
+            checked = gate.check(call)
+        self._notes[name] |= {"check": checked.record, "sample": checked.sample}
+        fault = checked.fault
+        if call is not self._reference and self._modules.weights_changed():
+            fault = "It changes a module's weights."
+        self._modules.restore()
         if fault:
             self._drop(name, "incorrect", fault)
         else:
@@ -127,16 +169,6 @@ class Contest:
         for call in self._calls:
             self._notes[call.name].setdefault("warnings", []).append(text)
 
-    def _fresh_gate(self) -> Gate:
-        undo = self._operands.refresh(shift=True)
-        try:
-            return Gate(self._operator, self._reference, self._rig.device)
-        except CallFailed:
-            # The inputs have a structure that moving their elements broke.
-            undo()
-            self._operands.refresh(shift=False)
-            return Gate(self._operator, self._reference, self._rig.device)
-
     @contextmanager
     def _noting(self, name: str) -> Iterator[None]:
         """Adds the time and the compilation inside the block to the variant's first call."""
@@ -172,79 +204,3 @@ class Contest:
         self._outcomes[name] = Measured(
             name, status, reason, self._rig.blank, check=check, dtype=self._case.dtype
         )
-
-    def _measured(
-        self, call: Call, moved: int | None, clocks: dict[str, Any], doubts: list[str]
-    ) -> Measured:
-        notes, samples, case = self._notes[call.name], self._timers.samples[call], self._case
-        flops = self._operator.flops and self._operator.flops.of_phase(case.phase)
-        on_device, on_host = notes["extra"]
-        inputs = sum(tensor.nbytes for tensor in self._operands.live)
-        kernels = [
-            {"name": name, "launches": count / samples.captured, "ms": total_ms / samples.captured}
-            for name, (count, total_ms) in sorted(samples.kernels.items(), key=lambda kv: -kv[1][1])
-        ]
-        unranked = call.variant.gradients_in_forward and case.phase != "forward_backward"
-        rank = replace(
-            self._rig.blank,
-            step_ms=samples.step_ms,
-            host_ms=samples.host_ms,
-            end_to_end_ms=statistics.median(samples.end_to_end_ms),
-            kernels=kernels if samples.captured else None,
-            extra_device_bytes=on_device,
-            extra_host_bytes=on_host,
-            peak_allocated_bytes=None if on_device is None else inputs + on_device,
-            first_step_s=notes["seconds"],
-            flops_per_step=flops or None,
-            bytes_per_step=moved,
-            warnings=[*doubts, *notes.get("warnings", ()), *self._doubts(call, unranked)],
-            **clocks,
-            **_compile_figures(notes, call.variant.compiled),
-        )
-        matrix_dtype = self._operator.matrix_dtype
-        return Measured(
-            call.name,
-            "ok",
-            None,
-            rank,
-            check=notes["check"],
-            reference=None if unranked else self._reference.name,
-            matrix_dtype=case.dtype if matrix_dtype == "auto" else matrix_dtype,
-            dtype=case.dtype,
-            cache_bytes=self._rig.cache.size_bytes,
-        )
-
-    def _doubts(self, call: Call, unranked: bool) -> Iterator[str]:
-        notes, samples, settings = (
-            self._notes[call.name],
-            self._timers.samples,
-            self._timers.settings,
-        )
-        if unranked:
-            yield "It computes gradients in forward, so it is ranked only on forward_backward."
-        if call.variant.compiled and not notes["graphs"]:
-            yield "torch.compile captured no graph, so it ran eagerly."
-        elif notes["recompile_limit_hits"]:
-            yield "torch.compile hit its recompile limit, so part of it ran eagerly."
-        elif call.variant.compiled and notes["graph_breaks"]:
-            yield "Its graph breaks, so part of it ran eagerly."
-        own = samples[call]
-        borrowed = call.name in PACKAGES and PACKAGES[call.name].needs_gpu
-        if (
-            borrowed
-            and own.kernels
-            and own.kernels.keys() == samples[self._reference].kernels.keys()
-        ):
-            yield "It ran the very kernels of the reference."
-        if own.side_stream and settings.name == "events":
-            yield "It uses another stream, so its time includes launching and synchronising."
-        if settings.target_error and not sampling.is_narrow(own.step_ms, settings.target_error):
-            yield f"The time ran out before timer.target_error={settings.target_error:g} was met."
-
-
-def _compile_figures(notes: dict[str, Any], asked: bool) -> dict[str, Any]:
-    if not asked and not notes["graphs"]:
-        return {}
-    figures = {key: notes[key] for key in ("graphs", "graph_breaks", "recompiles")}
-    cache = cache_label(notes["cache_hits"], notes["cache_misses"])
-    return figures | {"compile_s": notes["compile_s"] or None, "compile_cache": cache}

@@ -56,8 +56,8 @@ class Capture:
                 self.calls[-1].append(Activity(name, start_ns, end_ns, stream != home))
         if markers != 2 * self._count:
             raise CaptureLost(
-                f"CUPTI reported {markers} of {2 * self._count} markers. If it is not available here, "
-                "or another profiler is running, use timer=events."
+                f"CUPTI reported {markers} of {2 * self._count} markers. If it is not available "
+                "here, or another profiler is running, use timer=events."
             )
 
 

@@ -63,7 +63,7 @@ def refuse_too_large(spec: OpSpec, request: OpRequest) -> None:
         raise Unsupported("the shape is too large for any device") from None
     if needed > (free := free_bytes(request.device)):
         raise Unsupported(
-            f"the shape is too large: running and checking it needs about {needed / 2**30:,.1f} GiB, "
+            f"the shape is too large: with its check it needs about {needed / 2**30:,.1f} GiB, "
             f"and {free / 2**30:,.1f} GiB are free"
         )
 

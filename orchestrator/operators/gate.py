@@ -1,43 +1,58 @@
 """The correctness gate: outputs and gradients of each variant against those of the reference."""
 
-import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..workloads.ops.base import Operator
 from .calls import Call, CallFailed
-from .operands import HIGHER, is_inexact
+from .operands import is_inexact
 from .tolerance import Expected, unit
+from .truth import find_truths, tf32_allowed
 
 WEAK_ERROR = 0.1
+SAMPLE_ELEMENTS = 4096
 DECLARE = "If that is meant, declare it: orchestrator.Variant(function, consumes_inputs=True)."
+
+
+@dataclass(frozen=True)
+class Checked:
+    """`sample` is a little of the results, enough to tell whether later ones are the same."""
+
+    fault: str | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    sample: tuple[Tensor, ...] = ()
 
 
 class Gate:
     """What the reference gives for the operands' present values."""
 
     def __init__(self, operator: Operator, reference: Call, device: torch.device) -> None:
-        self._operands, self._device = reference.operands, device
+        self._operands, self._device, self._reference = reference.operands, device, reference
         with _same_randomness(device) as drew:
             results = reference.results()
         self.random = drew[0]
         self._operands.restore()
-        truths = {} if self.random else _truths(operator, reference, device)
+        # A user's variants may all write into one buffer, which the next call overwrites.
+        self._returned = results if operator.from_user else {}
+        if operator.from_user:
+            results = {name: result.clone() for name, result in results.items()}
+        self.sample = _sample(results) if operator.from_user else ()
+        truths, wobbles = ({}, {}) if self.random else find_truths(operator, reference)
         self.against = "higher precision" if truths else "the reference"
-        tf32 = device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
+        tf32 = device.type == "cuda" and tf32_allowed()
         # An output in float32 is no more exact than the 16-bit inputs that it was computed from.
         inputs = [t.dtype for t in self._operands.inputs if is_inexact(t) and t.itemsize > 1]
         self._expected = {}
         for name, result in results.items():
             dtypes = [result.dtype, *inputs] if is_inexact(result) else []
             floor = max((unit(dtype, tf32) for dtype in dtypes), default=0.0)
-            self._expected[name] = Expected(result, truths.get(name), floor)
+            self._expected[name] = Expected(result, truths.get(name), floor, wobbles.get(name, 0.0))
 
     @property
     def results(self) -> dict[str, Tensor]:
@@ -50,51 +65,72 @@ class Gate:
             yield "The reference draws random numbers, so only shapes and NaN were checked."
         if any(expected.non_finite for expected in self._expected.values()):
             yield "The reference gives NaN or infinity for these inputs."
-        worst = max(self._expected.items(), key=lambda item: item[1].own_error, default=None)
-        if worst is not None and worst[1].own_error > WEAK_ERROR:
-            yield f"In the reference, {worst[0]} is off by {worst[1].own_error:.0%}, so the check is weak."
+        for name, expected in self._expected.items():
+            if (error := expected.own_error) > WEAK_ERROR:
+                yield f"In the reference, {name} is off by {error:.0%}, so its check is weak."
 
-    def check(self, call: Call) -> tuple[dict[str, Any], str | None]:
-        """The record of one check, and the fault that it found, if any."""
+    def check(self, call: Call) -> Checked:
         self._poison_free_memory()
         try:
-            with _same_randomness(self._device):
-                results = call.results()
+            results = self._results(call)
         except CallFailed as failure:
             if "a leaf Variable that requires grad" not in str(failure.__cause__):
                 raise
-            return {}, f"It changes an input. {DECLARE}"
+            return Checked(f"It changes an input. {DECLARE}")
         if changed := self._operands.changed():
             self._operands.restore()
-            return {}, f"It changes {changed}. {DECLARE}"
+            return Checked(f"It changes {changed}. {DECLARE}")
         record: dict[str, Any] = {"against": "nothing" if self.random else self.against}
-        if len(_outputs(results)) != len(_outputs(self._expected)):
-            return (
-                record,
-                f"It has {len(_outputs(results))} outputs, not {len(_outputs(self._expected))}.",
-            )
-        worst = -1.0
+        fault = self._missing(call, results) or self._compare(results, record)
+        return Checked(fault, record, _sample(results) if self.sample else ())
+
+    def _results(self, call: Call) -> dict[str, Tensor]:
+        with _same_randomness(self._device):
+            results = call.results()
+        shared = [
+            buffer
+            for name, buffer in self._returned.items()
+            if name in results and buffer.numel() and results[name].data_ptr() == buffer.data_ptr()
+        ]
+        if not shared or call is self._reference:
+            return results
+        # It returned the reference's own buffer, and may never have written to it.
+        kept = [buffer.clone() for buffer in shared]
+        try:
+            for buffer in shared:
+                buffer.data.fill_(math.nan if is_inexact(buffer) else 77)
+            with _same_randomness(self._device):
+                return {name: result.clone() for name, result in call.results().items()}
+        finally:
+            for buffer, values in zip(shared, kept, strict=True):
+                buffer.data.copy_(values)
+
+    def _missing(self, call: Call, results: Mapping[str, Tensor]) -> str | None:
+        given, wanted = (sum(n.startswith("output") for n in d) for d in (results, self._expected))
+        if given != wanted:
+            return f"It has {given} outputs, not {wanted}."
+        # Weights that are laid out in another way cannot be compared, but must be as many.
+        own, theirs = (sum(w.numel() for w in c.weights or ()) for c in (call, self._reference))
         for name, expected in self._expected.items():
-            if name not in results and "weight" in name:
-                continue
-            if name not in results and not expected.reference.any():
-                continue
-            if name not in results:
-                return record, f"It does not compute {name}."
-            if self.random and _plausible(results[name], expected):
+            excused = "weight" in name and own >= theirs
+            if name not in results and not excused and expected.reference.any():
+                return f"It does not compute {name}."
+        return None
+
+    def _compare(self, results: Mapping[str, Tensor], record: dict[str, Any]) -> str | None:
+        """Fills `record` for the tensor that is nearest to its limit."""
+        nearest = -1.0
+        for name, expected in self._expected.items():
+            if name not in results or (self.random and _plausible(results[name], expected)):
                 continue
             verdict = expected.judge(results[name])
-            share = verdict.relative_error / (verdict.relative_limit or 1.0)
-            if verdict.fault or share > worst:
-                worst = share
-                record |= {
-                    "tensor": name,
-                    "error": verdict.relative_error,
-                    "limit": verdict.relative_limit,
-                }
+            error, limit = verdict.relative_error, verdict.relative_limit
+            if verdict.fault or error / (limit or 1.0) > nearest:
+                nearest = error / (limit or 1.0)
+                record |= {"tensor": name, "error": error, "limit": limit}
             if verdict.fault:
-                return record, f"{name.capitalize()} {verdict.fault}."
-        return record, None
+                return f"{name.capitalize()} {verdict.fault}."
+        return None
 
     def _poison_free_memory(self) -> None:
         """`torch.empty` would otherwise hand a lazy variant the last one's correct result."""
@@ -103,45 +139,22 @@ class Gate:
             block.as_strided((block.numel(),), (1,)).view(torch.uint8).fill_(0x7F)
 
 
-def _outputs(named: dict[str, Any]) -> list[str]:
-    return [name for name in named if name.startswith("output")]
+def alike(first: tuple[Tensor, ...], second: tuple[Tensor, ...]) -> bool:
+    """Whether two samples are so close that one would pass for the other."""
+    return len(first) == len(second) > 0 and all(
+        a.shape == b.shape and torch.allclose(a, b, rtol=0.01, atol=0, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _sample(results: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    flat = (result.reshape(-1) for result in results.values())
+    return tuple(t[:: 1 + len(t) // SAMPLE_ELEMENTS].cpu().to(torch.complex128) for t in flat)
 
 
 def _plausible(got: Tensor, expected: Expected) -> bool:
     finite = expected.exact or expected.non_finite or math.isfinite(got.double().abs().sum())
     return got.shape == expected.reference.shape and bool(finite)
-
-
-def _truths(operator: Operator, reference: Call, device: torch.device) -> dict[str, Tensor]:
-    """The reference's results in higher precision; none if it cannot be run that way."""
-    function = operator.exact or reference.variant.function
-    try:
-        tensors = reference.operands.higher()
-        if tensors is None:
-            return {}
-        if isinstance(function, nn.Module):
-            function = copy.deepcopy(function)
-            for weight in (*function.parameters(), *function.buffers()):
-                weight.data = weight.data.to(HIGHER.get(weight.dtype, weight.dtype))
-        variant = replace(reference.variant, function=function)
-        with _full_float32(), torch.compiler.set_stance("force_eager"):
-            return Call(reference.name, variant, reference.operands, reference.phase).results(
-                tensors
-            )
-    except (CallFailed, RuntimeError, MemoryError):
-        return {}
-
-
-@contextmanager
-def _full_float32() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before[0])
-        torch.backends.cudnn.allow_tf32 = before[1]
 
 
 @contextmanager

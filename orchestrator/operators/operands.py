@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..workloads.base import Batch
-from ..workloads.ops.base import Operator
+from ..workloads.ops.base import Operator, Unsupported
 from ..workloads.usercalls import map_tensors
 
 HIGHER = {
@@ -36,7 +36,12 @@ class Operands:
     def __init__(self, operator: Operator, gradients: bool) -> None:
         self._structure = (operator.inputs.args, dict(operator.inputs.kwargs))
         self._originals = list({id(t): t for t in tensors_in(self._structure)}.values())
-        self._fixed = operator.fixed
+        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in self._originals):
+            raise Unsupported("sparse and nested inputs cannot be checked; hold them in a closure")
+        self._fixed, self.from_user = operator.fixed, operator.from_user
+        # What the reference's first call shows: the inputs that it writes, and its other weights.
+        self.effects: list[int] | None = None
+        self.weights: list[Tensor] | None = None
         # The originals are only ever read: they may be a caller's own.
         self._saved = [tensor.detach() for tensor in self._originals]
         self.live = [_copy(tensor) for tensor in self._saved]
@@ -64,30 +69,35 @@ class Operands:
         return Batch(*map_tensors(lambda tensor: by_id[id(tensor)], self._structure))
 
     def add_cotangents(self, outputs: Sequence[Tensor]) -> None:
-        """Random ones, so that a backward that ignores them shows. A loss gets 1, as in training."""
+        """Random ones, so that a backward that ignores them shows. A loss gets its usual 1."""
         for output in outputs:
             generator = torch.Generator(output.device).manual_seed(len(self.live))
             cotangent = torch.ones_like(output)
             self._saved.append(cotangent.normal_(generator=generator) if output.ndim else cotangent)
             self.live.append(cotangent.clone())
 
-    def higher(self) -> list[Tensor] | None:
-        """Copies of `live` in higher precision, or None if there is none."""
+    def higher(self, jitter_seed: int | None = None) -> list[Tensor] | None:
+        """Copies of `live` in higher precision, if there is one; with a seed, moved by rounding."""
         if not any(tensor.dtype in HIGHER for tensor in self._saved):
             return None
-        pairs = zip(self._saved, self.live, strict=True)
-        return [
-            saved.to(HIGHER.get(saved.dtype, saved.dtype), copy=True).requires_grad_(
-                live.requires_grad
-            )
-            for saved, live in pairs
-        ]
+        copies = []
+        for saved, live in zip(self._saved, self.live, strict=True):
+            copy = saved.to(HIGHER.get(saved.dtype, saved.dtype), copy=True)
+            if jitter_seed is not None and saved.dtype in HIGHER:
+                generator = torch.Generator(copy.device).manual_seed(jitter_seed)
+                spread = torch.finfo(saved.dtype).eps / 4
+                copy = copy * torch.empty_like(copy).normal_(1, spread, generator=generator)
+            copies.append(copy.requires_grad_(live.requires_grad))
+        return copies
+
+    def written(self) -> list[int]:
+        pairs = enumerate(zip(self.live, self._saved, strict=True))
+        return [index for index, (live, saved) in pairs if not _identical(live.detach(), saved)]
 
     def changed(self) -> str | None:
         """The name of the first tensor that is not as it should be."""
-        for index, (live, saved) in enumerate(zip(self.live, self._saved, strict=True)):
-            if not _identical(live.detach(), saved):
-                return f"input {index}" if index < self.count else "the gradient of its output"
+        for index in self.written():
+            return f"input {index}" if index < self.count else "the gradient of its output"
         return None
 
     @torch.no_grad()
@@ -103,10 +113,9 @@ class Operands:
         Returns what undoes it. Without `shift` the values are only scaled.
         """
         earlier = self._saved
-        only_exact = not any(map(is_inexact, earlier))
 
         def fresh(index: int, tensor: Tensor) -> Tensor:
-            if index in self._fixed or not (is_inexact(tensor) or only_exact):
+            if index in self._fixed or _is_offsets(tensor):
                 return tensor
             if tensor.itemsize == 1 and tensor.is_floating_point():
                 return fresh(index, tensor.half()).to(tensor.dtype)
@@ -119,7 +128,16 @@ class Operands:
 
         self._saved = [fresh(index, tensor) for index, tensor in enumerate(earlier)]
         self.restore()
+        # Where elements overlap in memory, only what was really written can be the standard.
+        if self.from_user:
+            self._saved = [tensor.detach().clone() for tensor in self.live]
         return undo
+
+
+def _is_offsets(tensor: Tensor) -> bool:
+    """Sorted integers may be where sequences start, and a kernel could crash on others."""
+    integers = tensor.dtype in (torch.int32, torch.int64) and tensor.ndim == 1
+    return integers and bool((tensor[1:] >= tensor[:-1]).all())
 
 
 def _copy(tensor: Tensor) -> Tensor:

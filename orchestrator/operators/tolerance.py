@@ -12,6 +12,10 @@ from .operands import is_inexact
 
 # A variant may be this many times as far from the truth as the reference is.
 MULTIPLE = 4.0
+# Rounding errors have tails: this share of the elements may pass their limit, up to MULTIPLE times.
+OUTLIER_SHARE = 1e-4
+# A most negative value from here on stands for "masked", and says nothing of the others' size.
+SENTINEL = -9000.0
 # Compared in pieces, so that the check needs little memory beside the tensors themselves.
 CHUNK = 2**24
 _UNITS = {torch.float32: 1e-5, torch.complex64: 1e-5, torch.float64: 1e-12, torch.complex128: 1e-12}
@@ -19,7 +23,7 @@ TF32_UNIT = 1e-3
 
 
 def unit(dtype: torch.dtype, tf32: bool = False) -> float:
-    """The relative error that is always allowed. In float32 it leaves room for another sum order."""
+    """The relative error that is always allowed. In float32 it covers any order of sums."""
     if tf32 and dtype in (torch.float32, torch.complex64):
         return TF32_UNIT
     return _UNITS.get(dtype) or torch.finfo(dtype).eps
@@ -27,11 +31,11 @@ def unit(dtype: torch.dtype, tf32: bool = False) -> float:
 
 @dataclass(frozen=True)
 class Errors:
-    norm: float
-    # Beyond the limit for an element: by how much at worst, where, and how many are.
-    excess: float
-    place: int
-    count: int
+    norm: float = 0.0
+    # The largest ratio of an element's error to its limit, where that is, and how many are above 1.
+    worst: float = 0.0
+    place: int = 0
+    count: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,90 +46,124 @@ class Verdict:
 
 
 class Expected:
-    """`truth` is the reference's result in higher precision, or None if there is none."""
+    """`truth` is the reference's result in higher precision, or None if there is none.
 
-    def __init__(self, reference: Tensor, truth: Tensor | None, floor: float) -> None:
-        self.reference = reference
-        self.exact = not is_inexact(reference)
+    `wobble` is how far rounding the inputs moves the truth, where that has been tried.
+    """
+
+    def __init__(
+        self, reference: Tensor, truth: Tensor | None, floor: float, wobble: float = 0.0
+    ) -> None:
+        self.reference, self.exact = reference, not is_inexact(reference)
         usable = truth is not None and truth.shape == reference.shape and not self.exact
         self._truth = truth if truth is not None and usable else reference
-        self._rtol = self._atol = self._norm_limit = self.own_error = 0.0
-        self._size, self.non_finite = 1.0, 0
+        # Without a truth, the reference's own rounding is part of every difference.
+        self._unit = floor * (1 if usable else 2)
+        self._margin = self._norm_limit = self.own_error = 0.0
+        self._size = self._slack = 1.0
+        self.non_finite = 0
         if self.exact or not reference.numel():
             return
         squares = 0.0
         for _, truths, references, _ in self._chunks(reference):
             finite = truths.isfinite() & references.isfinite()
-            squares += (
-                torch.linalg.vector_norm(truths.where(finite, 0).abs(), dtype=torch.float64).item()
-                ** 2
-            )
             self.non_finite += int((~finite).sum())
+            squares += _squared_norm(_magnitudes(truths.where(finite, 0)))
         size, root = math.sqrt(squares), math.sqrt(reference.numel())
-        # Without a truth, the reference's own rounding is part of every difference.
-        floor *= 1 if usable else 2
         info = torch.finfo(reference.dtype)
-        self._size, self._rtol = size or 1.0, 4 * floor
-        self._atol = 2 * floor * size / root + info.tiny * info.eps
-        own = self._errors(reference) if usable else Errors(0.0, 0.0, 0, 0)
+        smallest = max(info.tiny * info.eps, 1e-37)
+        self._size = size or 1.0
+        self._margin = max(2 * self._unit * size / root, MULTIPLE * wobble, smallest)
+        own = self._errors(reference) if usable else Errors()
         self.own_error = own.norm / self._size
-        self._atol = max(self._atol, MULTIPLE * (own.excess + self._atol) if own.count else 0.0)
-        self._atol = max(self._atol, 2 * MULTIPLE * own.norm / root)
-        self._norm_limit = max(MULTIPLE * own.norm, floor * size * (2 if root < 4 else 1))
+        self._slack = max(1.0, MULTIPLE * own.worst)
+        self._norm_limit = max(
+            MULTIPLE * own.norm, 1.5 * self._unit * size, max(MULTIPLE * wobble, smallest) * root
+        )
+        if reference.itemsize == 1 and usable:
+            # FP8's rounding is so coarse that a multiple of it would let a 10% bias through.
+            self._norm_limit = 1.5 * own.norm + 0.01 * size
 
     def judge(self, got: Tensor) -> Verdict:
         want, limit = self.reference, self._norm_limit / self._size
         if got.shape != want.shape:
-            return Verdict(
-                math.inf, limit, f"has the shape {list(got.shape)}, not {list(want.shape)}"
-            )
+            fault = f"has the shape {list(got.shape)}, not {list(want.shape)}"
+            return Verdict(math.inf, limit, fault)
         # A loss comes in float32 from some libraries, and in the inputs' dtype from others.
         if got.dtype != want.dtype and (want.ndim or is_inexact(got) == self.exact):
-            return Verdict(
-                math.inf, limit, f"is {got.dtype}, not {want.dtype}".replace("torch.", "")
-            )
+            fault = f"is {got.dtype}, not {want.dtype}".replace("torch.", "")
+            return Verdict(math.inf, limit, fault)
         if not want.numel():
             return Verdict(0.0, limit, None)
         errors = self._errors(got.to(want.device))
-        relative, fault = errors.norm / self._size, None
-        if errors.count:
+        relative = errors.norm / self._size
+        if errors.count > OUTLIER_SHARE * want.numel() or errors.worst > MULTIPLE:
             place = tuple(map(int, numpy.unravel_index(errors.place, want.shape)))
+            digits = "" if self.exact else ".6g"
+            found, true = (format(tensor[place].item(), digits) for tensor in (got, self._truth))
             fault = (
-                f"is wrong in {errors.count:,} of {want.numel():,} elements; at {list(place)} it is "
-                f"{got[place].item():.6g}, and should be {self._truth[place].item():.6g}"
+                f"is wrong in {errors.count:,} of {want.numel():,} elements; at {list(place)} it "
+                f"is {found}, and should be {true}"
             )
-        elif errors.norm > self._norm_limit + self._atol * (self._norm_limit == 0):
+            return Verdict(relative, limit, fault)
+        if errors.norm > self._norm_limit:
             fault = f"is off by {relative:.2g} of its norm throughout, and {limit:.2g} is allowed"
-        return Verdict(relative, limit, fault)
+            return Verdict(relative, limit, fault)
+        return Verdict(relative, limit, None)
 
     def _chunks(self, got: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        """The index of the first element, then whole rows of truth, reference and `got`."""
         dtype = self._truth.dtype
         if not self.exact and dtype.itemsize < 4:
             dtype = torch.float32
-        flat = [tensor.reshape(-1) for tensor in (self._truth, self.reference, got)]
-        for start in range(0, got.numel(), CHUNK):
-            truths, references, values = (part[start : start + CHUNK].to(dtype) for part in flat)
-            yield start, truths, references, values
+        width = got.shape[-1] if got.ndim > 1 and got.shape[-1] <= CHUNK else 1
+        matrices = [tensor.reshape(-1, width) for tensor in (self._truth, self.reference, got)]
+        rows = CHUNK // width
+        for row in range(0, len(matrices[0]), rows):
+            truths, references, values = (part[row : row + rows].to(dtype) for part in matrices)
+            yield row * width, truths, references, values
 
     def _errors(self, got: Tensor) -> Errors:
-        squares, excess, place, count = 0.0, 0.0, 0, 0
+        squares, worst, place, count = 0.0, 0.0, 0, 0
         for start, truths, references, values in self._chunks(got):
             if self.exact:
-                beyond = error = (values != truths).float()
+                error = (values != truths).float()
+                ratios = error * 2 * MULTIPLE
             else:
-                error = (values - truths).abs().nan_to_num_(nan=math.inf, posinf=math.inf)
-                if self.non_finite:
-                    # Where the reference overflows anything goes; a true NaN or infinity must stay.
-                    fine = truths.isfinite() | (values == truths) | (values == references)
-                    fine |= values.isnan() & (truths.isnan() | references.isnan())
-                    finite = truths.isfinite() & references.isfinite()
-                    error = error.where(finite, torch.where(fine, 0.0, math.inf))
-                    truths = truths.where(finite, 0)
-                beyond = error - (self._atol + self._rtol * truths.abs())
-            squares += torch.linalg.vector_norm(error, dtype=torch.float64).item() ** 2
-            if wrong := int((beyond > 0).sum()):
-                worst, at = beyond.max(0)
-                count += wrong
-                if worst.item() > excess:
-                    excess, place = worst.item(), start + int(at)
-        return Errors(math.sqrt(squares), excess, place, count)
+                error, ratios = self._inexact_errors(truths, references, values)
+            squares += _squared_norm(error)
+            highest, at = ratios.flatten().max(0)
+            if highest.item() > worst:
+                worst, place = highest.item(), start + int(at)
+            count += int((ratios > 1).sum())
+        return Errors(math.sqrt(squares), worst, place, count)
+
+    def _inexact_errors(
+        self, truths: Tensor, references: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        error = (values - truths).abs().nan_to_num_(nan=math.inf, posinf=math.inf)
+        if self.non_finite:
+            # Where the reference overflows anything goes; a true NaN or infinity must stay.
+            fine = truths.isfinite() | (values == truths) | (values == references)
+            fine |= values.isnan() & (truths.isnan() | references.isnan())
+            finite = truths.isfinite() & references.isfinite()
+            error = error.where(finite, torch.where(fine, 0.0, math.inf))
+            truths = truths.where(finite, 0)
+        sizes = _magnitudes(truths)
+        # A masked element is right if it is as the reference has it.
+        error = error.where((sizes > 0) | (values != references), 0)
+        # Cancellation leaves errors of the size of a row's large values in its small ones.
+        margins = (2 * self._unit * sizes.amax(1, keepdim=True)).clamp_(min=self._margin)
+        return error, error / (self._slack * (margins + 4 * self._unit * truths.abs()))
+
+
+def _magnitudes(truths: Tensor) -> Tensor:
+    """Absolute values, with 0 for a sentinel."""
+    if truths.is_complex() or truths.numel() < 2 or (lowest := truths.min()) > SENTINEL:
+        return truths.abs()
+    masked = truths == lowest
+    return truths.abs().masked_fill_(masked, 0) if masked.sum() > 1 else truths.abs()
+
+
+def _squared_norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2

@@ -34,7 +34,7 @@ class Timer:
     time_s: float | None = setting(None, "Sample each variant for this long.", above=0)
     target_error: float | None = setting(
         None,
-        "Sample until the median's 95% interval is within this share of it, or until time_s (10 s).",
+        "Sample until the median's 95% interval is within this share of it, or for time_s (10 s).",
         above=0,
         maximum=1,
     )

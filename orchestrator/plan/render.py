@@ -37,8 +37,9 @@ def one_line(config: Config) -> str:
 def case_line(case: Case) -> str:
     """One planned case of an operator."""
     fields = {
-        "op": case.workload, "shape": case.shape, "dtype": case.dtype, "variant": case.variant or "auto",
-        "phase": case.phase, "device": case.device, "timer": (case.timer or {})["name"],
+        "op": case.workload, "shape": case.shape, "dtype": case.dtype,
+        "variant": case.variant or "auto", "phase": case.phase, "device": case.device,
+        "timer": (case.timer or {})["name"],
     }  # fmt: skip
     return " ".join(f"{key}={show(value)}" for key, value in fields.items())
 

@@ -94,7 +94,7 @@ def hold_stream(milliseconds: float) -> None:
 
 @contextmanager
 def device_events() -> Iterator[list[tuple[str, int, int, int]]]:
-    """Afterwards the list holds the name, start, end and stream of all that CUPTI saw on the GPU."""
+    """Afterwards the list holds the name, start, end and stream of all that the GPU ran."""
     events: list[tuple[str, int, int, int]] = []
     with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as run:
         yield events

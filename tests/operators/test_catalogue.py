@@ -58,7 +58,10 @@ def test_in_every_phase(measure, device, name):
     "name",
     [
         name if name in ("rms_norm", "fp8_quant") else pytest.param(name, marks=pytest.mark.gpu)
-        for name in ("rms_norm", "fp8_quant", "mm", "swiglu", "linear_cross_entropy", "flex_attention", "stacked_add")
+        for name in (
+            "rms_norm", "fp8_quant", "mm", "swiglu", "linear_cross_entropy", "flex_attention",
+            "stacked_add",
+        )
     ],
 )  # fmt: skip
 def test_compiled(measure, name):
@@ -96,7 +99,8 @@ def test_optional_packages(measure, name, package):
 @pytest.mark.parametrize(
     ("name", "extra"),
     [
-        ("add", "op.form=inplace"), ("add", "op.form=out dtypes=[int32]"), ("mul", "op.operands=scalar"),
+        ("add", "op.form=inplace"), ("add", "op.form=out dtypes=[int32]"),
+        ("mul", "op.operands=scalar"),
         ("mul", "dtypes=[complex64]"), ("eq", "dtypes=[bool]"), ("sum", "op.dim=null"),
         ("max", "op.dim=0"), ("torch", "op.function=special.erfc"), ("torch", "op.function=cosh_"),
         ("mm", "op.second=column_major"), ("einsum", "op.equation=bmk,nk->bmn"),

@@ -1,5 +1,8 @@
 """Wrong variants are caught, and honest ones are not."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,7 +162,7 @@ def test_what_cannot_be_checked_is_said():
 
 
 def test_integers_are_exact_and_structured_inputs_survive():
-    big = torch.arange(2**40, 2**40 + 9)
+    big = torch.arange(2**40, 2**40 + 9).flip(0)
     assert (
         verdict(lambda x: (x.float() + 1).long(), (big,), lambda x: x + 1)["status"] == "incorrect"
     )
@@ -185,3 +188,116 @@ def test_a_variant_that_raises_costs_only_its_own_row():
     assert row["status"] == "error" and "ZeroDivisionError" in row["reason"]
     with pytest.raises(ZeroDivisionError):
         orchestrator.bench(lambda: 1 / 0, device="cpu")
+
+
+def random(*shape, seed=0, dtype=torch.bfloat16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def textbook_attention(q, k, v):
+    hidden = torch.ones(256, 256, dtype=torch.bool).triu(1)
+    return (q @ k.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+
+def textbook_softmax(x):
+    powers = (x - x.amax(-1, keepdim=True).detach()).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("reference", "variant", "shapes"),
+    [
+        (
+            partial(F.scaled_dot_product_attention, is_causal=True),
+            textbook_attention,
+            [(1, 4, 256, 64)] * 3,
+        ),
+        (lambda x: x.softmax(-1), textbook_softmax, [(256, 1024)]),
+        (torch.sum, lambda x: x.sum(0).sum(), [(64, 64)]),
+    ],
+)
+def test_textbook_forms_in_bfloat16_are_honest(reference, variant, shapes, seed):
+    args = [random(*shape, seed=10 * seed + n) for n, shape in enumerate(shapes)]
+    row = verdict(variant, args, reference, phase="forward_backward", warmup=1)
+    assert row["status"] == "ok", row["reason"]
+
+
+def test_a_buffer_that_variants_share_hides_nothing(device):
+    x = random(64).to(device)
+    out = torch.empty_like(x)
+    others = {
+        "same": lambda x: out.copy_(x + x),
+        "wrong": lambda x: out.copy_(3 * x),
+        "idle": lambda x: out,
+    }
+    frame = orchestrator.bench({"reference": lambda x: out.copy_(2 * x), **others}, x, steps=3)
+    assert list(frame["status"]) == ["ok", "ok", "incorrect", "incorrect"]
+
+
+def test_the_weights_of_modules_and_closures(device):
+    layer = torch.nn.Linear(8, 8, device=device)
+    twin, before = copy.deepcopy(layer), layer.weight.clone()
+    variants = {
+        "module": layer,
+        "closure": lambda x: layer(x),
+        "twin": lambda x: twin.bias + x @ twin.weight.T,
+        "frozen": lambda x: F.linear(x, layer.weight.detach(), layer.bias),
+        "scaled": lambda x: F.linear(x, 2 * twin.weight - twin.weight.detach(), twin.bias),
+        "vandal": lambda x: (layer(x), layer.weight.data.mul_(0.5))[0],
+    }
+    frame = orchestrator.bench(variants, random(4, 8).float().to(device), phase="backward", steps=3)
+    assert list(frame["status"]) == ["ok"] * 3 + ["incorrect"] * 3, list(frame["reason"])
+    assert torch.equal(layer.weight, before) and layer.weight.grad is None
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(torch.float32, -1e9), (torch.bfloat16, -1e4)])
+def test_a_mask_value_does_not_set_the_scale(dtype, fill):
+    def scaled(by):
+        return lambda x: (x * by).masked_fill(torch.ones(32, 32, dtype=torch.bool).triu(1), fill)
+
+    assert (
+        verdict(scaled(0), (random(32, 32, dtype=dtype),), scaled(0.125))["status"] == "incorrect"
+    )
+
+
+def test_what_the_reference_writes_to_its_inputs_is_a_result():
+    reference = Variant(lambda x, total: total.add_(x).tanh(), consumes_inputs=True)
+    row = verdict(lambda x, total: (total + x).tanh(), (random(8), random(8, seed=1)), reference)
+    assert row["status"] == "incorrect" and row["reason"].startswith("Input 1 is wrong")
+
+
+def test_variants_may_rely_on_the_structure_of_their_inputs():
+    lower = random(8, 8, dtype=torch.float32).tril()
+    assert verdict(lambda a: a.tril() @ a, (lower,), lambda a: a @ a)["status"] == "ok"
+    args = (lower, torch.full((8,), 0.125))
+    row = verdict(
+        lambda a, p: (a * p).sum(1), args, lambda a, p: (a * p).sum(1) / p.sum(), fixed=[1]
+    )
+    assert row["status"] == "ok"
+    assert verdict(torch.neg, (lower.flatten().unfold(0, 4, 2),), torch.neg)["status"] == "ok"
+
+
+def test_a_result_that_fresh_inputs_do_not_change_is_said():
+    row = verdict(lambda x: x.sum(), (torch.tensor([3, 1, 2]),), torch.sum)
+    assert "a stale one would pass" in row["warnings"][0]
+
+
+def test_a_bias_in_fp8_is_wrong():
+    def to_fp8(by):
+        return lambda x: (x * by).to(torch.float8_e4m3fn)
+
+    assert verdict(to_fp8(1.1), (random(4096),), to_fp8(1.0))["status"] == "incorrect"
+
+
+@pytest.mark.gpu
+def test_tf32_is_the_callers_choice_and_gets_its_own_tolerance(monkeypatch):
+    a = random(512, 512, dtype=torch.float32).cuda()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    row = verdict(lambda a: (a.double() @ a.double()).float(), (a,), lambda a: a @ a)
+    assert (row["status"], row["precision"], row["check"]["against"]) == (
+        "ok",
+        "tf32",
+        "higher precision",
+    )
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -18,7 +18,10 @@ def own(name):
 def statuses(run):
     frame = orchestrator.load(run.out)
     assert frame["id"].is_unique
-    return {(row["shape"][0], row["variant"]): row["status"] for _, row in frame.iterrows()}
+    return {
+        (row["shape"][0], row["variant"]): row["status"]
+        for _, row in frame.fillna({"variant": ""}).iterrows()
+    }
 
 
 def test_a_built_in_operator(product):
@@ -43,7 +46,7 @@ def test_every_fault_costs_only_its_own_case(product):
     names = ("Torch", "crashing", "hanging", "greedy")
     expected = {(size, name): "ok" for size in (1, 2, 3) for name in names}
     expected |= {(1, "crashing"): "crashed", (2, "hanging"): "timeout", (3, "greedy"): "oom"}
-    assert run.status == 1 and statuses(run) == expected | {(4, None): "skipped"}
+    assert run.status == 1 and statuses(run) == expected | {(4, ""): "skipped"}
     frame = orchestrator.load(run.out)
     assert frame[frame["status"] == "ok"]["speedup"].notna().all()
     assert "SIGSEGV" in run.stdout and "Traceback" not in run.stdout + run.stderr

@@ -56,7 +56,8 @@ def from_file(tmp_path):
         ("a.yml", "- [128, 4096, 512]\r\n- 1x2048x14336\r\n- [128, 4096, 512]\r\n"),
         (
             "a.yaml",
-            "base: &b {shapes: [[128, 4096, 512], [1, 2048, 14336]]}\nMM: {<<: *b}\ndefault: [[1, 1, 1]]",
+            "base: &b {shapes: [[128, 4096, 512], [1, 2048, 14336]]}\n"
+            "MM: {<<: *b}\ndefault: [[1, 1, 1]]",
         ),
     ],
 )
@@ -90,7 +91,8 @@ CHAIN = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         ("a.yaml", "mm: &a [*a]", "before that is complete"),
         ("a.yaml", BOMB, "more than 500,000 values"),
         ("a.yaml", CHAIN, "aliases included"),
-        ("a.json", "[" * 100_000, "nested more than 16"),
+        ("a.json", "[" * 17 + "]" * 17, "nested more than 16"),
+        ("a.json", "[" * 100_000, "nest"),
         ("a.csv", "1,2,3\n" * 200_000, "larger than the 1 MiB"),
     ],
     ids=lambda value: str(value)[:24],

@@ -79,7 +79,7 @@ def build(spec: AttentionSpec, request: OpRequest) -> Operator:
         api = load("flashinfer")
         if rows > 1 or size not in (64, 128, 256) or v_size != size or (causal and queries != keys):
             raise Unsupported(
-                "FlashInfer is run with B=1, a head size of 64, 128 or 256, and a square causal mask"
+                "FlashInfer is run with B=1, D of 64, 128 or 256, and Sq=Skv if causal"
             )
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """An operator from the user's own file, or from callables in this process."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,16 +21,22 @@ def build(spec: FileOpSpec, request: OpRequest) -> Operator:
     if not isinstance(made, tuple | list) or len(made) not in (2, 3):
         raise WorkloadError(f"{name}() must return (function, args), not {type(made).__name__}")
     work = made[2] if len(made) == 3 else {}
-    if not isinstance(work, Mapping) or not work.keys() <= {"flops", "bytes"}:
-        raise WorkloadError(f"The third thing that {name}() returns is a dict of flops and bytes")
+    if not isinstance(work, Mapping) or not work.keys() <= {"flops", "bytes", "fixed"}:
+        raise WorkloadError(
+            f"The third thing that {name}() returns is a dict of flops, bytes, fixed"
+        )
     # A function that takes `dtype` has made its own choices.
     inputs = placed(
         as_batch(made[1], name), request.device, None if "dtype" in named else request.dtype
     )
-    return from_callables(made[0], inputs, work.get("flops"), work.get("bytes"))
+    return from_callables(
+        made[0], inputs, work.get("flops"), work.get("bytes"), work.get("fixed", ())
+    )
 
 
-def from_callables(functions: Any, inputs: Batch, flops: int | None, moved: int | None) -> Operator:
+def from_callables(
+    functions: Any, inputs: Batch, flops: int | None, moved: int | None, fixed: Sequence[int] = ()
+) -> Operator:
     """`flops` and `moved` are those of forward. `compile` is the reference, compiled."""
     named = functions if isinstance(functions, Mapping) else {"eager": functions}
     variants = {
@@ -40,6 +47,12 @@ def from_callables(functions: Any, inputs: Batch, flops: int | None, moved: int 
         raise WorkloadError("An operator is a function, or a dict of names and functions")
     if len({name.lower() for name in variants}) < len(variants):
         raise WorkloadError(f"Two variants differ only in letter case: {', '.join(variants)}")
+    if any(
+        not isinstance(n, int | float) or not 0 < n < math.inf
+        for n in (flops, moved)
+        if n is not None
+    ):
+        raise WorkloadError("flops and bytes are numbers above 0")
     makers: dict[str, Callable[[], Variant]] = {
         name: partial(variants.__getitem__, name) for name in variants
     }
@@ -51,6 +64,7 @@ def from_callables(functions: Any, inputs: Batch, flops: int | None, moved: int 
         matrix_dtype="auto",
         forward_bytes=None if moved is None else int(moved),
         bytes_known=moved is not None,
+        fixed=tuple(fixed),
         from_user=True,
         on_request={"compile": lambda: compiled(next(iter(variants.values())))},
     )

@@ -72,7 +72,7 @@ def _lora_linear(spec: LayerSpec, make: Maker) -> Operator:
 
 
 def _routed_experts(spec: LayerSpec, make: Maker) -> Operator:
-    """As in DeepSeek-V3: sigmoid scores, normalised over the chosen experts, and a shared expert."""
+    """DeepSeek-V3's: sigmoid scores, normalised over the chosen experts, and a shared expert."""
     tokens, width, inner = make.shape
     experts, top_k = spec.experts, spec.top_k
 

@@ -38,8 +38,11 @@ _TENSORS = [(2**20,), (1024, 1024), (4096, 4096)]
 _ODD_TENSORS = [(1024,), (1000, 1001), (64, 512, 512), (2**28,)]
 _ROWS = [(1024, 1024), (2048, 4096), (16384, 4096)], [(1, 4096), (4096, 769), (8, 2048, 8192)]
 _CHANNELS = Layout(
-    "N, C, *", ("NormBenchmark",), [(16, 64, 56, 56), (32, 256, 14, 14)], [(4, 16, 64), (2, 320, 128, 128)]
-)  # fmt: skip
+    "N, C, *",
+    ("NormBenchmark",),
+    [(16, 64, 56, 56), (32, 256, 14, 14)],
+    [(4, 16, 64), (2, 320, 128, 128)],
+)
 _MM = Layout(
     "M, N, K",
     ("BlasBenchmark",),
@@ -62,46 +65,64 @@ LAYOUTS: Mapping[str, Layout] = MappingProxyType(
         "addmm": _MM,
         "fp8_mm": _MM,
         "bmm": Layout(
-            "B, M, N, K", _MM.entries, [(16, 128, 128, 128), (16, 1024, 1024, 1024)],
+            "B, M, N, K",
+            _MM.entries,
+            [(16, 128, 128, 128), (16, 1024, 1024, 1024)],
             [(256, 1024, 1024, 64), (2, 4096, 4096, 4096)],
         ),
-        "mv": Layout("M, N", ("MvAndOuterBenchmark",), [(1024, 1024), (8192, 8192)], [(128256, 4096)]),
-        "glu": Layout("*, width", ("glu",), [(1024, 4096), (4096, 14336)], [(1, 14336), (16384, 14336)]),
+        "mv": Layout(
+            "M, N", ("MvAndOuterBenchmark",), [(1024, 1024), (8192, 8192)], [(128256, 4096)]
+        ),
+        "glu": Layout(
+            "*, width", ("glu",), [(1024, 4096), (4096, 14336)], [(1, 14336), (16384, 14336)]
+        ),
         "cross_entropy": Layout(
             "tokens, V", _GENERIC, [(1024, 32000), (4096, 50304)], [(8192, 128256)]
         ),
         "linear_cross_entropy": Layout(
-            "tokens, H, V", (), [(4096, 4096, 128256), (8192, 4096, 128256)],
+            "tokens, H, V",
+            (),
+            [(4096, 4096, 128256), (8192, 4096, 128256)],
             [(16384, 4096, 128256), (32768, 4096, 128256)],
             {1: lambda shape: (shape[0], 4096, 128256)},
         ),
         "margin_ranking_loss": Layout("*", (), _TENSORS, _ODD_TENSORS),
         "attention": Layout(
-            "B, H, Sq, Skv, D", ("AttentionBenchmark",),
+            "B, H, Sq, Skv, D",
+            ("AttentionBenchmark",),
             [(4, 12, 1024, 1024, 64), (1, 32, 4096, 4096, 128)],
             [(4, 32, 512, 4096, 128), (1, 32, 16384, 16384, 128)],
             {4: lambda shape: (*shape[:3], *shape[2:])},
         ),
         "decode": Layout(
-            "B, H, Skv, D", ("AttentionBenchmark",), [(1, 32, 4096, 128), (16, 32, 2048, 128)],
+            "B, H, Skv, D",
+            ("AttentionBenchmark",),
+            [(1, 32, 4096, 128), (16, 32, 2048, 128)],
             [(64, 32, 8192, 128)],
         ),
         "rope": Layout(
-            "B, H, S, D", ("AttentionBenchmark",), [(1, 32, 1024, 128), (4, 32, 4096, 128)],
+            "B, H, S, D",
+            ("AttentionBenchmark",),
+            [(1, 32, 1024, 128), (4, 32, 4096, 128)],
             [(32, 12, 1024, 64)],
         ),
         "quantisation": Layout(
             "*, M, N", _GENERIC, [(1024, 1024), (4096, 7168)], [(7, 500), (8, 2048, 7168)]
         ),
         "embedding": Layout(
-            "tokens, V, width", (), [(8192, 50304, 768)], [(32768, 128256, 4096)],
+            "tokens, V, width",
+            (),
+            [(8192, 50304, 768)],
+            [(32768, 128256, 4096)],
             {2: lambda shape: (shape[0], *shape)},
         ),
         "lora_linear": Layout("tokens, in, out", (), [(2048, 4096, 4096)], [(8192, 4096, 14336)]),
-        "routed_experts": Layout("tokens, width, inner", (), [(2048, 2048, 1408)], [(4096, 7168, 2048)]),
+        "routed_experts": Layout(
+            "tokens, width, inner", (), [(2048, 2048, 1408)], [(4096, 7168, 2048)]
+        ),
         "bart_attention": Layout("B, S, E", (), [(8, 512, 1024)], [(32, 1024, 1024)]),
         "chain": Layout("*", (), [(32, 32)], [(1024, 1024)]),
         "optimizer": Layout("*", (), [(1024,), (1024, 1024)], [(4096, 4096)]),
         "file": Layout("*", (), [], []),
     }
-)  # fmt: skip
+)

@@ -24,6 +24,10 @@ def build(spec: LossSpec, request: OpRequest) -> Operator:
 
 def _cross_entropy(make: Maker) -> Operator:
     tokens, vocabulary = make.shape
+    # Flat logits have much the same loss whatever they are, which a constant would pass for.
+    logits, targets = make.normal(tokens, vocabulary, std=3.0), make.indices(tokens, vocabulary)
+    if not make.meta:
+        logits[::2].scatter_(1, targets[::2, None], 10)
     return Operator(
         variants=eager_and_compiled(F.cross_entropy)
         | {
@@ -32,7 +36,7 @@ def _cross_entropy(make: Maker) -> Operator:
             ),
             "flaggems": lambda: Variant(load("flaggems").cross_entropy_loss),
         },
-        inputs=Batch((make.normal(tokens, vocabulary), make.indices(tokens, vocabulary))),
+        inputs=Batch((logits, targets)),
         flops=Flops(4 * tokens * vocabulary, None),
     )
 
@@ -47,7 +51,7 @@ def _linear_cross_entropy(make: Maker) -> Operator:
         return Variant(liger().liger_fused_linear_cross_entropy, gradients_in_forward=True)
 
     args = (
-        make.normal(tokens, width),
+        make.normal(tokens, width, std=3.0),
         make.weight(vocabulary, width),
         make.indices(tokens, vocabulary),
     )

@@ -25,7 +25,9 @@ def build(spec: NormSpec, request: OpRequest) -> Operator:
     functions: dict[str, Callable[..., Any]] = {
         "layer_norm": lambda x, w, b: F.layer_norm(x, (width,), w, b, eps),
         "rms_norm": lambda x, w: F.rms_norm(x, (width,), w, eps),
-        "batch_norm": lambda x, w, b: F.batch_norm(x, *running[x.dtype], w, b, True, eps=eps),
+        "batch_norm": lambda x, w, b: F.batch_norm(
+            x, running[x.dtype][0], running[x.dtype][1], w, b, True, eps=eps
+        ),
         "group_norm": lambda x, w, b: F.group_norm(x, groups, w, b, eps),
     }
 

@@ -61,6 +61,7 @@ def build(spec: PointwiseSpec, request: OpRequest) -> Operator:
         differentiable=() if writes else None,
         flops=None if per_element is None else Flops(per_element * math.prod(make.shape), None),
         forward_bytes=forward_bytes,
+        bytes_known=not spec.stem.endswith("_like"),
     )
 
 
