@@ -1,4 +1,4 @@
 # A frozen linear layer with a LoRA adapter.
 family: layer
 kind: lora_linear
-extras: [peft]
+extras: [peft, nemo]

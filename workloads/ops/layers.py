@@ -1,5 +1,7 @@
 """Whole layers, as functions of their inputs and weights."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -42,33 +44,48 @@ def _lora_linear(spec: LayerSpec, make: Maker) -> Operator:
     def lora(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
         return F.linear(x, weight) + F.linear(F.linear(x, down), up) * LORA_SCALE
 
+    def base() -> nn.Linear:
+        return nn.Linear(width, out, bias=False, device="meta", dtype=make.dtype)
+
     def by_peft() -> Variant:
         peft = load("peft")
         config = peft.LoraConfig(
             r=spec.rank, lora_alpha=LORA_SCALE * spec.rank, target_modules=["0"]
         )
-        base = nn.Sequential(nn.Linear(width, out, bias=False, device="meta", dtype=make.dtype))
-        layer = peft.inject_adapter_in_model(config, base, low_cpu_mem_usage=True)[0]
-        linears = (layer.base_layer, layer.lora_A.default, layer.lora_B.default)
-        for linear in linears:
-            del linear.weight
+        layer = peft.inject_adapter_in_model(config, nn.Sequential(base()), low_cpu_mem_usage=True)[
+            0
+        ]
+        return _with_given_weights(
+            layer, (layer.base_layer, layer.lora_A.default, layer.lora_B.default)
+        )
 
-        def call(x: Tensor, *weights: Tensor) -> Tensor:
-            for linear, weight in zip(linears, weights, strict=True):
-                vars(linear)["weight"] = weight
-            return layer(x)
-
-        return Variant(call)
+    def by_nemo() -> Variant:
+        adapter = load("nemo", ".components._peft.lora").LinearLoRA
+        layer = adapter(base(), dim=spec.rank, alpha=LORA_SCALE * spec.rank)
+        return _with_given_weights(layer, (layer, layer.lora_A, layer.lora_B))
 
     weights = make.weight(out, width), make.weight(spec.rank, width), make.weight(out, spec.rank)
     frozen, adapter = 2 * tokens * width * out, 2 * tokens * spec.rank * (width + out)
     return Operator(
-        variants=eager_and_compiled(lora) | {"peft": by_peft},
+        variants=eager_and_compiled(lora) | {"peft": by_peft, "nemo": by_nemo},
         inputs=Batch((make.normal(tokens, width), *weights)),
         differentiable=(0, 2, 3),
         flops=Flops(frozen + adapter, frozen + 2 * adapter),
         matrix_dtype=make.dtype_name,
     )
+
+
+def _with_given_weights(layer: nn.Module, linears: Sequence[nn.Module]) -> Variant:
+    """A library's layer as a function of the same weight tensors that the other variants get."""
+    for linear in linears:
+        del linear.weight
+
+    def call(x: Tensor, *weights: Tensor) -> Tensor:
+        for linear, weight in zip(linears, weights, strict=True):
+            vars(linear)["weight"] = weight
+        return layer(x)
+
+    return Variant(call)
 
 
 def _routed_experts(spec: LayerSpec, make: Maker) -> Operator:

@@ -21,6 +21,7 @@ PACKAGES: Mapping[str, Package] = MappingProxyType(
         "flaggems": Package("flag_gems", "flag-gems"),
         "flashinfer": Package("flashinfer", "flashinfer-python"),
         "peft": Package("peft", "peft", needs_gpu=False),
+        "nemo": Package("nemo_automodel", "nemo-automodel", needs_gpu=False),
     }
 )
 
