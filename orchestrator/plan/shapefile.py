@@ -1,5 +1,6 @@
 """Reads a file of shapes: FlagGems' YAML, JSON, or a table."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,8 @@ def read_entries(path: Path, dims: Sequence[str] = ()) -> dict[str, Entry]:
             raise RequestError(
                 f"{path} is larger than the {MAX_BYTES // 2**20} MiB that a shape file may be."
             )
-        text = read_text(path)
+        # Fences come along when a file is pasted from a page or a chat.
+        text = re.sub("(?m)^```.*", "", read_text(path))
     except OSError as error:
         raise RequestError(f"Cannot read shapes_file {path}: {error.strerror}.") from None
     if "\0" in text:
@@ -69,9 +71,9 @@ def look_up(entries: Mapping[str, Entry], names: Sequence[str], path: Path) -> t
 def _load(text: str) -> Any:
     """JSON is read as YAML, which also forgives its comments and trailing commas."""
     text = text.replace("\N{NO-BREAK SPACE}", " ")
+    text = re.sub(r"(?m)^[ \t]*//.*", "", text)
     if text.lstrip().startswith(("{", "[")):
-        lines = (line for line in text.replace("\t", " ").split("\n"))
-        text = "\n".join("" if line.lstrip().startswith("//") else line for line in lines)
+        text = text.replace("\t", " ")
     _check_limits(yaml.parse(text, _LOADER))
     return yaml.load(text, _LOADER)
 

@@ -13,6 +13,7 @@ from .shapes import as_shape, as_size
 OPERATOR_COLUMNS = ("op", "operator")
 # Columns that say nothing about the case.
 REMARK_COLUMNS = ("name", "label", "note", "notes", "comment", "comments", "description", "id", "#")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _GROUPED = re.compile(r"\d{1,3}(?:([,.' ])\d{3})(?:\1\d{3})*")
 _STARTS_A_SHAPE = re.compile(r"[\[(]?\s*[-+]?\d[\d\s,.'x\N{MULTIPLICATION SIGN}*eE+]*[\])]?")
 
@@ -27,6 +28,7 @@ def read_table(text: str, dims: Sequence[str]) -> dict[str, list[Shape]]:
         raise ValueError("no row holds a shape")
     header = _header(rows[:first], rows[first][1])
     columns, operator = _columns(header, dims, rows[first:])
+    complete = operator is None and {name.lower() for name in dims} <= set(header) and bool(dims)
     found = defaultdict(list)
     for line, cells in rows[first:]:
         if [_name(cell) for cell in cells] == header:
@@ -35,7 +37,7 @@ def read_table(text: str, dims: Sequence[str]) -> dict[str, list[Shape]]:
         try:
             if header and len(cells) > len(header):
                 raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
-            shape = _shape([cells[column] for column in columns])
+            shape = _shape([cells[column] for column in columns], complete)
         except ValueError as error:
             raise ValueError(f"in line {line}, {error}") from None
         name = cells[operator].lower() if operator is not None and operator < len(cells) else ""
@@ -63,6 +65,7 @@ def _rows(text: str) -> list[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             remark = cells and cells[0].startswith("#") and (cells[0] != "#" or len(cells) == 1)
+            remark = remark and not _SPREADSHEET_ERROR.fullmatch(cells[0])
             if cells and not remark and not all(re.fullmatch(":?-{3,}:?|", cell) for cell in cells):
                 rows.append((reader.line_num, cells))
     except csv.Error as error:
@@ -86,7 +89,9 @@ def _is_data(cells: list[str], above: list[Row]) -> bool:
 
 
 def _header(above: list[Row], first: list[str]) -> list[str]:
-    names = [_name(cell) for cell in above[-1][1]] if above else []
+    # A row of dashes or the like may stand between the header and the data.
+    worded = [cells for _, cells in above if any(map(str.isalpha, "".join(cells)))]
+    names = [_name(cell) for cell in worded[-1]] if worded else []
     title = sum(map(bool, names)) == 1 and sum(map(bool, first)) > 1
     return [] if title or len(names) < len(first) - 1 else names
 
@@ -100,6 +105,15 @@ def _columns(
     if not header:
         return used, None
     operator = next((i for i, name in enumerate(header) if name in OPERATOR_COLUMNS), None)
+    if {"dtype", "dtypes"} & set(header):
+        raise ValueError("it has a dtype column. Give dtypes with dtypes=[...] instead")
+    # A column of mere words is remarks, unless it is named after a dimension.
+    used = [
+        i
+        for i in used
+        if any(i < len(cells) and _STARTS_A_SHAPE.fullmatch(cells[i]) for _, cells in rows)
+        or (i < len(header) and header[i] in map(str.lower, dims))
+    ]
     # An unnamed column beside named ones is an index, as pandas writes it.
     sizes = [
         i
@@ -111,8 +125,6 @@ def _columns(
     names, wanted = [header[i] for i in sizes], [name.lower() for name in dims]
     if len(set(names)) < len(names):
         raise ValueError(f"the header repeats a name: {', '.join(names)}")
-    if "dtype" in names:
-        raise ValueError("it has a dtype column. Give dtypes with dtypes=[...] instead")
     for order in (wanted, ["b", *wanted]):
         if sorted(names) == sorted(order):
             return [sizes[names.index(name)] for name in order], operator
@@ -124,12 +136,13 @@ def _columns(
     return sizes, operator
 
 
-def _shape(cells: list[str]) -> Shape:
+def _shape(cells: list[str], complete: bool) -> Shape:
+    """Unless `complete`, a row may end early, as one with fewer dimensions does."""
     filled = [cell for cell in cells if cell]
     if not filled:
         raise ValueError("there is no size")
-    if "".join("x" if cell else " " for cell in cells).strip().count(" "):
-        raise ValueError("a cell between two sizes is empty")
+    if not all(cells[: len(filled)]) or (complete and len(filled) < len(cells)):
+        raise ValueError("a size is missing")
     if (
         len(cells) == 1
         and _GROUPED.fullmatch(filled[0])

@@ -88,9 +88,9 @@ def build(spec: AttentionSpec, request: OpRequest) -> Operator:
                     q[0, :, 0], k[0], v[0], "HND", use_tensor_cores=grouped
                 )
                 return out[None, :, None].to(out_dtype)
-            out = api.single_prefill_with_kv_cache(
-                q[0].transpose(0, 1), k[0], v[0], causal=causal, kv_layout="HND"
-            )
+            # As views with tokens first: its Hopper kernel takes its sizes as if they were.
+            q, k, v = (part[0].transpose(0, 1) for part in (q, k, v))
+            out = api.single_prefill_with_kv_cache(q, k, v, causal=causal)
             return out.transpose(0, 1)[None].to(out_dtype)
 
         return flashinfer_variant(attend, make.dtype)
