@@ -1,7 +1,9 @@
 """The memory that one call needs, and the guard against shapes that cannot fit."""
 
+import gc
 import math
 import resource
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +13,7 @@ import torch
 
 from ..measure.probe import cgroup_numbers
 from ..runtime import internals
+from ..workloads.base import BACKWARD_PHASES
 from ..workloads.ops.base import OpRequest, Unsupported
 from ..workloads.ops.specs import FileOpSpec, OpSpec
 from .calls import Call
@@ -19,14 +22,30 @@ from .operands import tensors_in
 # Inputs, their copy, outputs, and both again in higher precision for the check.
 INPUTS_TO_NEED = 6
 HOST_SHARE = 0.8
+SETTLE_S = 0.005
 SMALL_ELEMENTS = 2**20
 
 
 def extra_bytes(call: Call, device: torch.device) -> tuple[int | None, int]:
     """The peak on the GPU and on the host, above what was there. Outputs count; inputs do not."""
+    # An earlier call's tensors that are freed in the middle of this one lower its figure. The
+    # collector can do that, and so can autograd's thread once it gets the interpreter's lock.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        passes = [_one_pass(call, device) for _ in range(2 if device.type == "cuda" else 1)]
+    finally:
+        if collecting:
+            gc.enable()
+    return max(passes, key=lambda figures: figures[0] or 0)
+
+
+def _one_pass(call: Call, device: torch.device) -> tuple[int | None, int]:
     cuda = device.type == "cuda"
     with call.ready() as run:
         if cuda:
+            torch.cuda.synchronize()
+            time.sleep(SETTLE_S if call.phase in BACKWARD_PHASES else 0)
             torch.cuda.reset_peak_memory_stats(device)
             before = torch.cuda.memory_allocated(device)
         with internals.host_allocations() as changes:

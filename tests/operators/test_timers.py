@@ -78,6 +78,17 @@ def test_extra_memory_leaves_out_the_inputs_and_the_flush(device):
     assert (row["ranks"][0]["extra_device_bytes"], row["extra_host_bytes"]) == (on_device, on_host)
 
 
+def test_garbage_of_earlier_calls_does_not_lower_extra_memory(device):
+    def littering(x):
+        _ = [[] for _ in range(5000)]  # Enough new objects to start the collector.
+        cycle = [x + x]
+        cycle.append(cycle)
+        return cycle[0]
+
+    row = one(littering, torch.ones(2**20, device=device), steps=2)
+    assert row["extra_device_bytes" if device == "cuda" else "extra_host_bytes"] == 2**22
+
+
 def test_the_interval_covers_the_median_95_times_in_100():
     noise = random.Random(0)
     for count in (6, 20, 600):
