@@ -76,10 +76,14 @@ def _describe(
     if parameters := facts.pop("parameters"):
         print(f"{parameters:,} parameters")
     if facts:
-        display(labelled([(f"  {key}", show(value)) for key, value in facts.items()]))
+        display(labelled([(f"  {key}", _listed(value)) for key, value in facts.items()]))
     if settings:
         print()
         show_settings(settings, values, f"{group}.")
+
+
+def _listed(value: Any) -> str:
+    return value if isinstance(value, str) else " ".join(map(show, value))
 
 
 def show_settings(settings: Iterable[Setting], values: Mapping[str, Any], prefix: str = "") -> None:

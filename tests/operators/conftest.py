@@ -11,6 +11,8 @@ from orchestrator.measure.probe import probe_machine
 from orchestrator.operators.groups import measure_group
 from orchestrator.operators.rig import Rig
 from orchestrator.plan.opplan import plan_operator
+from orchestrator.records.files import to_plain
+from orchestrator.records.group import Group
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +29,8 @@ def measure():
             config = replace(config, steps=3, warmup=1)
         groups = []
         for group in plan_operator(config, machine).groups:
+            # As a worker gets it.
+            group = Group.from_json(to_plain(group))
             results = results_of(group, measure_group(rig(device), group), Context("now", {}))
             groups.append({result.case.variant: result for result in results})
         return groups[0] if len(groups) == 1 else groups

@@ -38,7 +38,7 @@ def build(spec: QuantSpec, request: OpRequest) -> Operator:
     make = Maker(request)
     if not make.dtype.is_floating_point:
         raise Unsupported("only floating dtypes are quantised")
-    wanted = (1,) * (len(make.shape) - len(spec.tile)) + spec.tile
+    wanted = [*[1] * (len(make.shape) - len(spec.tile)), *spec.tile]
     tile = tuple(min(side or size, size) for side, size in zip(wanted, make.shape, strict=True))
     x, column_major = make.normal(*make.shape), spec.scale_order == "column_major"
     forth = partial(quantise, tile=tile, column_major=column_major, power_of_two=spec.power_of_two)
