@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from .analysis.frame import to_frame
-from .execute import execute, planned_lines, read_request
+from .execute import dry_run, execute, read_request
 from .records import journal
 from .workloads.userfiles import user_path
 
@@ -23,7 +23,7 @@ def run(
     words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     config = read_request(words, [] if config_dir is None else [user_path(config_dir)])
     if config.dry_run:
-        print("\n".join(planned_lines(config)))
+        print(dry_run(config)[0])
         return to_frame([])
     outcome = execute(config)
     if outcome.write_error:

@@ -42,11 +42,12 @@ def torchrun_rank() -> int | None:
     return int(os.environ["RANK"]) if all(name in os.environ for name in names) else None
 
 
-def planned_lines(config: Config | OpConfig) -> list[str]:
-    """What `dry_run` prints."""
+def dry_run(config: Config | OpConfig) -> tuple[str, Sequence[str]]:
+    """A line for each planned case, and the planner's notes."""
     if isinstance(config, Config):
-        return [one_line(config)]
-    return list(map(case_line, plan_operator(config).cases()))
+        return one_line(config), ()
+    plan = plan_operator(config)
+    return "\n".join(map(case_line, plan.cases())), plan.notes
 
 
 def execute(

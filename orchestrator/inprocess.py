@@ -16,7 +16,6 @@ from .launch.run import Recorder, now
 from .measure.probe import probe_machine
 from .operators.calls import CallFailed
 from .operators.contest import Contest
-from .operators.operands import tensors_in
 from .operators.rig import Rig
 from .operators.truth import tf32_allowed
 from .plan.opplan import resolve_timer
@@ -30,7 +29,7 @@ from .records.result import Result
 from .workloads.base import WorkloadError
 from .workloads.ops.base import Unsupported, Variant
 from .workloads.ops.file import describe_inputs, from_callables
-from .workloads.usercalls import as_batch
+from .workloads.usercalls import as_batch, tensors_in
 from .workloads.userfiles import user_path
 
 Function = Callable[..., Any] | Variant
@@ -91,7 +90,7 @@ def measure_callables(
         operator = from_callables(variants, as_batch(args, "bench"), flops, bytes, fixed)
     except WorkloadError as error:
         raise RequestError(f"{error}.") from None
-    place = _device(tensors_in((operator.inputs.args, dict(operator.inputs.kwargs))), device)
+    place = _device(tensors_in(operator.inputs), device)
     given = {key: value for key, value in settings.items() if value is not None}
     values = _checked(OpConfig, given, "", ("phase", "warmup", "steps"))
     options = {"name": timer} if isinstance(timer, str) else timer

@@ -47,6 +47,12 @@ def placed(batch: Batch, device: torch.device, dtype: torch.dtype | None) -> Bat
     return Batch(*map_tensors(place, (batch.args, dict(batch.kwargs))))
 
 
+def tensors_in(batch: Batch) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, (batch.args, dict(batch.kwargs)))
+    return found
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """`value` with `function` applied to each tensor in its plain tuples, lists and dicts."""
     if isinstance(value, torch.Tensor):

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from ..analysis.optable import render_operators
 from ..analysis.table import printable, render
-from ..execute import execute, planned_lines, read_request, torchrun_rank
+from ..execute import dry_run, execute, read_request, torchrun_rank
 from ..launch.beacon import Stage
-from ..plan.opplan import plan_operator
 from ..plan.opschema import OpConfig
 from ..records import folder, journal
 from ..records.files import to_json
@@ -22,8 +21,9 @@ def run(overrides: Sequence[str], config_dirs: Sequence[Path], config_name: str 
         folder.check_free(config.out)
     if config.dry_run:
         if speaks:
-            print(printable("\n".join(planned_lines(config))))
-            for note in plan_operator(config).notes if isinstance(config, OpConfig) else ():
+            lines, notes = dry_run(config)
+            print(printable(lines))
+            for note in notes:
                 complain(f"note: {note}")
         return 0
 

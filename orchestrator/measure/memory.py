@@ -70,7 +70,12 @@ def _reset_peak_resident() -> bool:
 
 
 def _peak_resident_bytes() -> int:
+    return status_bytes("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def status_bytes(name: str) -> int | None:
+    """One of the sizes in /proc/self/status, if this kernel reports it."""
     for line in Path("/proc/self/status").read_text().splitlines():
-        if line.startswith("VmHWM:"):
+        if line.startswith(f"{name}:"):
             return int(line.split()[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return None

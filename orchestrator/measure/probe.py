@@ -28,7 +28,7 @@ def probe_machine() -> Machine:
         host=socket.gethostname(),
         cpu=cpu_name(),
         cores=_cores(),
-        memory_bytes=_memory_bytes(),
+        memory_bytes=min([psutil.virtual_memory().total, *memory_limits()]),
         gpus=gpus,
         why_no_gpu=None if gpus else _why_no_gpu(driver),
         driver=driver,
@@ -100,18 +100,18 @@ def _version(module: str, *distributions: str) -> str | None:
 def _cores() -> int:
     """The cores that this process may use. In a container that is often fewer than it sees."""
     cores = len(os.sched_getaffinity(0))
-    quota = cgroup_numbers("cpu.max") or cgroup_numbers(
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
         "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
     )
     return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
 
 
-def _memory_bytes() -> int:
-    limit = cgroup_numbers("memory.max") or cgroup_numbers("memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *limit])
+def memory_limits() -> list[int]:
+    """The container's limit in bytes, if it has one."""
+    return _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
 
 
-def cgroup_numbers(*names: str) -> list[int]:
+def _cgroup_numbers(*names: str) -> list[int]:
     """The numbers in some cgroup files; none where a file is missing or says `max`."""
     with suppress(OSError, ValueError):
         return [int(word) for name in names for word in (CGROUP / name).read_text().split()]

@@ -65,8 +65,8 @@ class Contest:
         if self._calls and alike(sample, self._check_again()) and len(names) > 1:
             doubts.append("Fresh inputs hardly change the result, so a stale one would pass.")
         for call in self._calls:
-            notes, settings = self._notes[call.name], self._timers
-            row = Row(call, self._reference, notes, settings.samples, settings.settings)
+            notes, timers = self._notes[call.name], self._timers
+            row = Row(call, self._reference, notes, timers.samples, timers.settings)
             self._outcomes[call.name] = row.measured(
                 self._rig, self._operator, self._case, moved, clocks, doubts
             )

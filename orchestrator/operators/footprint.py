@@ -6,18 +6,18 @@ import resource
 import time
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import torch
 
-from ..measure.probe import cgroup_numbers
+from ..measure.memory import status_bytes
+from ..measure.probe import memory_limits
 from ..runtime import internals
 from ..workloads.base import BACKWARD_PHASES
 from ..workloads.ops.base import OpRequest, Unsupported
 from ..workloads.ops.specs import FileOpSpec, OpSpec
+from ..workloads.usercalls import tensors_in
 from .calls import Call
-from .operands import tensors_in
 
 # Inputs, their copy, outputs, and both again in higher precision for the check.
 INPUTS_TO_NEED = 6
@@ -64,7 +64,7 @@ def free_bytes(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
-    for limit in cgroup_numbers("memory.max") or cgroup_numbers("memory/memory.limit_in_bytes"):
+    for limit in memory_limits():
         free = min(free, limit - psutil.Process().memory_info().rss)
     return int(HOST_SHARE * free)
 
@@ -75,7 +75,7 @@ def refuse_too_large(spec: OpSpec, request: OpRequest) -> None:
         return
     try:
         inputs = spec.build(replace(request, device=torch.device("meta"))).inputs
-        needed = INPUTS_TO_NEED * sum(tensor.nbytes for tensor in tensors_in(inputs.args))
+        needed = INPUTS_TO_NEED * sum(tensor.nbytes for tensor in tensors_in(inputs))
     except (RuntimeError, TypeError) as error:
         if "overflow" not in str(error).lower():
             return
@@ -89,9 +89,9 @@ def refuse_too_large(spec: OpSpec, request: OpRequest) -> None:
 
 def cap_host_memory() -> None:
     """Makes an allocation beyond the free memory fail, where the kernel would kill some process."""
-    with suppress(OSError, ValueError, StopIteration):
-        lines = Path("/proc/self/status").read_text().splitlines()
-        used = int(next(line for line in lines if line.startswith("VmData:")).split()[1]) * 1024
+    with suppress(OSError, ValueError):
+        if (used := status_bytes("VmData")) is None:
+            return
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         cap = used + free_bytes(torch.device("cpu"))
         if soft == resource.RLIM_INFINITY or cap < soft:

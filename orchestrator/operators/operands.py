@@ -1,14 +1,13 @@
 """The inputs that all variants share, with a copy to tell whether one has changed them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..workloads.base import Batch
 from ..workloads.ops.base import Operator, Unsupported
-from ..workloads.usercalls import map_tensors
+from ..workloads.usercalls import map_tensors, tensors_in
 
 HIGHER = {
     torch.float16: torch.float32,
@@ -20,12 +19,6 @@ HIGHER = {
 FRESH_SCALE = 0.75
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
-
-
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
@@ -35,7 +28,7 @@ class Operands:
 
     def __init__(self, operator: Operator, gradients: bool) -> None:
         self._structure = (operator.inputs.args, dict(operator.inputs.kwargs))
-        self._originals = list({id(t): t for t in tensors_in(self._structure)}.values())
+        self._originals = list({id(t): t for t in tensors_in(operator.inputs)}.values())
         if any(tensor.layout != torch.strided or tensor.is_nested for tensor in self._originals):
             raise Unsupported("sparse and nested inputs cannot be checked; hold them in a closure")
         self._fixed, self.from_user = operator.fixed, operator.from_user

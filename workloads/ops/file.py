@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..base import Batch, Flops, WorkloadError
-from ..usercalls import as_batch, call_with_named, map_tensors, placed, seed_everything
+from ..usercalls import as_batch, call_with_named, placed, seed_everything, tensors_in
 from ..userfiles import load_function, locate
 from .base import Operator, OpRequest, Shape, Variant
 from .inputs import compiled
@@ -72,9 +72,7 @@ def from_callables(
 
 def describe_inputs(inputs: Batch) -> tuple[Shape | None, str]:
     """The shape and dtype of the first floating tensor, or else of the first tensor."""
-    tensors: list[Any] = []
-    map_tensors(tensors.append, (inputs.args, dict(inputs.kwargs)))
-    first = min(tensors, key=lambda tensor: not tensor.is_floating_point(), default=None)
+    first = min(tensors_in(inputs), key=lambda tensor: not tensor.is_floating_point(), default=None)
     return (
         (None, "none")
         if first is None
