@@ -1,9 +1,11 @@
-# Settings, their types and their defaults are declared in orchestrator/plan/schema.py and opschema.py.
+# Settings, their types and their defaults are declared in orchestrator/plan/*schema.py.
 # `python -m orchestrator --help` lists them.
 defaults:
   - _self_
   - model: null
   - op: null
+  - launcher: local
+  - search: null
   - timer: auto
   - precision: auto
   - executor: eager

@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any
 from .errors import RequestError
 
 if TYPE_CHECKING:
-    from .api import load, run
+    from .api import load, resume, run
     from .inprocess import bench
     from .workloads.ops.base import Variant
 
-__all__ = ["RequestError", "Variant", "bench", "load", "run"]
+__all__ = ["RequestError", "Variant", "bench", "load", "resume", "run"]
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
     # Workers import this package too, and should not pay for Hydra and pandas.
-    homes = {"load": ".api", "run": ".api", "bench": ".inprocess", "Variant": ".workloads.ops.base"}
+    homes = dict.fromkeys(("load", "resume", "run"), ".api")
+    homes |= {"bench": ".inprocess", "Variant": ".workloads.ops.base"}
     if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(homes[name], __name__), name)

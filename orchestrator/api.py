@@ -7,10 +7,16 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from . import execute
 from .analysis.frame import to_frame
-from .execute import dry_run, execute, read_request
+from .launch.listener import Listener
+from .plan.amend import Amendment, statuses_to_retry
+from .plan.request import read_request
 from .records import journal
+from .records.outcome import Outcome
 from .workloads.userfiles import user_path
+
+_MULTIRUN = ("-m", "--multirun")
 
 
 def run(
@@ -20,19 +26,49 @@ def run(
 
     A case that fails is a row with that `status`. A bad request raises `RequestError`.
     """
-    words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
-    config = read_request(words, [] if config_dir is None else [user_path(config_dir)])
-    if config.dry_run:
-        print(dry_run(config)[0])
+    words = _words(overrides)
+    request = read_request(
+        [word for word in words if word not in _MULTIRUN],
+        [] if config_dir is None else [user_path(config_dir)],
+        multirun=any(word in _MULTIRUN for word in words),
+    )
+    if request.shared.dry_run:
+        print(*execute.dry_run(request)[0], sep="\n")
         return to_frame([])
-    outcome = execute(config)
-    if outcome.write_error:
-        warnings.warn(outcome.write_error, stacklevel=2)
-    return to_frame(outcome.records).assign(folder=outcome.folder)
+    return _frame(execute.execute(request, _Warner()))
+
+
+def resume(
+    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, retry: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Runs what is missing in a run's folder, and again the cases with a status in `retry`."""
+    amendment = Amendment(_words(overrides))
+    statuses = statuses_to_retry(retry if isinstance(retry, str) else ",".join(retry))
+    if amendment.dry_run:
+        print(*execute.dry_resume(user_path(path), amendment, statuses), sep="\n")
+        return to_frame([])
+    return _frame(execute.resume(user_path(path), amendment, statuses, _Warner()))
 
 
 def load(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """The results in a run's folder, or in a results.jsonl, with one row for each case."""
+    """The results in a run's folder, or in a results.jsonl, with a row for each record."""
     place = user_path(path)
     frame = to_frame(journal.read(place))
     return frame.assign(folder=str(place if place.is_dir() else place.parent))
+
+
+class _Warner(Listener):
+    def warn(self, text: str) -> None:
+        warnings.warn(text, stacklevel=2)
+
+
+def _words(overrides: Sequence[str]) -> list[str]:
+    return shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+
+
+def _frame(outcome: Outcome) -> pd.DataFrame:
+    if outcome.unfinished:
+        warnings.warn(outcome.unfinished, stacklevel=3)
+    frame = to_frame(outcome.records).assign(folder=outcome.folder)
+    frame.attrs |= {"folder": outcome.folder, "search": outcome.search, "job": outcome.submitted}
+    return frame

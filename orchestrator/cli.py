@@ -14,9 +14,11 @@ from . import __version__
 from .commands import benchmark, catalogue, doctor, usage
 from .commands.terminal import complain
 from .errors import RequestError, nearest
+from .plan.amend import Amendment, statuses_to_retry
+from .plan.request import read_request
 from .workloads.userfiles import user_path
 
-COMMANDS = ("list", "describe", "doctor")
+COMMANDS = ("list", "describe", "doctor", "resume")
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,7 +27,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str]) -> int:
-    """0 if all went well, 1 if the case failed, 2 for a bad request."""
+    """0 if all went well, 1 if a case failed, 2 for a bad request."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -78,8 +80,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.add_argument("--config-name", "-cn"),
         parser.add_argument("--multirun", "-m", action="store_true"),
         parser.add_argument("--json", action="store_true"),
+        parser.add_argument("--retry"),
+        parser.add_argument("--part"),
     ]
     parser.add_argument("words", nargs="*")
+    # Only `--retry=` takes a value, or a bare one would swallow the folder after it.
+    argv = ["--retry=failed" if word == "--retry" else word for word in argv]
     options, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         flag = unknown[0].split("=")[0]
@@ -100,8 +106,8 @@ def _dispatch(options: argparse.Namespace) -> int:
         overrides = [word for word in words if "=" in word]
         usage.show_help(overrides, config_dirs, options.config_name)
         return 0 if options.help else 2
-    if options.multirun:
-        raise RequestError("This release runs one case at a time, and has no --multirun.")
+    if (options.retry is not None or options.part is not None) and words[:1] != ["resume"]:
+        raise RequestError("--retry and --part go with resume.")
     if words and "=" not in words[0] and not words[0].startswith("~"):
         return _command(words[0], words[1:], options)
     if options.json:
@@ -111,7 +117,7 @@ def _dispatch(options: argparse.Namespace) -> int:
         return 0
     if options.package or options.resolve:
         raise RequestError("--package and --resolve go with --cfg job.")
-    return benchmark.run(words, config_dirs, options.config_name)
+    return benchmark.run(read_request(words, config_dirs, options.config_name, options.multirun))
 
 
 def _command(name: str, arguments: Sequence[str], options: argparse.Namespace) -> int:
@@ -119,6 +125,16 @@ def _command(name: str, arguments: Sequence[str], options: argparse.Namespace) -
         match = nearest(name, COMMANDS)
         hint = f"Did you mean {match}?" if match else f"To run a model, write +model={name}."
         raise RequestError(f"'{name}' is neither a command nor of the form key=value. {hint}")
+    if name == "resume":
+        if not arguments:
+            raise RequestError("resume takes the folder of a run, for example: resume runs/sweep")
+        if bare := [word for word in arguments[1:] if "=" not in word]:
+            raise RequestError(
+                f"resume takes one folder. To name statuses, write --retry={bare[0]}."
+            )
+        amendment = Amendment(arguments[1:], options.config_dir)
+        retry = statuses_to_retry(options.retry or "")
+        return benchmark.resume(user_path(arguments[0]), amendment, retry, options.part)
     if name == "describe":
         if len(arguments) != 1:
             raise RequestError("describe takes one name, for example: describe gpt2")

@@ -7,11 +7,24 @@ from collections.abc import Iterable
 _SYNONYMS = {
     "gpu": "cuda", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16-mixed",
     "fp16": "fp16-mixed", "iters": "steps", "gpus": "world_size", "learning_rate": "lr",
+    "nnodes": "nodes", "gres": "gpus_per_node",
 }  # fmt: skip
 
 
 class RequestError(ValueError):
     """The request was refused and nothing ran. The message names the cause."""
+
+
+class Unfit(RequestError):
+    """Each setting is valid, but they do not go together or on this machine. A sweep skips it."""
+
+
+class Misplaced(RequestError):
+    """`key` does not exist for this case, though it may for another one of a sweep."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
 
 
 def nearest(word: str, names: Iterable[str]) -> str | None:

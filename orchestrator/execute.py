@@ -1,66 +1,153 @@
 """The path that the command line and the Python interface share."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from .errors import RequestError
-from .launch.queue import OnGroups, supervise_operator
-from .launch.run import Outcome
-from .launch.supervisor import Observer, supervise
-from .plan import rules
-from .plan.compose import compose
-from .plan.opplan import plan_operator
-from .plan.opschema import OpConfig
-from .plan.parse import parse
-from .plan.render import case_line, one_line
-from .plan.schema import Config
-from .workloads.userfiles import user_path
+from .launch import torchrun
+from .launch.listener import Listener
+from .launch.place import Place, find_place
+from .launch.run import OpenSite, Part, Run
+from .plan import saved
+from .plan.amend import Amendment
+from .plan.preview import preview, preview_missing
+from .plan.request import Request
+from .plan.runschema import Launcher, Local, Slurm
+from .records import folder, journal
+from .records.files import save
+from .records.locks import locked
+from .records.outcome import Outcome
+from .slurm import inside, sbatch, submit
+
+# A requeued job can start while its last run is still being killed.
+JOB_LOCK_WAIT_S = 120.0
+
+Work = Callable[[OpenSite], Outcome]
 
 
-def read_request(
-    overrides: Sequence[str], config_dirs: Sequence[Path], config_name: str | None = None
-) -> Config | OpConfig:
-    """The checked config, with `auto` still in it."""
-    config = parse(compose(overrides, config_dirs, config_name))
-    if isinstance(config, Config):
-        rules.check(config)
-    else:
-        plan_operator(config)
-    if config.out is None:
-        return config
-    out = str(user_path(config.out)) if config.out.startswith("~") else config.out
-    if out.startswith("~"):
-        raise RequestError(f"out={out} starts with the home of an unknown user. Did you mean ~/?")
-    return replace(config, out=out)
+def execute(request: Request, listener: Listener) -> Outcome:
+    launcher, out = request.shared.launcher, request.shared.out
+    place = find_place(launcher)
+    if isinstance(launcher, Slurm):
+        submit.check()
+        with folder.claim(out, folder.REQUEST, saved.request_text(request)) as path:
+            run = Run(request, path.absolute(), str(path), listener)
+            job = submit.submit(run)
+        return submit.follow(run, job)
+    if warning := inside.unused_nodes():
+        listener.warn(warning)
+
+    def work(open_site: OpenSite) -> Outcome:
+        if earlier := inside.before_requeue(request):
+            listener.say(f"This job was requeued, and goes on in {earlier}.")
+            with _held(earlier, Part(), JOB_LOCK_WAIT_S, listener):
+                return Run(request, earlier.absolute(), str(earlier), listener).carry_out(open_site)
+        with folder.claim(out, folder.REQUEST, saved.request_text(request)) as path:
+            inside.mark(path)
+            return Run(request, path.absolute(), str(path), listener).carry_out(open_site)
+
+    return _at(place, work)
 
 
-def torchrun_rank() -> int | None:
-    """This process's rank, if the user's own torchrun started it."""
-    names = ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_WORLD_SIZE")
-    return int(os.environ["RANK"]) if all(name in os.environ for name in names) else None
-
-
-def dry_run(config: Config | OpConfig) -> tuple[str, Sequence[str]]:
-    """A line for each planned case, and the planner's notes."""
-    if isinstance(config, Config):
-        return one_line(config), ()
-    plan = plan_operator(config)
-    return "\n".join(map(case_line, plan.cases())), plan.notes
-
-
-def execute(
-    config: Config | OpConfig,
-    observer: Observer = lambda case: lambda states: None,
-    on_groups: OnGroups = lambda done, total, compiling: None,
+def resume(
+    path: Path,
+    amendment: Amendment,
+    retry: Collection[str],
+    listener: Listener,
+    part: Part | None = None,
 ) -> Outcome:
-    if isinstance(config, OpConfig):
-        if torchrun_rank() is not None:
-            raise RequestError("An operator runs on one device. Start it without torchrun.")
-        return supervise_operator(config, on_groups)
-    if torchrun_rank() is None:
-        return supervise(config, observer)
-    from .guest import take_part
+    """`retry` are the statuses to run again. `part` is given in a job that we submitted."""
+    launcher = _launcher_of(path, amendment) if part is None else Local()
 
-    return take_part(config, observer)
+    @contextmanager
+    def reopened() -> Iterator[Run]:
+        saved.load_request(path)
+        with _held(path, part or Part(), 0.0 if part is None else JOB_LOCK_WAIT_S, listener):
+            if part is None:
+                submit.refuse_while_queued(path)
+            request = amendment.apply(before := saved.load_request(path))
+            if request != before:
+                save(path / folder.REQUEST, saved.request_text(request))
+            if retry:
+                journal.set_aside(path, retry)
+            home = request.home if Path(request.home).is_dir() else str(Path.cwd())
+            run = Run(replace(request, home=home), path.absolute(), str(path), listener)
+            with chdir(home):
+                yield replace(run, part=part or Part())
+
+    if isinstance(launcher, Slurm):
+        with reopened() as run:
+            job = submit.submit(run)
+        return submit.follow(run, job)
+
+    def work(open_site: OpenSite) -> Outcome:
+        with reopened() as run:
+            return run.carry_out(open_site)
+
+    return _at(find_place(launcher), work)
+
+
+def dry_run(request: Request) -> tuple[list[str], list[str]]:
+    """A line for each planned case, and notes."""
+    folder.check_free(request.shared.out)
+    lines, notes = preview(request)
+    if isinstance(request.shared.launcher, Slurm):
+        path = Path(request.shared.out or folder.DEFAULT_PARENT / "DATE").absolute()
+        parts = submit.parts_of(request)
+        notes.append(f"The job script:\n{sbatch.script(request, path, range(parts), parts)}")
+    return lines, notes
+
+
+def dry_resume(path: Path, amendment: Amendment, retry: Collection[str]) -> list[str]:
+    """A line for each case that `resume` would run."""
+    request = amendment.apply(saved.load_request(path))
+    records = [record for record in journal.gather(path) if record["status"] not in retry]
+    with chdir(request.home) if Path(request.home).is_dir() else nullcontext():
+        return preview_missing(request, saved.load_plan(path.absolute(), request), records)
+
+
+def _launcher_of(path: Path, amendment: Amendment) -> Launcher:
+    """Only the leading node needs the folder, where the launcher is known without it."""
+    if (launcher := amendment.launcher) is not None and not isinstance(launcher, Slurm):
+        return launcher
+    if launcher is None and find_place(Local()) is not None:
+        return Local()
+    return amendment.apply(saved.load_request(path)).shared.launcher
+
+
+def _at(place: Place | None, work: Work) -> Outcome:
+    if place is None:
+        return work(torchrun.started)
+    from .cluster.member import take_part
+
+    return take_part(place, work)
+
+
+@contextmanager
+def _held(path: Path, part: Part, wait_s: float, listener: Listener) -> Iterator[None]:
+    """Locks the folder, or one part of it, and makes its journal fit for appending."""
+    path, whole = path.absolute(), part.of == 1
+    file = part.journal(path)
+    with ExitStack() as stack:
+        try:
+            safe = stack.enter_context(locked(path / folder.LOCK, shared=not whole, wait_s=wait_s))
+            if not whole:
+                file.parent.mkdir(exist_ok=True)
+                stack.enter_context(locked(file.with_name(f".{part.number}.lock"), wait_s=wait_s))
+        except BlockingIOError:
+            raise RequestError(f"Another run is still working in {path}.") from None
+        except OSError as error:
+            raise RequestError(f"Cannot write to {path}: {error.strerror}.") from None
+        if not safe:
+            listener.warn(f"{path} has no file locks, so another run in it would go unnoticed.")
+        if whole:
+            journal.merge(path)
+        else:
+            journal.mend(file)
+        yield
+        # Without locks the shard stays, where `load` and `resume` find it.
+        if safe and not whole:
+            with locked(file.with_name(".merge.lock"), wait_s=JOB_LOCK_WAIT_S):
+                journal.merge(path, [file])

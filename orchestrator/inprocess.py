@@ -12,7 +12,6 @@ from .analysis.frame import to_frame
 from .analysis.operators import Context, results_of
 from .errors import RequestError, suggest
 from .launch import environment
-from .launch.run import Recorder, now
 from .measure.probe import probe_machine
 from .operators.calls import CallFailed
 from .operators.contest import Contest
@@ -21,11 +20,11 @@ from .operators.truth import tf32_allowed
 from .plan.opplan import resolve_timer
 from .plan.opschema import OpConfig, Timer
 from .plan.settings import settings_of
-from .records import folder
+from .records import folder, journal
 from .records.case import Case
 from .records.files import to_plain
 from .records.group import Group
-from .records.result import Result
+from .records.result import Result, now
 from .workloads.base import WorkloadError
 from .workloads.ops.base import Unsupported, Variant
 from .workloads.ops.file import describe_inputs, from_callables
@@ -64,12 +63,7 @@ def bench(
         flops=flops, bytes=bytes, fixed=fixed, device=device,
     )  # fmt: skip
     if target is not None:
-        recorder = Recorder(folder.claim(target, None))
-        for result in results:
-            recorder.add(result)
-        recorder.flush()
-        if recorder.write_error:
-            raise OSError(recorder.write_error)
+        journal.append(folder.claim_for_callables(target) / journal.FILE_NAME, to_plain(results))
     return to_frame(to_plain(results)).assign(folder=target)
 
 

@@ -72,8 +72,8 @@ class _Collector:
             if key == _PROPERTY:
                 self._benches.append(json.loads(str(text)))
                 if self._out is not None:
-                    self._folder = self._folder or folder.claim(self._out, None)
-                    journal.append(self._folder, self._benches[-1])
+                    self._folder = self._folder or folder.claim_for_callables(self._out)
+                    journal.append(self._folder / journal.FILE_NAME, self._benches[-1])
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._benches:

@@ -1,6 +1,6 @@
 """Machines, cases and samples for tests that start no process."""
 
-from orchestrator.execute import read_request
+from orchestrator.plan.request import read_config
 from orchestrator.plan.resolve import resolve
 from orchestrator.records.machine import Gpu, Machine
 from orchestrator.records.result import RankResult
@@ -17,7 +17,7 @@ def machine(gpus=0, gpu_gib=80, capability=(9, 0), **changes):
 
 
 def plan(words, on=None):
-    return resolve(read_request(words.split(), []), on or machine())
+    return resolve(read_config(words.split(), []), on or machine())
 
 
 def gpu_ranks(*step_ms, **fields):

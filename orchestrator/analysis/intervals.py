@@ -1,7 +1,34 @@
 """Confidence intervals."""
 
 import math
+import statistics
 from collections.abc import Sequence
+
+
+def mean_interval(means: Sequence[float]) -> float | None:
+    """Half the width of a 95% t interval, from one figure for each process."""
+    if len(means) < 2:
+        return None
+    return _t_quantile(len(means) - 1) * statistics.stdev(means) / math.sqrt(len(means))
+
+
+def differ(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Welch's test at 5%, on one figure for each process."""
+    if min(len(one), len(other)) < 2:
+        return False
+    gap = abs(statistics.fmean(one) - statistics.fmean(other))
+    a, b = (statistics.variance(side) / len(side) for side in (one, other))
+    if a + b == 0:
+        return gap > 0
+    freedom = (a + b) ** 2 / (a**2 / (len(one) - 1) + b**2 / (len(other) - 1))
+    return gap > _t_quantile(freedom) * math.sqrt(a + b)
+
+
+def _t_quantile(freedom: float) -> float:
+    # Not at the top: workers use this module, and need no SciPy.
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float] | None:

@@ -8,6 +8,7 @@ from typing import Any
 from ..plan.groups import GROUPS
 from ..plan.settings import settings_of, show
 from ..plan.shapes import show_shape
+from .stacks import stack_rows
 from .table import printable
 from .units import MISSING, number
 
@@ -45,6 +46,8 @@ def _times(factor: float | None) -> str:
 
 
 def _interval(s: Record) -> str:
+    if s["replicated"]:
+        return MISSING if s["interval"] is None else f"{s['interval']:.1%}"
     if s["step_ms_median_low"] is None or not s["step_ms_median"]:
         return MISSING
     return f"{(s['step_ms_median_high'] - s['step_ms_median_low']) / 2 / s['step_ms_median']:.1%}"
@@ -67,21 +70,28 @@ COLUMNS: Mapping[str, tuple[str, str, Callable[[Record], str]]] = {
 }  # fmt: skip
 
 
-def render_operators(
-    records: Sequence[Record], metrics: Sequence[str], notes: Sequence[str] = ()
-) -> str:
+def render_operators(records: Sequence[Record], metrics: Sequence[str]) -> str:
     """Columns that do not fit 80 characters go into a second table."""
     case = records[0]["case"]
     timer = case["timer"]
     warnings = list(dict.fromkeys(text for record in records for text in record["warnings"]))
-    lines = [*_heading(records[0]), ""]
+    launches = max(record.get("launches", 1) for record in records)
+    lines = [*_heading(records[0], launches), ""]
+    if launches > 1:
+        metrics = [*metrics[:1], "interval", *metrics[1:]]
     # On the CPU the host does the work, so its time is the time.
     hidden = {"kernels", *(("host", "end_to_end") if case["device"] == "cpu" else ())}
     hidden |= {"host"} if timer["name"] == "host" else set()
     columns = []
     for metric in dict.fromkeys(metric for metric in metrics if metric not in hidden):
         top, unit, cell = COLUMNS[metric]
-        figures = ({**r["summary"], "error": (r.get("check") or {}).get("error")} for r in records)
+        unit = f"{launches} proc" if metric == "interval" and launches > 1 else unit
+        figures = (
+            r["summary"]
+            | {"error": (r.get("check") or {}).get("error"), "interval": r.get("interval")}
+            | {"replicated": launches > 1}
+            for r in records
+        )
         cells = [
             cell(s) if r["status"] == "ok" else "" for r, s in zip(records, figures, strict=True)
         ]
@@ -96,13 +106,11 @@ def render_operators(
         lines += _table(records, labels, page, first=number_ == 0, kernels="kernels" in metrics)
         lines.append("")
     for index, text in enumerate(warnings, start=1):
-        lines += _wrapped(f"[{index}] ", text)
-    for note in notes:
-        lines += _wrapped("note: ", note)
+        lines += wrapped(f"[{index}] ", text)
     return "\n".join(line.rstrip() for line in lines).rstrip()
 
 
-def _heading(record: Record) -> Iterator[str]:
+def _heading(record: Record, launches: int) -> Iterator[str]:
     case, timer = record["case"], record["case"]["timer"]
     arguments = case["workload_args"]
     spec = GROUPS["op"].kinds.get(arguments["family"])
@@ -115,14 +123,27 @@ def _heading(record: Record) -> Iterator[str]:
     ]  # fmt: skip
     options = f" ({', '.join(changed)})" if changed else ""
     tf32 = ", TF32" if case["precision"] == "tf32" else ""
-    yield from _wrapped("operator  ", f"{case['workload']}{options}, {case['phase']}{tf32}")
-    yield from _wrapped(
+    yield from wrapped("operator  ", f"{case['workload']}{options}, {case['phase']}{tf32}")
+    yield from wrapped(
         "device    ", record["environment"]["device"] + " (CPU)" * (case["device"] == "cpu")
     )
+    if timer["name"] == "auto" or timer["cache"] == "auto":
+        return
     only = f", kernels named *{timer['kernels']}*" if timer["kernels"] else ""
-    yield from _wrapped(
-        "timer     ", f"{timer['name']}, {timer['cache']} cache{only}; medians of one process"
+    source = f"means of {launches} processes' medians" if launches > 1 else "medians of one process"
+    yield from wrapped("timer     ", f"{timer['name']}, {timer['cache']} cache{only}; {source}")
+    words = (word.partition("=") for word in record.get("arguments") or ())
+    shown = (
+        "env.",
+        "timer.time_s",
+        "timer.target_error",
+        "timer.pause_ms",
+        "seed",
+        "steps",
+        "warmup",
     )
+    if others := [f"{key}={value}" for key, _, value in words if key.startswith(shown)]:
+        yield from wrapped("with      ", " ".join(others))
 
 
 def _pages(columns: list[list[str]], room: int) -> list[list[list[str]]]:
@@ -160,7 +181,13 @@ def _table(
                     _kernels(record["ranks"][0]["kernels"] or []) if kernels and first else ()
                 )
             elif first:
-                yield from _wrapped(f"{label}  ", f"{record['status']}: {record['reason']}")
+                yield from wrapped(f"{label}  ", f"{record['status']}: {record['reason']}")
+                for _, frames in stack_rows(record):
+                    yield from (
+                        line
+                        for f in frames.splitlines()[:3]
+                        for line in wrapped(" " * (width + 4), f)
+                    )
 
 
 def _kernels(kernels: Sequence[Record]) -> Iterator[str]:
@@ -173,7 +200,7 @@ def _kernels(kernels: Sequence[Record]) -> Iterator[str]:
         yield f"{_us(sum(kernel['ms'] for kernel in rest)):>14} us in {len(rest)} more kernels"
 
 
-def _wrapped(label: str, text: str) -> list[str]:
+def wrapped(label: str, text: str) -> list[str]:
     return textwrap.wrap(
         printable(text), WIDTH, initial_indent=label, subsequent_indent=" " * len(label)
     )

@@ -1,7 +1,7 @@
 """The report on the terminal. It fits 80 columns."""
 
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -12,23 +12,25 @@ from rich.text import Text
 from ..plan.groups import GROUPS
 from ..plan.settings import settings_of, show
 from ..records.result import MIN_STRAGGLER_STEPS
+from .stacks import stack_rows
 from .units import MISSING, count, number, plural, size
 
 Record = Mapping[str, Any]
 MAX_RANK_ROWS = 16
 
 
-def render(record: Record) -> RenderableType:
+def render(record: Record, notes: Sequence[str] = ()) -> RenderableType:
     rows = [*_setting_rows(record), ("", "")]
     if record["status"] != "ok":
-        return labelled([*rows, (record["status"], record["reason"])])
+        return labelled([*rows, (record["status"], record["reason"]), *stack_rows(record)])
     parts = [labelled([*rows, *_figure_rows(record)])]
+    remarks = [*(("warning", text) for text in record["warnings"]), *(("note", n) for n in notes)]
     if len(record["ranks"]) > 1:
         parts.append(_rank_table(record))
-    elif record["warnings"]:
+    elif remarks:
         parts.append(Text())
-    if record["warnings"]:
-        parts.append(labelled([("warning", text) for text in record["warnings"]]))
+    if remarks:
+        parts.append(labelled(remarks))
     return Group(*parts)
 
 
@@ -62,8 +64,12 @@ def _setting_rows(record: Record) -> Iterator[tuple[str, str]]:
     yield "run", f"{case['phase']}: {', '.join(how)}"
     shared = ", SHARING a GPU" if record["shared_device"] else ""
     device = record["environment"]["device"] + (" (CPU)" if case["device"] == "cpu" else "")
-    yield "ranks", f"{case['world_size']} on {device}{shared}"
-    if case["batch_size"]:
+    nodes = record["environment"]["topology"].get("nodes") or 1
+    spread = f", over {nodes} nodes" if nodes > 1 else ""
+    yield "ranks", f"{case['world_size']} on {device}{spread}{shared}"
+    if case.get("env"):
+        yield "env", " ".join(f"{name}={value}" for name, value in case["env"].items())
+    if case["batch_size"] and case["shape"]:
         shape = " x ".join(map(str, case["shape"]))
         times = f", {case['grad_accum']} times a step" if case["grad_accum"] > 1 else ""
         yield "batch", f"{shape} a rank{times}; global batch {case['global_batch_size']}"

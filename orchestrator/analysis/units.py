@@ -1,6 +1,8 @@
 """Numbers as people read them. What was not measured is a dash, never a zero."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 MISSING = "-"
 
@@ -27,6 +29,15 @@ def count(value: int) -> str:
         if value >= scale:
             return number(value / scale) + suffix
     return f"{value:,}"
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Ascending numbers as `0-3,7`."""
+    runs = [
+        [number for _, number in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda item: item[1] - item[0])
+    ]
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
 def plural(amount: int, noun: str, nouns: str | None = None) -> str:

@@ -1,57 +1,96 @@
-"""The main command: runs what was asked for and reports it."""
+"""The commands that measure: they run what was asked for, or what is left of it, and report."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from ..analysis.optable import render_operators
+from .. import execute
+from ..analysis.sweeptable import render_sweep, render_verdict
 from ..analysis.table import printable, render
-from ..execute import dry_run, execute, read_request, torchrun_rank
-from ..launch.beacon import Stage
-from ..plan.opschema import OpConfig
+from ..errors import RequestError
+from ..launch.listener import Listener
+from ..launch.place import speaks
+from ..launch.run import Part
+from ..plan.amend import Amendment
+from ..plan.opschema import DEFAULT_METRICS
+from ..plan.request import Request
 from ..records import folder, journal
 from ..records.files import to_json
+from ..records.outcome import Outcome
 from .progress import Progress
 from .terminal import complain, display
 
 
-def run(overrides: Sequence[str], config_dirs: Sequence[Path], config_name: str | None) -> int:
-    config = read_request(overrides, config_dirs, config_name)
-    speaks = torchrun_rank() in (None, 0)
-    if torchrun_rank() is None:
-        folder.check_free(config.out)
-    if config.dry_run:
-        if speaks:
-            lines, notes = dry_run(config)
-            print(printable(lines))
-            for note in notes:
-                complain(f"note: {note}")
-        return 0
+def run(request: Request) -> int:
+    if request.shared.dry_run:
+        return _preview(*execute.dry_run(request))
+    return _carry_out(lambda listener: execute.execute(request, listener))
 
+
+def resume(path: Path, amendment: Amendment, retry: Collection[str], part: str | None) -> int:
+    if amendment.dry_run:
+        return _preview(execute.dry_resume(path, amendment, retry), ())
+    own = None
+    if part is not None:
+        match = re.fullmatch(r"(\d+)/(\d+)", part)
+        if match is None or int(match[1]) >= int(match[2]) or retry or amendment.words:
+            raise RequestError(
+                "--part takes I/N, with I from 0 to N-1, and goes with nothing else."
+            )
+        own = Part(int(match[1]), int(match[2]))
+    return _carry_out(lambda listener: execute.resume(path, amendment, retry, listener, own))
+
+
+def _preview(lines: Sequence[str], notes: Sequence[str]) -> int:
+    if speaks():
+        print(end="".join(printable(line) + "\n" for line in lines))
+        for note in notes:
+            complain(f"note: {note}")
+    return 0
+
+
+def _carry_out(action: Callable[[Listener], Outcome]) -> int:
     progress = Progress()
     try:
-        if speaks:
-            progress.show(Stage.START_UP.label)
-        outcome = execute(config, progress.follow, progress.count)
+        outcome = action(progress if speaks() else Listener())
     finally:
         progress.clear()
-    if not speaks:
-        # torchrun ends every rank as soon as one fails, which would cut off rank 0's report.
+    if not outcome.leads:
+        # torchrun and srun end every process as soon as one fails, which would cut off the report.
+        if speaks():
+            complain(f"Finished. The leading node has the results, in {outcome.folder}.")
         return 0
+    _report(outcome)
+    return int(not outcome.succeeded)
 
+
+def _report(outcome: Outcome) -> None:
     records, path = outcome.records, Path(outcome.folder)
-    print()
-    if isinstance(config, OpConfig):
-        print(render_operators(records, config.metrics, outcome.notes))
-    else:
-        display(render(records[0]))
+    if outcome.submitted:
+        print(printable(f"Results will be in {path / journal.FILE_NAME}"))
+        print(printable(f"When the job has ended, `resume {path}` prints them or runs the rest."))
+        return
+    search = outcome.search
+    if len(records) == 1 and not records[0]["case"]["timer"] and not search:
+        print()
+        display(render(records[0], outcome.notes))
+    elif records:
+        metrics, over_limit = (
+            outcome.metrics or DEFAULT_METRICS,
+            search["over_limit"] if search else (),
+        )
+        print(f"\n{render_sweep(records, metrics, outcome.notes, over_limit)}")
+    if search:
+        print(f"\n{render_verdict(search)}")
     print()
     if failed := [r for r in records if r["status"] not in ("ok", "skipped", "incorrect")]:
-        rank = failed[0]["failed_rank"]
-        log = path / folder.LOGS if rank is None else folder.rank_log(path, rank)
-        print(printable(f"Log: {log}"))
+        logs, ranks = path / folder.LOGS, {record["failed_rank"] for record in failed}
+        log = folder.rank_log(logs, ranks.pop()) if len(ranks) == 1 and None not in ranks else logs
+        print(printable(f"Log: {log if log.exists() else logs}"))
+    if outcome.unfinished:
+        complain(f"error: {outcome.unfinished}")
     if outcome.write_error:
         complain(f"error: {outcome.write_error} The records follow, so that they are not lost.")
-        print(*map(to_json, records[-outcome.unwritten :]), sep="\n")
-    else:
+        print(*map(to_json, outcome.unwritten), sep="\n")
+    elif records:
         print(printable(f"Results: {path / journal.FILE_NAME}"))
-    return int(not outcome.succeeded)

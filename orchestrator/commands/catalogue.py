@@ -12,6 +12,7 @@ from ..plan.groups import GROUPS, WORKLOADS
 from ..plan.parse import complete, parse, schema_for
 from ..plan.settings import Setting, settings_of, show
 from ..plan.sources import description, options
+from ..plan.suite import read_suite
 from ..workloads.models.specs import Gpt2Spec
 from ..workloads.ops.specs import OpSpec
 from .terminal import display
@@ -21,7 +22,7 @@ def list_all(config_dirs: Sequence[Path], as_json: bool) -> None:
     compose([], config_dirs)
     groups = {
         group: {name: description(path) for name, path in options(group, config_dirs).items()}
-        for group in GROUPS
+        for group in (*GROUPS, "suite")
     }
     if as_json:
         print(json.dumps(groups, indent=2))
@@ -43,6 +44,8 @@ def describe(word: str, config_dirs: Sequence[Path], as_json: bool) -> None:
 def _describe(
     group: str, name: str, path: Path, config_dirs: Sequence[Path], as_json: bool
 ) -> None:
+    if group == "suite":
+        return _describe_suite(name, path, as_json)
     composed = compose([f"{group}={name}", *["op=add"] * (group == "timer")], config_dirs)
     values = complete(composed)[group]
     schema = schema_for(group, values)
@@ -82,6 +85,19 @@ def _describe(
         show_settings(settings, values, f"{group}.")
 
 
+def _describe_suite(name: str, path: Path, as_json: bool) -> None:
+    points = read_suite(path).points({})
+    if as_json:
+        entry = {"name": name, "group": "suite", "description": description(path)}
+        print(json.dumps(entry | {"arguments": {}, "points": points}, indent=2))
+        return
+    display(labelled([(f"suite={name}", description(path))]))
+    lines = (" ".join(f"{key}={value}" for key, value in point.items()) for point in points)
+    display(
+        labelled([(f"  {number}", line) for number, line in enumerate(lines, 1)], label_width=5)
+    )
+
+
 def _listed(value: Any) -> str:
     return value if isinstance(value, str) else " ".join(map(show, value))
 
@@ -98,7 +114,7 @@ def _find(word: str, config_dirs: Sequence[Path]) -> list[tuple[str, str, Path]]
     wanted_group, _, wanted = word.lstrip("+").replace("/", "=").rpartition("=")
     entries = [
         (group, name, path)
-        for group in GROUPS
+        for group in (*GROUPS, "suite")
         for name, path in options(group, config_dirs).items()
         if wanted_group in ("", group)
     ]

@@ -1,17 +1,17 @@
 """`doctor`: what this machine has, and what it can therefore run."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ..analysis.peaks import peak_tflops
 from ..analysis.table import labelled
 from ..analysis.units import plural, size
 from ..errors import RequestError
-from ..execute import read_request
+from ..execute import execute
 from ..launch import torchrun
-from ..launch.scratch import new_scratch
-from ..launch.supervisor import supervise
+from ..launch.listener import Listener
+from ..plan.request import read_config, read_request
 from ..plan.resolve import resolve
 from ..plan.schema import Config
 from ..plan.sources import options
@@ -25,15 +25,15 @@ TRIAL = ("model=gpt2-tiny", "strategy=ddp", "batch_size=1", "seq_len=8", "warmup
 def examine() -> int:
     """0 if a real job of tiny size runs here, and 1 if not."""
     try:
-        with new_scratch() as scratch, torchrun.started(scratch, "auto") as agent:
-            machine = agent.machine()
+        with torchrun.started() as site:
+            machine = site.allocation.machine
     except RequestError as error:
         display(labelled([("cannot run", str(error))]))
         return 1
     display(labelled([*_hardware(machine), ("", ""), *_abilities(machine), ("", "")]))
     with tempfile.TemporaryDirectory() as out:
-        config = replace(_model_config([*TRIAL, "timeout_s=120"]), out=out)
-        record = supervise(config, lambda case: lambda states: None).records[0]
+        request = read_request([*TRIAL, "timeout_s=120", f"out={out}"])
+        record = execute(request, Listener()).records[0]
     ranks = plural(record["case"]["world_size"], "rank")
     job = f"gpt2-tiny under ddp, {ranks}, {record['environment']['topology']['backend']}"
     display(labelled([("trial run", f"{job}: {record['reason'] or 'ok'}")]))
@@ -41,7 +41,7 @@ def examine() -> int:
 
 
 def _model_config(overrides: list[str]) -> Config:
-    config = read_request(overrides, [])
+    config = read_config(overrides)
     assert isinstance(config, Config)
     return config
 
@@ -59,6 +59,7 @@ def _hardware(machine: Machine) -> Iterator[tuple[str, str]]:
         yield f"gpu {index}", f"{gpu.name}, {size(gpu.memory_bytes)}, {known}"
     if not machine.gpus:
         yield "gpu", f"none: {machine.why_no_gpu}"
+    yield "slurm", shutil.which("sbatch") or "no sbatch on PATH"
 
 
 def _abilities(machine: Machine) -> Iterator[tuple[str, str]]:

@@ -1,51 +1,70 @@
 """Shows on standard error how far a run is."""
 
+import shutil
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ..analysis.table import printable
 from ..launch.beacon import Stage
+from ..launch.listener import Listener
 from ..launch.state import RankState
-from ..launch.watch import OnProgress
-from ..records.case import Case
+from ..records.point import Task
+from ..records.result import FAILURES
+from .forecast import Forecast, duration
 
 BAR_WIDTH = 20
 LOG_EVERY_S = 15.0
 
 
-class Progress:
+class Progress(Listener):
     """One line that is redrawn on a terminal; in a log, a line for each stage and now and then."""
 
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
         self._began = self._shown_at = time.monotonic()
         self._stage = self._line = ""
+        self._forecast: Forecast | None = None
+        self._done = self._total = self._failed = 0
 
-    def follow(self, case: Case) -> OnProgress:
-        totals: dict[int, int] = {
-            Stage.WARM_UP: case.warmup or 0,
-            Stage.TIMED_STEPS: case.steps or 0,
-        }
+    def planned(self, tasks: Sequence[Task], done: int) -> None:
+        self._forecast, self._done, self._total = Forecast(tasks), done, done + len(tasks)
+        if done:
+            self.say(f"{done} of {self._total} are done already.")
 
-        def update(states: Sequence[RankState]) -> None:
-            behind = min((state.reading for state in states), key=lambda r: (r.stage, r.step))
-            if any(state.reading.compiling for state in states):
-                self.show("compiling")
-            elif behind.stage < Stage.GATHERING:
-                self.show(Stage(behind.stage).label, behind.step, totals.get(behind.stage, 0))
+    def moved(self, task: Task, states: Sequence[RankState]) -> None:
+        behind = min((state.reading for state in states), key=lambda r: (r.stage, r.step))
+        compiling = any(state.reading.compiling for state in states)
+        stage = "compiling" if compiling else Stage(min(behind.stage, Stage.GATHERING)).label
+        if self._forecast is not None:
+            self._forecast.tick(starting=behind.stage == Stage.START_UP)
+        if self._total == 1 and not task.case.is_operator:
+            totals: dict[int, int | None] = {
+                Stage.WARM_UP: task.case.warmup,
+                Stage.TIMED_STEPS: task.case.steps,
+            }
+            if behind.stage < Stage.GATHERING:
+                self.show(stage, behind.step, 0 if compiling else totals.get(behind.stage) or 0)
+        else:
+            self._count("" if stage == Stage.OPERATOR.label else stage)
 
-        return update
+    def finished(self, task: Task, statuses: Sequence[str]) -> None:
+        self._done += 1
+        self._failed += any(status in FAILURES for status in statuses)
+        if self._forecast is not None:
+            self._forecast.finish(task)
+        if self._total != 1:
+            self._count("")
 
-    def count(self, done: int, total: int, compiling: bool) -> None:
-        self.show("shapes, compiling" if compiling and self._terminal else "shapes", done, total)
-
-    def show(self, stage: str, step: int = 0, total: int = 0) -> None:
+    def show(self, stage: str, step: int = 0, total: int = 0, remark: str = "") -> None:
         now = time.monotonic()
         line = f"[{now - self._began:4.0f} s] {stage}" + (f" {step}/{total}" if total else "")
+        if self._terminal and total:
+            line += " [" + ("#" * (BAR_WIDTH * step // total)).ljust(BAR_WIDTH) + "]"
+        line += remark
         if self._terminal:
-            if total:
-                line += " [" + ("#" * (BAR_WIDTH * step // total)).ljust(BAR_WIDTH) + "]"
+            line = line[: shutil.get_terminal_size().columns - 1]
             if line != self._line:
                 self._write(f"\r{line.ljust(len(self._line))}")
         elif stage != self._stage or now - self._shown_at >= LOG_EVERY_S:
@@ -53,9 +72,29 @@ class Progress:
             self._shown_at = now
         self._stage, self._line = stage, line
 
+    def say(self, text: str) -> None:
+        self.clear()
+        self._write(printable(text) + "\n")
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
     def clear(self) -> None:
         if self._terminal and self._line:
             self._write(f"\r{' ' * len(self._line)}\r")
+        self._line = ""
+
+    def _count(self, stage: str) -> None:
+        left_s = self._forecast.left_s() if self._forecast else None
+        remarks = [
+            "" if self._forecast else f"{self._done} done",
+            f"about {duration(left_s)} left" if left_s else "",
+            f"{self._failed} failed" if self._failed else "",
+            stage if self._terminal else "",
+        ]
+        remark = ", ".join(filter(None, remarks))
+        noun = "done" if self._forecast else "trials:"
+        self.show(noun, self._done, self._total, remark and f" {remark}")
 
     def _write(self, text: str) -> None:
         # A reader that has gone away is no reason to lose the measurement.

@@ -26,11 +26,17 @@ Usage:
   python -m orchestrator +model=file model.path=mine.py:make [key=value ...]
   python -m orchestrator +op=rms_norm 'shapes=[[4096,4096]]' [key=value ...]
   python -m orchestrator +op=file op.path=mine.py:make [key=value ...]
+  python -m orchestrator -m +model=gpt2 strategy=ddp,fsdp batch_size=8,16
+  python -m orchestrator +suite=smoke            or +suite=FILE.yaml
+  python -m orchestrator +model=gpt2 search=best
+  python -m orchestrator resume DIR [--retry]    run what is missing
   python -m orchestrator list [--json]           everything that can be chosen
   python -m orchestrator describe NAME [--json]  its arguments
   python -m orchestrator doctor                  what this machine can run
 
 Flags:
+  --multirun, -m      run every combination of the values between commas
+  --retry[=STATUSES]  with resume, also run failed cases again
   --cfg job           print the composed config, resolved, and run nothing
   --package, -p KEY   with --cfg job, print only that part
   --config-dir DIR    also look for configs in DIR
@@ -42,11 +48,16 @@ Exit status: 0 if something ran and nothing failed, 2 for a bad request, else 1.
 
 
 def show_help(overrides: Sequence[str], config_dirs: Sequence[Path], name: str | None) -> None:
+    overrides = [word for word in overrides if not word.lstrip("+").startswith("suite=")]
     composed = compose(overrides, config_dirs, name)
     values = complete(composed)
     print(USAGE)
     print("Config groups (group=option, with or without a leading +):")
-    display(labelled([(f"  {group}", ", ".join(options(group, config_dirs))) for group in GROUPS]))
+    display(
+        labelled(
+            [(f"  {group}", ", ".join(options(group, config_dirs))) for group in (*GROUPS, "suite")]
+        )
+    )
     root = root_schema(composed)
     kind, other = ("an operator", "+model=gpt2") if "op" in values else ("a model", "+op=mm")
     print(f"\nSettings of {kind} (see also `{other} --help`):")
@@ -56,6 +67,8 @@ def show_help(overrides: Sequence[str], config_dirs: Sequence[Path], name: str |
 def show_config(
     overrides: Sequence[str], config_dirs: Sequence[Path], name: str | None, package: str | None
 ) -> None:
+    if any(word.lstrip("+").startswith("suite=") for word in overrides):
+        raise RequestError("A suite has many configs. dry_run=true lists its cases.")
     composed = compose(overrides, config_dirs, name)
     tree: Any = complete(composed)
     # As in Hydra, a config can be looked at before it is complete.

@@ -24,6 +24,7 @@ class Stage(IntEnum):
     # `step` then counts the groups of an operator.
     OPERATOR = 6
     GATHERING = 7
+    # `step` is then the number of the order that is done.
     DONE = 8
 
     @property

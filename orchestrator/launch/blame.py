@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..records.result import Failure
@@ -35,6 +36,17 @@ def any_cause(states: Sequence[RankState]) -> Failure | None:
 
 def hang(states: Sequence[RankState], stacks: Mapping[int, Stack], limit: str) -> Failure:
     """The failure for ranks that have stopped moving. `limit` says which limit they passed."""
+    return replace(
+        _hang(states, stacks, limit),
+        stacks={rank: list(map(_unescaped, stack.frames)) for rank, stack in stacks.items()},
+        dumps={
+            rank: f"\nStacks of rank {rank} at the time limit:\n{stack.dump or 'no answer'}\n"
+            for rank, stack in stacks.items()
+        },
+    )
+
+
+def _hang(states: Sequence[RankState], stacks: Mapping[int, Stack], limit: str) -> Failure:
     suspects = [state for state in states if stacks[state.rank].stopped]
     if not suspects:
         fewest = min(state.reading.ticks for state in states if not state.done)
@@ -107,6 +119,9 @@ def _place(stack: Stack) -> str:
     frame = next(own, frames[0] if frames else None)
     if frame is None:
         return ""
-    place = f", at {Path(frame['file']).name}:{frame['line']} in {frame['function']}"
-    # faulthandler writes ASCII, with escapes for the rest.
-    return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), place)
+    return _unescaped(f", at {Path(frame['file']).name}:{frame['line']} in {frame['function']}")
+
+
+def _unescaped(text: str) -> str:
+    """faulthandler writes ASCII, with escapes for the rest."""
+    return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), text)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from . import variables
 
 
 def describe_code(case: Case) -> dict[str, Any]:
-    """The user's commit and a hash of the code. Taken at the start, since users go on editing."""
+    """The user's commit and a hash of the code."""
     package = Path(__file__).parents[1]
     files = sorted(
         Path(folder, name)
@@ -27,15 +27,15 @@ def describe_code(case: Case) -> dict[str, Any]:
         if name.endswith(".py")
     )
     home = Path.cwd()
-    if case.workload_args["family"] == "file":
-        files.append(locate(case.workload_args["path"])[0])
+    if case.file:
+        files.append(locate(case.file)[0])
         home = files[-1].absolute().parent
     commit = _git(home, "rev-parse", "HEAD")
     changes = _git(home, "status", "--porcelain", "--untracked-files=no") if commit else None
     return {
         "git_commit": commit,
         "git_dirty": None if changes is None else bool(changes),
-        "code_fingerprint": _hash(b"".join(file.read_bytes() for file in files)),
+        "code_fingerprint": _hash(b"".join(map(_content, files))),
     }
 
 
@@ -51,7 +51,11 @@ def describe(
     hardware = (machine.cpu, machine.cores, [gpu.name for gpu in machine.gpus if cuda])
     return {
         "versions": {"orchestrator": __version__, **machine.versions},
-        "device": machine.gpus[0].name if cuda else machine.cpu,
+        "device": machine.gpus[0].name
+        if cuda and machine.gpus
+        else "no GPU"
+        if cuda
+        else machine.cpu,
         "driver": machine.driver,
         "host": machine.host,
         "cpu": machine.cpu,
@@ -59,13 +63,64 @@ def describe(
         "memory_bytes": machine.memory_bytes,
         "topology": {
             "backend": "nccl" if cuda else "gloo",
+            "nodes": 1,
             "ranks_per_host": dict(Counter(rank.host for rank in ranks if rank.host)) or None,
             "gpus": [asdict(gpu) for gpu in machine.gpus],
         },
-        "variables": dict(worker_variables or variables.recorded(os.environ)),
+        "variables": dict(
+            worker_variables or variables.recorded({**os.environ, **(case.env or {})})
+        ),
         **code,
         "hardware_fingerprint": _hash(repr(hardware).encode()),
     }
+
+
+class Changes:
+    """Notices when the later results of a folder come from other code or hardware."""
+
+    def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
+        self._first: dict[tuple[str, str | None], Mapping[str, Any]] = {}
+        self._nodes: dict[int, int] = {}
+        for record in records:
+            if record["status"] != "skipped":
+                case = Case.from_json(record["case"])
+                self._first.setdefault((case.device, case.file), record["environment"])
+                self._nodes.setdefault(case.world_size, record["environment"]["topology"]["nodes"])
+
+    def since_first(self, case: Case, now: Mapping[str, Any]) -> list[str]:
+        then = self._first.setdefault((case.device, case.file), now)
+        found = []
+        if then["hardware_fingerprint"] != now["hardware_fingerprint"]:
+            found.append(f"The hardware has changed from {_hardware(then)} to {_hardware(now)}.")
+        nodes = now["topology"]["nodes"]
+        if (earlier := self._nodes.setdefault(case.world_size, nodes)) != nodes:
+            found.append(f"{case.world_size} ranks are now on {nodes} nodes, and not {earlier}.")
+        before, after = ({**e["versions"], "driver": e["driver"]} for e in (then, now))
+        found += [
+            f"{name} has changed from {before[name]} to {version}."
+            for name, version in after.items()
+            if before.get(name, version) != version
+        ]
+        if then["code_fingerprint"] != now["code_fingerprint"]:
+            whose = f"{locate(case.file)[0].name} or of " if case.file else ""
+            found.append(f"The code of {whose}orchestrator has changed.")
+        elif case.file and then["git_commit"] != now["git_commit"]:
+            found.append("Your code is at another git commit.")
+        return [f"{text} Earlier results of this run may not compare." for text in found]
+
+
+def _hardware(environment: Mapping[str, Any]) -> str:
+    gpus = len(environment["topology"]["gpus"]) * (environment["topology"]["backend"] == "nccl")
+    cpu = f"{environment['cores']} cores of {environment['cpu']}"
+    return f"{gpus} x {environment['device']} with {cpu}" if gpus else cpu
+
+
+def _content(file: Path) -> bytes:
+    # That the user's file is gone is for its worker to report.
+    try:
+        return file.read_bytes()
+    except OSError:
+        return b""
 
 
 def _hash(data: bytes) -> str:

@@ -15,15 +15,15 @@ from .state import Exit
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def fork_worker(scratch: Scratch, rank: int, log: Path, parent: int) -> None:
-    """Returns in a new child whose output goes to `log`. The calling process never returns.
+def fork_worker(scratch: Scratch, rank: int, parent: int) -> None:
+    """Returns in a new child whose output goes to its log. The calling process never returns.
 
     It waits for the child, records its exit, ends whatever the child started, and exits with 0:
     on any other status torchrun would kill the other ranks before they can be examined.
     """
     die_with_parent(parent, signal.SIGTERM)
     adopt_orphans()
-    _redirect_output(log)
+    _redirect_output(scratch.log(rank))
     keeper, oom_kills = os.getpid(), _oom_kills()
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     worker = os.fork()
@@ -52,7 +52,6 @@ def _stop(signum: int, frame: FrameType | None) -> None:
 
 
 def _redirect_output(log: Path) -> None:
-    log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as file, Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(file.fileno(), sys.stdout.fileno())

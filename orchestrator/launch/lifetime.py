@@ -45,10 +45,12 @@ def kill_descendants(pid: int) -> None:
         time.sleep(0.01)
 
 
-def finish_process(process: subprocess.Popen[bytes]) -> None:
+def finish_process(*processes: subprocess.Popen[bytes]) -> None:
     """Gives workers that are done the time to run their exit handlers."""
+    deadline = time.monotonic() + CLEAN_EXIT_S
     with suppress(subprocess.TimeoutExpired):
-        process.wait(CLEAN_EXIT_S)
+        for process in processes:
+            process.wait(max(0.0, deadline - time.monotonic()))
 
 
 def stop_process(process: subprocess.Popen[bytes]) -> None:

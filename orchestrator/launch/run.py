@@ -1,126 +1,154 @@
-"""One run from the planner's side: its folder at the start and its records at the end."""
+"""A run in its folder, from whatever is there to the last record."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..errors import RequestError, Unfit
+from ..plan import saved, schedule
+from ..plan.opschema import OpConfig
+from ..plan.points import idle_note, settle, settled_config
 from ..plan.render import to_yaml
-from ..plan.resolve import Plan
-from ..plan.schema import Shared
+from ..plan.request import Request
+from ..plan.seating import Allocation
 from ..records import folder, journal
-from ..records.case import Case
-from ..records.files import read_json, to_plain, write_json
-from ..records.machine import Machine
-from ..records.result import SCHEMA, Failure, RankResult, Result, Summary
-from . import environment
-from .scratch import Scratch
-from .watch import Limits
+from ..records.files import save, to_json
+from ..records.outcome import Outcome
+from ..records.point import Point, Task
+from ..records.recorder import Recorder
+from .beacon import Stage
+from .crew import Site
+from .listener import Listener
+from .pool import Pool
+from .supervisor import Supervisor
+
+# Takes whether every case is on the CPU, and the names of torch's that the cases call.
+OpenSite = Callable[[bool, Sequence[str]], AbstractContextManager[Site]]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """The last `unwritten` of `records` are not in results.jsonl, because of `write_error`."""
+class Part:
+    """One of the jobs that a run is divided into."""
 
-    folder: str
-    records: list[dict[str, Any]]
-    write_error: str | None = None
-    unwritten: int = 0
-    notes: Sequence[str] = ()
+    number: int = 0
+    of: int = 1
 
-    @property
-    def succeeded(self) -> bool:
-        """Something ran, and nothing failed."""
-        statuses = {record["status"] for record in self.records}
-        return statuses - {"skipped"} == {"ok"} and self.write_error is None
+    def journal(self, path: Path) -> Path:
+        if self.of == 1:
+            return path / journal.FILE_NAME
+        return path / journal.SHARDS / f"{self.number}.jsonl"
 
-
-class Recorder:
-    """Appends results to a run's journal, and keeps them in case that fails."""
-
-    def __init__(self, path: Path) -> None:
-        self.write_error: str | None = None
-        self._path, self._written = path, 0
-        self._records: list[dict[str, Any]] = []
-
-    def add(self, result: Result) -> None:
-        self._records.append(to_plain(result))
-
-    def flush(self) -> None:
-        if self.write_error is None and self._written < len(self._records):
-            try:
-                journal.append(self._path, self._records[self._written :])
-                self._written = len(self._records)
-            except OSError as error:
-                self.write_error = (
-                    f"Cannot write {self._path / journal.FILE_NAME}: {error.strerror}."
-                )
-
-    def outcome(self, notes: Sequence[str] = ()) -> Outcome:
-        self.flush()
-        unwritten = len(self._records) - self._written
-        return Outcome(str(self._path), self._records, self.write_error, unwritten, notes)
+    def logs(self, path: Path) -> Path:
+        return path / folder.LOGS / ("" if self.of == 1 else f"job{self.number}")
 
 
 @dataclass(frozen=True)
 class Run:
-    plan: Plan
-    machine: Machine
-    folder: Path
-    started_at: str
-    code: dict[str, Any]
+    """The caller holds the folder's lock. `shown` is the folder as the user named it."""
 
-    @property
-    def limits(self) -> Limits:
-        return Limits(self.plan.config.timeout_s, self.plan.config.compile_timeout_s)
+    request: Request
+    path: Path
+    shown: str
+    listener: Listener
+    part: Part = Part()
+
+    def carry_out(self, open_site: OpenSite) -> Outcome:
+        """However this call ends, no process that it started is left."""
+        recorder = Recorder(self.part.journal(self.path), journal.gather(self.path))
+        points = saved.load_plan(self.path, self.request)
+        if points is not None and not schedule.missing(self.tasks(points), recorder.records):
+            return self.outcome(points, recorder.records)
+        configs = [ask.config for ask in self.request.asks]
+        functions = {
+            name
+            for config in configs
+            if isinstance(config, OpConfig) and config.op.family == "pointwise"
+            if (name := getattr(config.op, "function", None))
+        }
+        self.listener.show(Stage.START_UP.label)
+        with open_site(all(c.device == "cpu" for c in configs), sorted(functions)) as site:
+            if self.request.search is not None:
+                return self._search(site, recorder)
+            points = points or self._plan(site.allocation)
+            tasks = self.tasks(points)
+            left = schedule.missing(tasks, recorder.records)
+            _refuse_unfit(left, site.allocation)
+            self.listener.planned(left, len(tasks) - len(left))
+            with self._supervisor(site, recorder) as supervisor:
+                supervisor.run(left)
+        outcome = self.outcome(points, recorder.records, idle_note(points, site.allocation))
+        return replace(outcome, unwritten=recorder.unwritten, write_error=recorder.write_error)
+
+    def tasks(self, points: Sequence[Point]) -> list[Task]:
+        own = schedule.share_of(points, self.part.number, self.part.of)
+        return schedule.tasks_of(own, self.request.shared.replicates)
+
+    def outcome(
+        self, points: Sequence[Point], records: Sequence[dict[str, Any]], notes: Sequence[str] = ()
+    ) -> Outcome:
+        notes = [*dict.fromkeys(note for point in points for note in point.notes), *notes]
+        if repeats := len(points) - len(schedule.distinct(points)):
+            notes.append(f"{repeats} of the {len(points)} points came to the same case as another.")
+        configs = (ask.config for ask in self.request.asks if isinstance(ask.config, OpConfig))
+        return Outcome(
+            folder=self.shown,
+            records=schedule.in_plan_order(points, records),
+            notes=notes,
+            metrics=next((config.metrics for config in configs), None),
+        )
+
+    def _plan(self, allocation: Allocation) -> list[Point]:
+        points = settle(self.request, allocation)
+        if len(points) == 1:
+            save(self.path / folder.CONFIG, to_yaml(settled_config(self.request, allocation)))
+        return saved.keep_plan(self.path, self.request, points)
+
+    def _search(self, site: Site, recorder: Recorder) -> Outcome:
+        from ..search.trials import Trials
+        from ..search.verdict import search
+
+        settle(self.request, site.allocation)
+        with self._supervisor(site, recorder) as supervisor:
+            trials = Trials(self.request, site.allocation, supervisor)
+            verdict = search(trials)
+        # The verdict follows from the records, so a full disk costs only its file.
+        with suppress(OSError):
+            save(self.path / folder.PLAN, saved.plan_text(trials.points))
+            save(self.path / folder.SEARCH, to_json(verdict, indent=2) + "\n")
+        return Outcome(
+            folder=self.shown,
+            records=recorder.records,
+            unwritten=recorder.unwritten,
+            write_error=recorder.write_error,
+            search=verdict,
+        )
+
+    @contextmanager
+    def _supervisor(self, site: Site, recorder: Recorder) -> Iterator[Supervisor]:
+        pool, clean = Pool(site, self.part.logs(self.path), self.request.home), False
+        try:
+            yield Supervisor(site.allocation, pool, recorder, self.listener)
+            clean = True
+        finally:
+            recorder.flush()
+            pool.close(clean)
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def open_folder(config: Shared, cases: Iterable[Case]) -> tuple[Path, str]:
-    """Claims a run's folder and saves the config and the plan in it. Returns it, and the time."""
-    path = folder.claim(config.out, to_yaml(config))
-    planned = [{"id": case.id, "case": case} for case in cases]
-    write_json(path / folder.PLAN, {"schema": SCHEMA, "cases": planned}, indent=2)
-    return path, now()
-
-
-def begin(plan: Plan, machine: Machine) -> Run:
-    code = environment.describe_code(plan.case)
-    return Run(plan, machine, *open_folder(plan.config, [plan.case]), code)
-
-
-def conclude(run: Run, scratch: Scratch, failure: Failure | None) -> Outcome:
-    """Turns what rank 0 gathered, or the failure, into a record, and appends it to the journal."""
-    # Not at the top: pandas takes half a second, which a refused request should not wait for.
-    from ..analysis.doubts import doubts
-    from ..analysis.summary import shares_device, summarise
-
-    case, warnings = run.plan.case, list(run.plan.warnings)
-    if failure is None:
-        gathered = read_json(scratch.gathered)
-        ranks, variables = [RankResult(**rank) for rank in gathered["ranks"]], gathered["variables"]
-        summary, lag = summarise(case, ranks, run.plan.config.peak_tflops)
-        warnings += doubts(case, ranks, summary, lag, run.machine.cores)
-    else:
-        ranks, variables = [RankResult(rank=rank) for rank in range(case.world_size)], None
-        summary = Summary()
-    result = Result(
-        id=case.id,
-        status="ok" if failure is None else failure.status,
-        reason=None if failure is None else failure.reason,
-        failed_rank=None if failure is None else failure.rank,
-        shared_device=run.plan.shared_device or shares_device(ranks),
-        started_at=run.started_at,
-        case=case,
-        ranks=ranks,
-        summary=summary,
-        warnings=warnings,
-        environment=environment.describe(case, run.machine, ranks, run.code, variables),
-    )
-    recorder = Recorder(run.folder)
-    recorder.add(result)
-    return recorder.outcome()
+def _refuse_unfit(tasks: Sequence[Task], allocation: Allocation) -> None:
+    """A plan that was made for other nodes is not bent to fit these."""
+    needs = {
+        (task.case.device == "cuda", task.case.world_size, task.point.shared_device)
+        for task in tasks
+        if not task.point.skip
+    }
+    for cuda, ranks, shared in sorted(needs):
+        try:
+            if allocation.seats(cuda, ranks)[0].shared_device and not shared:
+                raise Unfit(f"Its {ranks} ranks would have to share GPUs.")
+        except Unfit as fault:
+            cause = str(fault).removesuffix(" Use device=cpu.").removesuffix(" Leave it out.")
+            raise RequestError(
+                f"This run was planned for other hardware. {cause} Resume it on nodes like those."
+            ) from None

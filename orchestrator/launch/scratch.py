@@ -1,27 +1,31 @@
 """The files through which a supervisor and the processes on its node talk."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..records.case import Case
+from ..plan.schedule import Need
 from ..records.files import read_json, write_json
-from ..records.group import Group
 from .storage import local_temp
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a worker is to do. `store_prefix` is set when it joins the user's own torchrun."""
+    """What workers are started for. `store_prefix` is set where they meet in a TCP store."""
 
-    case: Case
-    folder: str
-    shared_device: bool
+    need: Need
+    # The directory that the user's relative paths start from.
+    home: str
+    shared_device: bool = False
     store_prefix: str | None = None
-    # Of an operator. `case` is then that of the first.
-    groups: tuple[Group, ...] = ()
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Job":
+        env = tuple((name, value) for name, value in data["need"]["env"])
+        return cls(**{**data, "need": Need(**{**data["need"], "env": env})})
 
 
 @dataclass(frozen=True)
@@ -33,16 +37,21 @@ class Scratch:
         return self.root / "machine.json"
 
     @property
-    def gathered(self) -> Path:
-        return self.root / "gathered.json"
-
-    @property
     def stream(self) -> Path:
+        """Rank 0's messages, one on each line."""
         return self.root / "stream.jsonl"
 
     @property
     def agent_log(self) -> Path:
         return self.root / "torchrun.log"
+
+    @property
+    def ended(self) -> Path:
+        """torchrun's exit status, once it and all that it started are gone."""
+        return self.root / "ended.json"
+
+    def order(self, number: int) -> Path:
+        return self.root / f"order{number}.json"
 
     def beacon(self, rank: int) -> Path:
         return self.root / f"rank{rank}.beacon"
@@ -56,13 +65,18 @@ class Scratch:
     def stack(self, rank: int) -> Path:
         return self.root / f"rank{rank}.stack"
 
-    def write_job(self, job: Job) -> None:
-        write_json(self.root / "job.json", job)
+    def log(self, rank: int) -> Path:
+        return self.root / f"rank{rank}.log"
+
+    def for_job(self, job: Job) -> "Scratch":
+        """A folder of their own for one set of workers."""
+        scratch = Scratch(Path(tempfile.mkdtemp(prefix="crew-", dir=self.root)))
+        write_json(scratch.root / "job.json", job)
+        scratch.stream.touch()
+        return scratch
 
     def read_job(self) -> Job:
-        data = read_json(self.root / "job.json")
-        groups = tuple(map(Group.from_json, data["groups"]))
-        return Job(**{**data, "case": Case.from_json(data["case"]), "groups": groups})
+        return Job.from_json(read_json(self.root / "job.json"))
 
 
 @contextmanager

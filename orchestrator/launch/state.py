@@ -6,12 +6,10 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import psutil
 
-from ..records import folder
 from ..records.files import read_json
 from .beacon import Reading, Stage, read_beacon
 from .scratch import Scratch
@@ -96,8 +94,3 @@ def capture_stack(scratch: Scratch, rank: int) -> Stack:
         main = dump.strip().split("\n\n")[-1].splitlines()
         return Stack([line.strip() for line in main if line.startswith("  File")], dump)
     return Stack()
-
-
-def log_stack(run_folder: Path, rank: int, stack: Stack) -> None:
-    with suppress(OSError), folder.rank_log(run_folder, rank).open("a") as log:
-        log.write(f"\nStacks of rank {rank} at the time limit:\n{stack.dump or 'no answer'}\n")

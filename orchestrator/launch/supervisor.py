@@ -1,33 +1,175 @@
-"""Runs a config on this machine, from planning to its record."""
+"""Runs tasks, and records each whatever becomes of it."""
 
-from typing import Protocol
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from ..plan.resolve import resolve
-from ..plan.schema import Config
-from ..records import folder
+from ..errors import Unfit
+from ..plan.render import with_arguments
+from ..plan.schedule import Need
+from ..plan.seating import Allocation, Seat
 from ..records.case import Case
-from . import torchrun
-from .run import Outcome, begin, conclude
-from .scratch import Job, new_scratch
-from .watch import OnProgress, watch
+from ..records.point import Task
+from ..records.recorder import Recorder
+from ..records.result import Failure, RankResult, Result, Summary, now
+from . import environment
+from .listener import Listener
+from .pool import Pool
+from .queue import Queue
+from .state import RankState
+from .watch import Limits
 
 
-class Observer(Protocol):
-    def __call__(self, case: Case, /) -> OnProgress:
-        """Told of the case when it is planned, and returns what to call as its ranks move."""
+class Supervisor:
+    def __init__(
+        self, allocation: Allocation, pool: Pool, recorder: Recorder, listener: Listener
+    ) -> None:
+        self.recorder, self.listener = recorder, listener
+        self._allocation, self._machine, self._pool = allocation, allocation.machine, pool
+        self._changes = environment.Changes(recorder.records)
+        self._code: dict[tuple[int, str | None], dict[str, Any]] = {}
+        self._said: set[str] = set()
 
+    def run(self, tasks: Sequence[Task]) -> None:
+        for _, batch in itertools.groupby(tasks, lambda task: (id(task.point), task.replicate)):
+            first, *rest = batch
+            if first.point.skip:
+                self._skip(first)
+            elif first.case.is_operator:
+                self._run_groups([first, *rest])
+            else:
+                self._run_model(first)
+            self._flush()
 
-def supervise(config: Config, observer: Observer) -> Outcome:
-    """However this call ends, no process that it started is left."""
-    folder.check_free(config.out)
-    with new_scratch() as scratch, torchrun.started(scratch, config.device) as ranks:
-        machine = ranks.machine()
-        run = begin(resolve(config, machine), machine)
-        case = run.plan.case
-        job = Job(case, str(run.folder.absolute()), run.plan.shared_device)
-        ranks.start(job, threads=max(1, machine.cores // case.world_size))
-        failure = watch(ranks, run.limits, observer(case))
-        outcome = conclude(run, scratch, failure)
+    def _skip(self, task: Task) -> None:
+        assert task.point.skip is not None
+        self._record(task, [self._failed(task.case, Failure("skipped", task.point.skip), now())])
+
+    def _run_model(self, task: Task) -> None:
+        case, point, gathered = task.case, task.point, list[dict[str, Any]]()
+        need, started_at = Need.of(case, task.replicate), now()
+
+        def update(states: Sequence[RankState], messages: Sequence[dict[str, Any]]) -> None:
+            gathered.extend(messages)
+            self._code_of(case)
+            self.listener.moved(task, states)
+
+        limits = Limits(point.timeout_s, point.compile_timeout_s)
+        failure = self._pool.carry_out(need, [task.group], limits, update)
         if failure is None:
-            ranks.finish()
-        return outcome
+            result = self._measured(task, gathered[-1], started_at)
+        else:
+            result = self._failed(case, failure, started_at)
+        shared = result.shared_device or self._seats(case)[0].shared_device
+        self._record(task, [replace(result, shared_device=shared)])
+
+    def _run_groups(self, tasks: Sequence[Task]) -> None:
+        case, point = tasks[0].case, tasks[0].point
+        blank = [RankResult(rank=0, host=self._machine.host)]
+        queue = Queue(tasks, lambda variables: self._describe(case, blank, variables), self._record)
+
+        def update(states: Sequence[RankState], messages: Sequence[dict[str, Any]]) -> None:
+            self._code_of(case)
+            for message in messages:
+                queue.take(message)
+            if messages:
+                self._flush()
+            self.listener.moved(queue.current, states)
+
+        limits = Limits(point.timeout_s, point.compile_timeout_s, for_each_step=True)
+        need = Need.of(case, tasks[0].replicate)
+        while groups := queue.next_order():
+            if failure := self._pool.carry_out(need, groups, limits, update):
+                queue.recover(failure)
+                self._flush()
+
+    def _measured(self, task: Task, gathered: Mapping[str, Any], started_at: str) -> Result:
+        # Not at the top: pandas takes half a second, which a refused request should not wait for.
+        from ..analysis.doubts import doubts
+        from ..analysis.summary import shares_device, summarise
+
+        case, ranks = task.case, [RankResult(**rank) for rank in gathered["ranks"]]
+        summary, lag = summarise(case, ranks, task.point.peak_tflops)
+        return Result(
+            id=case.id,
+            status="ok",
+            shared_device=shares_device(ranks),
+            started_at=started_at,
+            case=case,
+            ranks=ranks,
+            summary=summary,
+            warnings=doubts(case, ranks, summary, lag, self._machine.cores),
+            environment=self._describe(case, ranks, gathered["variables"]),
+        )
+
+    def _failed(self, case: Case, failure: Failure, started_at: str) -> Result:
+        count = 0 if failure.status == "skipped" else case.world_size
+        ranks = [RankResult(rank=rank, stack=failure.stacks.get(rank)) for rank in range(count)]
+        return Result(
+            id=case.id,
+            status=failure.status,
+            reason=failure.reason,
+            failed_rank=failure.rank,
+            shared_device=False,
+            started_at=started_at,
+            case=case,
+            ranks=ranks or [RankResult(rank=0)],
+            summary=Summary(),
+            warnings=[],
+            environment=self._describe(case, ranks, None),
+        )
+
+    def _record(self, task: Task, results: Sequence[Result]) -> None:
+        case, arguments, group = task.case, task.point.arguments, None
+        if case.is_operator:
+            group = {"id": task.group.id, "members": [result.id for result in results]}
+            if case.shape is not None:
+                dtypes = None if case.dtype == "auto" else [case.dtype]
+                arguments = with_arguments(
+                    arguments, shapes=[case.shape], shapes_file=None, dtypes=dtypes
+                )
+        changes = [] if task.point.skip else self._changes.since_first(case, results[0].environment)
+        for text in changes:
+            self._warn_once(text)
+        self.recorder.add(
+            replace(
+                result,
+                replicate=task.replicate,
+                arguments=arguments,
+                reused_workers=self._pool.reused and not task.point.skip,
+                group=group,
+                warnings=[*task.point.warnings, *result.warnings, *changes],
+            )
+            for result in results
+        )
+        self.listener.finished(task, [result.status for result in results])
+
+    def _flush(self) -> None:
+        self.recorder.flush()
+        if error := self.recorder.write_error:
+            self._warn_once(f"{error} The run goes on, and keeps trying.")
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.listener.warn(text)
+
+    def _describe(
+        self, case: Case, ranks: Sequence[RankResult], variables: Mapping[str, str] | None
+    ) -> dict[str, Any]:
+        found = environment.describe(case, self._machine, ranks, self._code_of(case), variables)
+        with suppress(Unfit):
+            found["topology"]["nodes"] = len({seat.node for seat in self._seats(case)})
+        return found
+
+    def _seats(self, case: Case) -> list[Seat]:
+        return self._allocation.seats(case.device == "cuda", case.world_size)
+
+    def _code_of(self, case: Case) -> dict[str, Any]:
+        """As it was when the workers started, since users go on editing."""
+        key = self._pool.starts, case.file
+        if key not in self._code:
+            self._code[key] = environment.describe_code(case)
+        return self._code[key]

@@ -2,67 +2,53 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ..errors import RequestError
-from ..records import folder
+from ..plan.seating import Allocation
 from ..records.files import read_json
 from ..records.machine import Machine
 from . import variables
-from .lifetime import finish_process, stop_process
-from .scratch import Job, Scratch
-from .state import RankState, Stack, capture_stack, log_stack, observe
+from .crew import Crew
+from .lifetime import CLEAN_EXIT_S, EXIT_WAIT_S, kill_descendants, stop_process
+from .scratch import Job, Scratch, new_scratch
 from .watch import START_UP_S
 
 
-class Torchrun:
-    """The agent process. It first describes the machine, and becomes torchrun once it has a job.
+class LocalSite:
+    """The agent process. It first describes the machine, and then runs a torchrun for each job.
 
     So the planner learns what hardware there is without importing torch, and torch is imported
-    only once for both tasks.
+    only once for all of that.
     """
 
-    def __init__(self, scratch: Scratch, device: str, function: str | None = None) -> None:
-        """`function` is a name in torch that the agent is to look up."""
-        self._scratch = scratch
-        self._job: Job | None = None
-        with scratch.agent_log.open("wb") as log:
-            self._process = subprocess.Popen(
-                variables.module_command("agent", scratch.root, os.getpid(), function or ""),
-                env=variables.for_child(device),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                # Ctrl-C goes to the supervisor alone, which ends the rest in order.
-                start_new_session=True,
-            )
+    def __init__(self, scratch: Scratch, cpu_only: bool, functions: Sequence[str]) -> None:
+        """`functions` are names in torch that the agent is to look up."""
+        self._scratch, self._cpu_only = scratch, cpu_only
+        self._agent = self._new_agent(functions)
 
-    def machine(self) -> Machine:
-        deadline = time.monotonic() + START_UP_S
-        while True:
-            ended = self._process.poll() is not None
-            if (data := read_json(self._scratch.machine)) is not None:
-                break
-            if ended or time.monotonic() > deadline:
-                raise RequestError(f"torch does not start on this machine: {self._last_words()}")
-            time.sleep(0.02)
-        if "refusal" in data:
-            raise RequestError(data["refusal"])
-        return Machine.from_json(data)
+    @cached_property
+    def allocation(self) -> Allocation:
+        return Allocation.of(self._wait_for_machine())
 
-    def start(self, job: Job, threads: int) -> None:
-        self._job = job
-        self._scratch.write_job(job)
-        root = self._scratch.root
-        arguments = [
+    def start(self, job: Job) -> Crew:
+        seat = self.allocation.seats(job.need.device == "cuda", job.need.world_size)[0]
+        job = replace(job, shared_device=seat.shared_device)
+        if self._agent.poll() is not None:
+            self.close()
+            self._agent = self._new_agent(())
+            self._wait_for_machine()
+        scratch = self._scratch.for_job(job)
+        root = scratch.root
+        options = [
             "--nnodes=1",
-            f"--nproc-per-node={job.case.world_size}",
+            f"--nproc-per-node={job.need.world_size}",
             "--max-restarts=0",
             # torchrun's own store would listen on every interface. A file needs no port at all.
             "--rdzv-backend=c10d",
@@ -72,61 +58,99 @@ class Torchrun:
             "--local-addr=127.0.0.1",
             f"--log-dir={root / 'elastic'}",
             "--no-python",
-            *variables.module_command("worker", root, self._process.pid),
         ]
-        environ = {
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-            "OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS") or str(threads),
-        }
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError), self._process.stdin as order:
-            order.write(json.dumps({"arguments": arguments, "environ": environ}).encode())
+        environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} | variables.at_start(job, seat)
+        order = {"scratch": str(root), "options": options, "environ": environ}
+        assert self._agent.stdin is not None
+        with suppress(BrokenPipeError):
+            self._agent.stdin.write(json.dumps(order).encode() + b"\n")
+            self._agent.stdin.flush()
+        launch = _Launch(self._agent, scratch, self._scratch)
+        return Crew(scratch, range(job.need.world_size), launch)
 
-    def poll(self) -> list[RankState]:
-        return [observe(self._scratch, rank) for rank in self._ranks]
+    def own_log(self) -> bytes:
+        return self._scratch.agent_log.read_bytes()
 
-    def stacks(self) -> dict[int, Stack]:
-        assert self._job is not None
-        stacks = {rank: capture_stack(self._scratch, rank) for rank in self._ranks}
-        for rank, stack in stacks.items():
-            log_stack(Path(self._job.folder), rank, stack)
-        return stacks
+    def close(self) -> None:
+        stop_process(self._agent)
+        assert self._agent.stdin is not None
+        with suppress(BrokenPipeError):
+            self._agent.stdin.close()
 
-    def launcher_fault(self) -> str | None:
-        code = self._process.poll()
+    def _new_agent(self, functions: Sequence[str]) -> subprocess.Popen[bytes]:
+        self._scratch.machine.unlink(missing_ok=True)
+        with self._scratch.agent_log.open("ab") as log:
+            return subprocess.Popen(
+                variables.module_command("agent", self._scratch.root, os.getpid(), *functions),
+                env=variables.for_child(self._cpu_only),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                # Ctrl-C goes to the supervisor alone, which ends the rest in order.
+                start_new_session=True,
+            )
+
+    def _wait_for_machine(self) -> Machine:
+        deadline = time.monotonic() + START_UP_S
+        while True:
+            ended = self._agent.poll() is not None
+            if (data := read_json(self._scratch.machine)) is not None:
+                break
+            if ended or time.monotonic() > deadline:
+                words = _last_words(self._scratch)
+                raise RequestError(f"torch does not start on this machine: {words}")
+            time.sleep(0.02)
+        if "refusal" in data:
+            raise RequestError(data["refusal"])
+        return Machine.from_json(data)
+
+
+@dataclass(frozen=True)
+class _Launch:
+    """One torchrun below the agent."""
+
+    agent: subprocess.Popen[bytes]
+    scratch: Scratch
+    site: Scratch
+
+    def fault(self) -> str | None:
+        code = self._code()
         if code is None:
             return None
         if code < 0:
             return f"torchrun was killed by signal {-code} ({signal.strsignal(-code)})."
-        return f"torchrun ended with status {code} before its workers: {self._last_words()}"
+        return f"torchrun ended with status {code} before its workers: {_last_words(self.site)}"
 
     def finish(self) -> None:
-        finish_process(self._process)
+        deadline = time.monotonic() + CLEAN_EXIT_S
+        while self._code() is None and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def stop(self) -> None:
-        if self._job is not None:
-            with suppress(OSError):
-                log = Path(self._job.folder, folder.LOGS, self._scratch.agent_log.name)
-                shutil.copyfile(self._scratch.agent_log, log)
-        stop_process(self._process)
-        assert self._process.stdin is not None
-        self._process.stdin.close()
+        deadline = time.monotonic() + EXIT_WAIT_S
+        while self._code() is None:
+            if time.monotonic() > deadline:
+                stop_process(self.agent)
+            else:
+                kill_descendants(self.agent.pid)
+                time.sleep(0.02)
 
-    @property
-    def _ranks(self) -> range:
-        assert self._job is not None
-        return range(self._job.case.world_size)
+    def _code(self) -> int | None:
+        code = read_json(self.scratch.ended)
+        return self.agent.poll() if code is None else code
 
-    def _last_words(self) -> str:
-        lines = self._scratch.agent_log.read_text(errors="replace").strip().splitlines()
-        return next((line for line in reversed(lines) if "Error" in line), "it gave no reason")
+
+def _last_words(scratch: Scratch) -> str:
+    lines = scratch.agent_log.read_text(errors="replace").strip().splitlines()
+    return next((line for line in reversed(lines) if "Error" in line), "it gave no reason")
 
 
 @contextmanager
-def started(scratch: Scratch, device: str, function: str | None = None) -> Iterator[Torchrun]:
-    """The agent, which with all that it starts is gone after the block."""
-    torchrun = Torchrun(scratch, device, function)
-    try:
-        yield torchrun
-    finally:
-        torchrun.stop()
+def started(cpu_only: bool = False, functions: Sequence[str] = ()) -> Iterator[LocalSite]:
+    """This machine. The agent and all that it starts are gone after the block."""
+    with new_scratch() as scratch:
+        site = LocalSite(scratch, cpu_only, functions)
+        try:
+            yield site
+        finally:
+            site.close()

@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..plan.seating import Seat
 from .scratch import Job, Scratch
 from .storage import is_local, local_temp
 
@@ -37,17 +38,30 @@ def module_command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-u", "-m", f"orchestrator.{module}", *map(str, arguments)]
 
 
-def for_child(device: str) -> dict[str, str]:
+def uninstalled_root() -> str | None:
+    """The folder that holds this package, unless Python finds it there anyway."""
+    root = Path(__file__).parents[2]
+    return None if root.resolve() == Path(sysconfig.get_path("purelib")).resolve() else str(root)
+
+
+def for_child(cpu_only: bool = False) -> dict[str, str]:
     """The environment in which `module_command` finds this very copy of the package."""
     environ = dict(os.environ)
-    root = Path(__file__).parents[2]
-    if root.resolve() != Path(sysconfig.get_path("purelib")).resolve():
-        environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.getenv("PYTHONPATH")]))
-    if device == "cpu":
+    if root := uninstalled_root():
+        environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.getenv("PYTHONPATH")]))
+    if cpu_only:
         environ["CUDA_VISIBLE_DEVICES"] = ""
     # It would turn precision=fp32 into tf32 without a word. NVIDIA's containers set it.
     environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     return environ
+
+
+def at_start(job: Job, seat: Seat) -> dict[str, str]:
+    """What must be set before a worker's process starts, as LD_PRELOAD must."""
+    added = {"OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS") or str(seat.threads)}
+    if job.need.device == "cpu":
+        added["CUDA_VISIBLE_DEVICES"] = ""
+    return added | dict(job.need.env)
 
 
 def for_worker(job: Job, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:
@@ -55,17 +69,17 @@ def for_worker(job: Job, scratch: Scratch, environ: Mapping[str, str]) -> dict[s
     added = _compiler_cache(job, scratch, environ)
     if environ["LOCAL_WORLD_SIZE"] == environ["WORLD_SIZE"]:
         added["GLOO_SOCKET_IFNAME"] = "lo"
-        if job.case.device == "cuda":
+        if job.need.device == "cuda":
             # NCCL's monitoring service would take one fixed port for every run on the machine.
             added |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
     if job.shared_device:
         # NCCL refuses two ranks on one GPU, unless each seems to be on a host of its own.
         added |= {"NCCL_HOSTID": f"orchestrator-{environ['RANK']}", "NCCL_IB_DISABLE": "1"}
-    return added
+    return added | dict(job.need.env)
 
 
 def _compiler_cache(job: Job, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:
-    if job.case.executor_args.get("cache") == "cold":
+    if job.need.cold:
         cold = scratch.root / "cold"
         cold.mkdir(exist_ok=True)
         return {

@@ -7,6 +7,7 @@ import os
 import platform
 import shutil
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from typing import Any
 import psutil
 import torch
 
+from ..errors import nearest
 from ..records.machine import Gpu, Machine
 from ..workloads.ops.packages import PACKAGES
+from ..workloads.ops.pointwise import find_function, function_names
 from . import nvml
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -43,6 +46,15 @@ def probe_machine() -> Machine:
         },
         cpp_compiler=shutil.which(os.getenv("CXX", "g++")),
     )
+
+
+def unknown_function(names: Iterable[str]) -> str | None:
+    """The refusal for the first of `names` that torch does not have."""
+    for name in names:
+        if find_function(name.removesuffix("_")) is None:
+            match = nearest(name, function_names())
+            return f"torch has no function called {name}." + f" Did you mean {match}?" * bool(match)
+    return None
 
 
 def cpu_name() -> str:
@@ -75,6 +87,7 @@ def _gpu(index: int) -> Gpu:
         capability=(properties.major, properties.minor),
         pci_bus_id=device.pci_bus_id(),
         nvlinks=device.nvlinks(),
+        uuid=str(properties.uuid),
     )
 
 

@@ -45,10 +45,12 @@ class Stopwatch:
         self.seconds += time.perf_counter() - began
 
 
-def measure_rank(case: Case, world: World, beacon: Beacon) -> RankResult:
+def measure_rank(
+    case: Case, world: World, beacon: Beacon, on_built: Callable[[torch.nn.Module], None]
+) -> RankResult:
     assert case.warmup is not None and case.steps is not None
     compiler = CompileWatch(beacon)
-    result, passes, loop = _set_up(case, world, beacon)
+    result, passes, loop = _set_up(case, world, beacon, on_built)
     cuda = world.device.type == "cuda"
     gpu = nvml.Device(str(result.device_uuid)) if cuda else None
 
@@ -105,12 +107,15 @@ def measure_rank(case: Case, world: World, beacon: Beacon) -> RankResult:
     )
 
 
-def _set_up(case: Case, world: World, beacon: Beacon) -> tuple[RankResult, Passes, Loop]:
+def _set_up(
+    case: Case, world: World, beacon: Beacon, on_built: Callable[[torch.nn.Module], None]
+) -> tuple[RankResult, Passes, Loop]:
     building, materialising, wrapping = Stopwatch(world), Stopwatch(world), Stopwatch(world)
     world.barrier()
     beacon.enter(Stage.CONSTRUCTION)
     with building.running():
         model = build_model(case, world)
+    on_built(model.module)
     beacon.tick()
     parameters = sum(parameter.numel() for parameter in model.module.parameters())
     blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))

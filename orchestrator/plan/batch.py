@@ -1,6 +1,6 @@
 """Splits a global batch between ranks and micro-batches."""
 
-from ..errors import RequestError
+from ..errors import Unfit
 
 
 def split_batch(
@@ -16,13 +16,13 @@ def split_batch(
     product = ranks * (rows or 1) * (micro_batches or 1)
     factors = " x ".join(f"{name}={value}" for name, value in given.items() if value is not None)
     if rows is not None and micro_batches is not None and product != total:
-        raise RequestError(
+        raise Unfit(
             f"global_batch_size={total} contradicts {factors}, which is {product}. Leave one out."
         )
     if total % product:
         below = total // product * product
         near = " or ".join(str(size) for size in (below, below + product) if size)
-        raise RequestError(f"global_batch_size={total} is not a multiple of {factors}. Try {near}.")
+        raise Unfit(f"global_batch_size={total} is not a multiple of {factors}. Try {near}.")
     share = total // ranks
     if rows is None and micro_batches is not None:
         rows = share // micro_batches

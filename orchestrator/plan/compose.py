@@ -13,13 +13,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import RequestError, suggest
 from .groups import GROUPS, WORKLOADS
+from .overrides import for_hydra, quoted, several, split, unreadable
 from .sources import HYDRA_KEYS_UNUSED, SUFFIXES, config_loader, options
 
 # Not called config, which would hide a user's config.yaml and the one that a run saves.
 PRIMARY = "orchestrator"
-# Hydra's grammar would stumble over the spaces, commas and brackets in these.
-TEXT_KEYS = ("out", "model.path", "op.path", "shapes_file", "op.equation", "timer.kernels")
-_OVERRIDE = re.compile(r"(\+{0,2})([^=]+)=(.*)", re.DOTALL)
 
 
 def compose(
@@ -63,7 +61,7 @@ def choose(group: str, value: str, config_dirs: Sequence[Path]) -> str:
     names = options(group, config_dirs)
     value = value.strip().strip("'\"")
     if "," in value:
-        raise RequestError(f"{group}={value} names several options. Run one at a time.")
+        raise RequestError(f"{group}={value} names several options. Add -m for a sweep.")
     for suffix in SUFFIXES:
         value = value.removesuffix(suffix)
     matches = [name for name in names if name.lower() == value.lower()]
@@ -83,10 +81,7 @@ def _rewrite(
     """
     if text.startswith("~"):
         return text
-    match = _OVERRIDE.fullmatch(text)
-    if match is None:
-        raise RequestError(f"'{text}' is not of the form key=value.")
-    key, value = match[2].strip(), match[3]
+    key, value = split(text)
     if key.split(".")[0].split("/")[0] == "hydra":
         raise RequestError(f"{key} {HYDRA_KEYS_UNUSED}")
     if key in groups and key not in GROUPS and value.startswith("["):
@@ -94,10 +89,8 @@ def _rewrite(
     if key in groups:
         if "/" not in value:
             value = choose(key, value, config_dirs)
-        return f"{'' if key in chosen else '+'}{key}={_quoted(value)}"
-    if key in TEXT_KEYS and value != "null" and not value.startswith(("'", '"')):
-        value = _quoted(value)
-    return f"++{key}={value}"
+        return f"{'' if key in chosen else '+'}{key}={quoted(value)}"
+    return f"++{key}={for_hydra(key, value)}"
 
 
 def _refuse_merging(loaded: ConfigResult | None, added: Sequence[str], primary: str) -> None:
@@ -115,12 +108,6 @@ def _refuse_merging(loaded: ConfigResult | None, added: Sequence[str], primary: 
                 f"{primary} spells out its own {group}, which {group}= cannot replace. "
                 f"Change single keys with {group}.KEY=, or leave out --config-name."
             )
-
-
-def _quoted(value: str) -> str:
-    # Backslashes count as escapes only where they stand before a quote.
-    escaped = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value)
-    return f"'{escaped}'"
 
 
 def _check_preset(preset: str, executor: Any) -> None:
@@ -141,16 +128,10 @@ def _refusal(error: Exception) -> RequestError:
     if isinstance(cause, RequestError):
         return cause
     if isinstance(error, OverrideParseException):
-        return RequestError(
-            f"Cannot parse '{error.override.removeprefix('++')}'. A value with spaces, commas, "
-            "accents or brackets needs quotes of its own, inside those of the shell."
-        )
+        return unreadable(error.override.removeprefix("++"))
     message = str(cause).split("\nConfig search path")[0].split("\nSearch path")[0]
     if "Ambiguous value" in message or "requires --multirun" in message:
-        override = message.split("'")[1].removeprefix("++")
-        return RequestError(
-            f"{override} gives several values. Run one at a time, or put a list in brackets."
-        )
+        return several(message.split("'")[1].removeprefix("++"))
     if isinstance(error, MissingConfigException) and error.options:
         missing = Path(error.missing_cfg_file or "").name
         message = f"{message.splitlines()[0]}. {suggest(missing, error.options)}"

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from ..workloads.models import specs as models
 from ..workloads.ops import specs as ops
 from .opschema import Timer, TimerName
+from .runschema import Best, LargestBatch, Local, Nodes, Slurm
 from .schema import Compile, Ddp, Eager, Fsdp, Precision, PrecisionName, Single
 
 
@@ -27,9 +28,13 @@ GROUPS: Mapping[str, Group] = MappingProxyType(
         "executor": Group("name", {"eager": Eager, "compile": Compile}),
         "precision": Group("name", dict.fromkeys(get_args(PrecisionName), Precision)),
         "timer": Group("name", dict.fromkeys(get_args(TimerName), Timer)),
+        "launcher": Group("name", {"local": Local, "nodes": Nodes, "slurm": Slurm}),
+        "search": Group("name", {"batch": LargestBatch, "best": Best}),
     }
 )
 WORKLOADS = ("model", "op")
+# What a run has one of, however many cases it has.
+RUN_KEYS = ("launcher", "search", "replicates", "dry_run", "out")
 
 
 def groups_of(schema: type[Any]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from ..errors import RequestError, suggest
+from ..errors import RequestError, Unfit, suggest
 from ..records.case import Case
 from ..records.group import Group
 from ..records.machine import Machine
@@ -28,32 +28,50 @@ class OpPlan:
     groups: tuple[Group, ...]
     notes: tuple[str, ...]
 
+    @property
+    def count(self) -> int:
+        return len(self.groups) * len(self.groups[0].members)
+
     def cases(self) -> Iterator[Case]:
         for group in self.groups:
-            names = [None] if group.variants is None else [*group.variants, *group.skipped]
-            yield from map(group.case_of, names)
+            yield from group.cases()
 
 
 def plan_operator(config: OpConfig, machine: Machine | None = None) -> OpPlan:
     """Without a machine, all that can be refused anywhere is, and the rest stays on `auto`."""
+    for name in ("shapes", "dtypes", "variants", "metrics", "ndim"):
+        if getattr(config, name) == ():
+            raise RequestError(f"{name} is an empty list.")
+    for extra in set(config.op.extras) - PACKAGES.keys():
+        raise RequestError(f"op.extras has the unknown package {extra}. {suggest(extra, PACKAGES)}")
     if machine is not None:
         if config.device == "cuda" and not machine.gpus:
-            raise RequestError(
-                f"device=cuda needs a GPU, and {machine.why_no_gpu}. Use device=cpu."
-            )
+            raise Unfit(f"device=cuda needs a GPU, and {machine.why_no_gpu}. Use device=cpu.")
         config = replace(
             config, device="cuda" if machine.gpus and config.device != "cpu" else "cpu"
         )
     config = replace(config, timer=resolve_timer(config.timer, config.device, given(config.steps)))
     for fault in _faults(config):
-        raise RequestError(fault)
+        raise Unfit(fault)
     shapes, notes = choose_shapes(config)
     variants, skipped = _variants(config, machine, notes)
     dtypes = config.dtypes or (_default_dtype(config, machine),)
     count = len(shapes) * len(dtypes) * max(1, len(variants or ()) + len(skipped))
     if count > MAX_CASES:
         raise RequestError(f"That is {count:,} cases, and a plan may have {MAX_CASES:,}.")
-    template = Case(
+    template = blank_case(config)
+    left_out = config.skip_variants if isinstance(config.op, FileOpSpec) else ()
+    groups = tuple(
+        Group(replace(template, shape=shape, dtype=dtype), variants, left_out, skipped)
+        for dtype in dict.fromkeys(dtypes)
+        for shape in shapes
+    )
+    return OpPlan(config, groups, tuple(notes))
+
+
+def blank_case(config: OpConfig) -> Case:
+    """What the cases of `config` have in common."""
+    return Case(
         workload=config.op.name or config.op.family,
         workload_args={k: v for k, v in asdict(config.op).items() if k not in ("name", "extras")},
         strategy="single",
@@ -68,14 +86,8 @@ def plan_operator(config: OpConfig, machine: Machine | None = None) -> OpPlan:
         steps=given(config.steps),
         seed=config.seed,
         timer=asdict(config.timer),
+        env=config.env,
     )
-    left_out = config.skip_variants if isinstance(config.op, FileOpSpec) else ()
-    groups = tuple(
-        Group(replace(template, shape=shape, dtype=dtype), variants, left_out, skipped)
-        for dtype in dict.fromkeys(dtypes)
-        for shape in shapes
-    )
-    return OpPlan(config, groups, tuple(notes))
 
 
 def resolve_timer(timer: Timer, device: str, steps: int | None) -> Timer:
@@ -85,9 +97,7 @@ def resolve_timer(timer: Timer, device: str, steps: int | None) -> Timer:
             "steps fixes the number of samples, so leave out timer.time_s and timer.target_error."
         )
     if device == "cpu" and timer.name in GPU_TIMERS:
-        raise RequestError(
-            f"timer={timer.name} needs a GPU, and this run is on the CPU. Use timer=wall."
-        )
+        raise Unfit(f"timer={timer.name} needs a GPU, and this run is on the CPU. Use timer=wall.")
     if timer.name == "auto" and device != "auto":
         timer = replace(timer, name="kernel" if device == "cuda" else "wall")
     if timer.kernels is not None and timer.name not in ("auto", "kernel"):
@@ -104,11 +114,6 @@ def _faults(config: OpConfig) -> Iterator[str]:
         yield "precision=tf32 needs an NVIDIA GPU, and this run is on the CPU."
     if config.phase in BACKWARD_PHASES and not config.op.differentiable:
         yield f"{config.op.name} has no backward with these arguments. Use phase=forward."
-    for name in ("shapes", "dtypes", "variants", "metrics", "ndim"):
-        if getattr(config, name) == ():
-            yield f"{name} is an empty list."
-    for extra in set(config.op.extras) - PACKAGES.keys():
-        yield f"op.extras has the unknown package {extra}. {suggest(extra, PACKAGES)}"
 
 
 def _default_dtype(config: OpConfig, machine: Machine | None) -> str:

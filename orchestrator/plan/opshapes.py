@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..errors import RequestError
+from ..errors import RequestError, Unfit
 from ..workloads.ops.base import Shape
 from ..workloads.ops.specs import FileOpSpec, OpSpec
 from ..workloads.userfiles import user_path
@@ -49,7 +49,7 @@ def choose_shapes(config: OpConfig) -> tuple[list[Shape | None], list[str]]:
             continue
         text = f"{op.name} cannot take {show_shape(shape)} from {source}: {fault}."
         if config.shapes is not None or (not fitted and shape is shapes[-1]):
-            raise RequestError(text)
+            raise Unfit(text)
         notes.append(text)
     return list(_filtered(list(dict.fromkeys(fitted)), config)), notes
 

@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..errors import RequestError, nearest, suggest
+from ..errors import Misplaced, RequestError, nearest, suggest
 from .groups import GROUPS, WORKLOADS, groups_of
 from .opschema import OpConfig
 from .schema import Config
@@ -25,12 +25,15 @@ def parse(composed: Mapping[Any, Any]) -> Config | OpConfig:
     tree, root = complete(composed), root_schema(composed)
     if not tree.keys() & set(WORKLOADS):
         raise RequestError(NO_WORKLOAD)
-    groups = {}
-    for group in GROUPS:
-        if group in tree:
-            schema = schema_for(group, tree[group])
-            groups[group] = schema(**_converted(tree[group], schema, f"{group}."))
+    groups = {group: parse_group(group, tree[group]) for group in GROUPS if group in tree}
     return root(**groups, **_converted(tree, root, ""))
+
+
+def parse_group(group: str, node: Any) -> Any:
+    """The dataclass for the content of one config group."""
+    schema = schema_for(group, node)
+    _check_keys(node, schema, f"{group}.")
+    return schema(**_converted(_defaults(schema) | node, schema, f"{group}."))
 
 
 def root_schema(composed: Mapping[Any, Any]) -> type[Config | OpConfig]:
@@ -39,6 +42,7 @@ def root_schema(composed: Mapping[Any, Any]) -> type[Config | OpConfig]:
 
 def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
     """`composed` with its keys checked, defaults filled in and interpolations resolved."""
+    composed = {key: node for key, node in composed.items() if (key, node) != ("search", None)}
     root = root_schema(composed)
     if not composed.keys() & set(WORKLOADS) and composed.keys() & _only_for(OpConfig):
         raise RequestError(NO_WORKLOAD)
@@ -51,8 +55,11 @@ def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
             tree[group] = _defaults(schema) | composed[group]
         elif composed[group] != _UNUSED.get(group):
             kind = "an operator" if root is OpConfig else "a model"
-            raise RequestError(f"{group} does not apply to {kind}.{_INSTEAD.get(group, '')}")
+            raise Misplaced(f"{group} does not apply to {kind}.{_INSTEAD.get(group, '')}", group)
     tree |= _defaults(root) | {key: composed[key] for key in composed if key not in GROUPS}
+    # OmegaConf takes milliseconds, which a sweep of thousands of points would feel.
+    if "${" not in repr(tree):
+        return tree
     try:
         config: DictConfig = OmegaConf.create(tree)
         resolved = OmegaConf.to_container(config, resolve=True)
@@ -106,7 +113,8 @@ def _check_keys(node: Mapping[Any, Any], schema: type[Any], prefix: str) -> None
     valid = [*settings_of(schema), *([] if prefix else GROUPS)]
     for key in node:
         if key not in valid:
-            raise RequestError(f"Unknown key {prefix}{key}. {_hint(str(key), valid, prefix)}")
+            hint = _hint(str(key), valid, prefix)
+            raise Misplaced(f"Unknown key {prefix}{key}. {hint}", f"{prefix}{key}")
 
 
 def _hint(key: str, valid: list[str], prefix: str) -> str:

@@ -1,37 +1,54 @@
 """A config as text."""
 
+import re
 import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from ..records.case import Case
-from .groups import groups_of
+from .groups import RUN_KEYS, groups_of
 from .schema import Config, Shared
 from .settings import settings_of, show
 
 _ALWAYS_SHOWN = ("device", "world_size", "batch_size", "seq_len", "phase", "steps")
-_NEVER_SHOWN = ("name", "dry_run", "out")
+_NEVER_SHOWN = ("name", "env", *RUN_KEYS)
 
 
 def to_yaml(config: Shared) -> str:
     """YAML that, as a primary config, gives the same case again."""
-    return OmegaConf.to_yaml(OmegaConf.create(_escaped(asdict(config) | {"out": None})))
+    tree = to_tree(config) | {"out": None}
+    kept = {key: node for key, node in tree.items() if key not in ("launcher", "search")}
+    return OmegaConf.to_yaml(OmegaConf.create(kept))
+
+
+def to_tree(config: Shared) -> dict[str, Any]:
+    """What `parse` turns into the same config again."""
+    return _escaped(asdict(config))
+
+
+def without_flags(arguments: Sequence[str]) -> list[str]:
+    return [word for word in arguments if not word.startswith("--")]
+
+
+def with_arguments(arguments: Sequence[str], **values: Any) -> tuple[str, ...]:
+    """A command's arguments with some keys set anew. A key that is set to None is left out."""
+    kept = (word for word in arguments if word.partition("=")[0] not in values)
+    return (*kept, *(f"{key}={show(value)}" for key, value in values.items() if value is not None))
 
 
 def one_line(config: Config) -> str:
     """The case that `config` asks for. `auto` stays, as only the target machine can settle it."""
-    words = [f"{group}={getattr(config, group).name}" for group in groups_of(Config)]
-    for prefix, node in (
-        ("", config),
-        *((f"{group}.", getattr(config, group)) for group in groups_of(Config)),
-    ):
+    groups = {group: getattr(config, group) for group in groups_of(Config) if group not in RUN_KEYS}
+    words = [f"{group}={node.name}" for group, node in groups.items()]
+    for prefix, node in (("", config), *((f"{group}.", node) for group, node in groups.items())):
         for name, item in settings_of(type(node)).items():
             value = getattr(node, name)
             if name in _ALWAYS_SHOWN or (value != item.default and name not in _NEVER_SHOWN):
                 words.append(f"{prefix}{name}={shlex.quote(show(value))}")
-    return " ".join(words)
+    return " ".join([*words, *_variables(config.env)])
 
 
 def case_line(case: Case) -> str:
@@ -41,10 +58,17 @@ def case_line(case: Case) -> str:
         "variant": case.variant or "auto", "phase": case.phase, "device": case.device,
         "timer": (case.timer or {})["name"],
     }  # fmt: skip
-    return " ".join(f"{key}={show(value)}" for key, value in fields.items())
+    words = (f"{key}={show(value)}" for key, value in fields.items())
+    return " ".join([*words, *_variables(case.env)])
+
+
+def _variables(env: Mapping[str, str] | None) -> list[str]:
+    return [f"env.{name}={shlex.quote(value)}" for name, value in (env or {}).items()]
 
 
 def _escaped(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
-    return value.replace("${", "\\${") if isinstance(value, str) else value
+    if isinstance(value, list | tuple):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

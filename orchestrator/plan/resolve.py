@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ..errors import RequestError
+from ..errors import RequestError, Unfit
 from ..records.case import Case
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
@@ -12,6 +12,7 @@ from .batch import split_batch
 from .precisions import PRECISIONS
 from .rules import given
 from .schema import Config, Fsdp, Precision, Single
+from .seating import Allocation
 from .userfile import ANY_SIZES, Signature, inspect_file
 
 
@@ -43,13 +44,20 @@ class Plan:
     warnings: tuple[str, ...]
 
 
-def resolve(config: Config, machine: Machine, local_ranks: int | None = None) -> Plan:
-    """The plan for `machine`. `local_ranks` is for a job with ranks on other nodes too."""
-    config = _with_hardware(config, machine)
+def resolve(config: Config, where: Machine | Allocation) -> Plan:
+    allocation = where if isinstance(where, Allocation) else Allocation.of(where)
+    machine = allocation.machine
+    config = _with_hardware(config, allocation)
     assert isinstance(config.world_size, int)
-    local_ranks = local_ranks or config.world_size
     rules.check(config)
-    rules.check_on(machine, config, local_ranks)
+    nodes = len({member.node for member in allocation.members})
+    rules.check_on(machine, config, -(-config.world_size // nodes))
+    seat = allocation.seats(config.device == "cuda", config.world_size)[0]
+    if not config.oversubscribe and (
+        seat.shared_device if config.device == "cuda" else seat.local_ranks > machine.cores
+    ):
+        devices = "GPUs" if config.device == "cuda" else "cores"
+        raise Unfit(f"There are too few {devices} for that many ranks, and oversubscribe=false.")
 
     signature = inspect_file(config.model) if isinstance(config.model, FileSpec) else ANY_SIZES
     warnings = tuple(
@@ -60,15 +68,23 @@ def resolve(config: Config, machine: Machine, local_ranks: int | None = None) ->
         and name not in signature.sizes
         and getattr(config, name) != "auto"
     )
-    config = _with_sizes(config, machine, signature, local_ranks)
+    crowding = -(-seat.local_ranks // len(machine.gpus)) if seat.shared_device else 1
+    config = _with_sizes(config, machine, signature, crowding)
     rules.check(config)
-    shared = config.device == "cuda" and local_ranks > len(machine.gpus)
-    return Plan(config, _case(config), shared, warnings)
+    return Plan(config, _case(config), seat.shared_device, warnings)
 
 
-def _with_hardware(config: Config, machine: Machine) -> Config:
+def sketch(config: Config, allocation: Allocation) -> Case:
+    """The case of a config that `resolve` refuses, for the record that says so."""
+    config = _with_hardware(config, allocation)
+    case = _case(replace(config, grad_accum=given(config.grad_accum) or 1))
+    return replace(case, global_batch_size=config.global_batch_size or case.global_batch_size)
+
+
+def _with_hardware(config: Config, allocation: Allocation) -> Config:
+    machine = allocation.machine
     cuda = config.device == "cuda" or (config.device == "auto" and bool(machine.gpus))
-    ranks = 1 if isinstance(config.strategy, Single) else (len(machine.gpus) or 1) if cuda else 2
+    ranks = 1 if isinstance(config.strategy, Single) else allocation.usual_ranks(cuda)
     precision = config.precision
     if precision.name == "auto":
         ampere = all(gpu.capability >= (8, 0) for gpu in machine.gpus)
@@ -91,8 +107,8 @@ def _with_hardware(config: Config, machine: Machine) -> Config:
     )
 
 
-def _with_sizes(config: Config, machine: Machine, signature: Signature, local_ranks: int) -> Config:
-    """Sizes that the model does not take are left on `auto`."""
+def _with_sizes(config: Config, machine: Machine, signature: Signature, crowding: int) -> Config:
+    """Sizes that the model does not take are left on `auto`. `crowding` ranks share a GPU."""
     ranks = config.world_size
     assert isinstance(ranks, int)
     defaults = GPU_DEFAULTS if config.device == "cuda" else CPU_DEFAULTS
@@ -114,20 +130,18 @@ def _with_sizes(config: Config, machine: Machine, signature: Signature, local_ra
         ranks=ranks,
         rows=rows,
         micro_batches=micro_batches,
-        usual_rows=signature.sizes["batch_size"]
-        or _usual_rows(config, machine, seq_len, local_ranks),
+        usual_rows=signature.sizes["batch_size"] or _usual_rows(config, machine, seq_len, crowding),
     )
     return replace(config, batch_size=rows, grad_accum=micro_batches)
 
 
-def _usual_rows(config: Config, machine: Machine, seq_len: int, local_ranks: int) -> int:
+def _usual_rows(config: Config, machine: Machine, seq_len: int, crowding: int) -> int:
     """The default batch. It ignores strategy, executor and precision, so that they compare."""
     if config.device == "cpu":
         return CPU_DEFAULTS.batch_size
     if isinstance(config.model, FileSpec):
         return GPU_FILE_BATCH_SIZE
-    ranks_per_gpu = -(-local_ranks // len(machine.gpus))
-    room = MEMORY_SHARE * min(gpu.memory_bytes for gpu in machine.gpus) / ranks_per_gpu
+    room = MEMORY_SHARE * min(gpu.memory_bytes for gpu in machine.gpus) / crowding
     rows = GPU_DEFAULTS.batch_size
     while rows > 1 and config.model.training_bytes(rows, seq_len) > room:
         rows //= 2
@@ -170,6 +184,7 @@ def _case(config: Config) -> Case:
         warmup=config.warmup,
         steps=config.steps,
         seed=config.seed,
+        env=config.env,
     )
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 
-from ..errors import RequestError, suggest
+from ..errors import RequestError, Unfit, suggest
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec, Gpt2Spec
 from ..workloads.userfiles import locate
 from .batch import split_batch
 from .precisions import PRECISIONS
+from .runschema import Best
 from .schema import Compile, Config, Fsdp, Single
 from .userfile import inspect_file
 
@@ -29,7 +30,7 @@ def check(config: Config) -> None:
         inspect_file(config.model)
     for rule in (_model, _ranks, _optimizer, _fsdp, _compile, _cpu):
         for fault in rule(config):
-            raise RequestError(fault)
+            raise Unfit(fault)
     if config.global_batch_size is not None:
         ranks = 1 if isinstance(config.strategy, Single) else given(config.world_size)
         if ranks is not None:
@@ -42,10 +43,26 @@ def check(config: Config) -> None:
             )
 
 
+def check_search(config: Config) -> None:
+    if config.search is None or not isinstance(config.model, FileSpec):
+        return
+    goal = config.search.objective if isinstance(config.search, Best) else "batch"
+    needs = {
+        "step_ms": (),
+        "memory": (),
+        "batch": ("batch_size",),
+        "samples_per_s": ("batch_size",),
+    }
+    for name in needs.get(goal, ("batch_size", "seq_len")):
+        if name not in inspect_file(config.model).sizes:
+            asked = "search=batch" if goal == "batch" else f"search.objective={goal}"
+            raise RequestError(f"{asked} needs `{name}`, which {config.model.path} does not take.")
+
+
 def check_on(machine: Machine, config: Config, local_ranks: int) -> None:
     """Refuses a config, with its device and precision resolved, that `machine` cannot run."""
     for fault in _lacks(machine, config, local_ranks):
-        raise RequestError(fault)
+        raise Unfit(fault)
 
 
 def given(value: int | str) -> int | None:
@@ -118,7 +135,7 @@ def _compile(config: Config) -> Iterator[str]:
         known = [*TORCH_BACKENDS, *entry_points(group="torch_dynamo_backends").names]
         if executor.backend not in known:
             hint = suggest(executor.backend, known)
-            yield f"executor.backend={executor.backend} is unknown. {hint}"
+            raise RequestError(f"executor.backend={executor.backend} is unknown. {hint}")
     if executor.mode != "default" and executor.backend != "inductor":
         yield f"executor.mode={executor.mode} is Inductor's; {executor.backend} would ignore it."
     if executor.fullgraph and executor.scope == "model" and isinstance(config.strategy, Fsdp):

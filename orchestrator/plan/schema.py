@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..workloads.base import setting
 from ..workloads.models.specs import ModelSpec
+from .runschema import Best, LargestBatch, Launcher, Local
 
 Auto = Literal["auto"]
 Phase = Literal["train", "forward_backward", "backward", "forward", "inference"]
@@ -98,6 +99,9 @@ class Shared:
         "One device's peak TFLOP/s, for MFU and the roofline. null: the data sheet's, if known.",
         above=0,
     )
+    env: dict[str, str] | None = setting(None, "Variables for the workers: env.NCCL_ALGO=Ring.")
+    replicates: int = setting(1, "Launches of each case, in fresh processes.", minimum=1)
+    launcher: Launcher = field(default_factory=Local)
     dry_run: bool = setting(False, "Print the planned cases and run nothing.")
     out: str | None = setting(None, "Folder for the results. null: a dated one under runs/.")
 
@@ -108,10 +112,12 @@ class Config(Shared):
     strategy: Single | Ddp | Fsdp = field(default_factory=Single)
     executor: Eager | Compile = field(default_factory=Eager)
     precision: Precision = field(default_factory=Precision)
+    search: LargestBatch | Best | None = None
 
     world_size: int | Auto = setting(
         "auto", "Ranks. auto: one for each GPU, 2 on CPU, 1 for strategy=single.", minimum=1
     )
+    oversubscribe: bool = setting(True, "Allow more ranks than GPUs, or on CPU than cores.")
     batch_size: int | Auto = setting(
         "auto", "Rows of one micro-batch on one rank. auto: up to 32 on a GPU, 2 on CPU.", minimum=1
     )

@@ -1,5 +1,6 @@
 """The settings of a schema dataclass: what they accept, and how a value becomes one."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,6 +9,7 @@ from types import MappingProxyType, NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from ..errors import RequestError, suggest
+from .environ import as_variables
 from .shapes import as_shape
 
 _NOUNS = {
@@ -16,6 +18,7 @@ _NOUNS = {
     bool: "true or false",
     str: "text",
     tuple: "a shape",
+    dict: "text for each name",
 }
 _DTYPES = {
     "bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64",
@@ -62,6 +65,8 @@ class Setting:
         """`value` in the setting's type, or a refusal that calls the setting `key`."""
         if value is None and self.nullable:
             return None
+        if self.scalar is dict:
+            return as_variables(value)
         if not self.many:
             return self._convert_one(value, key)
         items = value if isinstance(value, list | tuple) else [value]
@@ -104,12 +109,18 @@ class Setting:
 
 def settings_of(schema: Any) -> Mapping[str, Setting]:
     """The fields of `schema` that were declared with `setting()`."""
+    return _settings_of(schema)
+
+
+@functools.cache
+def _settings_of(schema: Any) -> Mapping[str, Setting]:
     hints = get_type_hints(schema)
     found = {}
     for field in fields(schema):
         if "doc" in field.metadata:
             parts = list(_alternatives(hints[field.name]))
             lists = [part for part in parts if get_origin(part) is tuple]
+            parts += [dict for part in parts if get_origin(part) is dict]
             for listed in lists:
                 parts += [get_origin(item) or item for item in _alternatives(get_args(listed)[0])]
             found[field.name] = Setting(

@@ -1,6 +1,7 @@
 """Where configs come from: the built-in conf/ folder and the user's own."""
 
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,8 +25,10 @@ BUILT_IN = Path(__file__).parents[1] / "conf"
 SUFFIXES = (".yaml", ".yml")
 HYDRA_KEYS_UNUSED = (
     "would have no effect: Hydra only composes the config here. Use out= for the results folder, "
-    "--config-dir for your own configs, and the shell for environment variables."
+    "--config-dir for your own configs, launcher= for Slurm and env.NAME= for variables."
 )
+# YAML reads 1:30:00 as the number 5400, which Slurm would take for minutes.
+_CLOCK_TIME = re.compile(r"(\btime:[ \t]+)(\d+(?::\d\d)+)(?=[\s,}]|\Z)")
 
 
 class TextConfigSource(FileConfigSource):
@@ -43,7 +46,7 @@ class TextConfigSource(FileConfigSource):
         assert path is not None
         try:
             text = read_text(path)
-            config = OmegaConf.load(io.StringIO(text))
+            config = OmegaConf.load(io.StringIO(_CLOCK_TIME.sub(r'\1"\2"', text)))
             header = self._get_header_dict(text.lstrip().removeprefix("---").lstrip())
         except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
             cause = " ".join(str(error).replace('in "<file>", ', "at ").split())
@@ -87,6 +90,11 @@ def options(group: str, config_dirs: Sequence[Path]) -> dict[str, Path]:
     return found
 
 
+def group_names(config_dirs: Sequence[Path]) -> set[str]:
+    folders = (BUILT_IN, *config_dirs)
+    return {path.name for folder in folders for path in folder.glob("*") if path.is_dir()}
+
+
 def description(path: Path) -> str:
     """The comment at the top of a config file."""
     comments = []
@@ -105,7 +113,7 @@ def _files(folder: Path) -> dict[str, Path]:
 
 def _refuse_hidden(folder: Path) -> None:
     # Hydra takes the first match on its search path, and would run the built-in one in silence.
-    for group in GROUPS:
+    for group in (*GROUPS, "suite"):
         built_in = _files(BUILT_IN / group)
         for name, path in _files(folder / group).items():
             if name in built_in and read_text(path) != read_text(built_in[name]):

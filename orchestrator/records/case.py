@@ -39,17 +39,30 @@ class Case:
     seed: int
     # Only an operator has one.
     timer: Mapping[str, Any] | None = None
+    env: Mapping[str, str] | None = None
+
+    @property
+    def is_operator(self) -> bool:
+        return self.timer is not None
+
+    @property
+    def file(self) -> str | None:
+        """FILE.py:FUNCTION, if the workload is the user's own."""
+        return self.workload_args["path"] if self.workload_args["family"] == "file" else None
 
     @property
     def id(self) -> str:
         """A hash of the settings. None is left out, so a new optional setting changes no id."""
-        text = json.dumps(_without_none(vars(self)), sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return digest(_without_none(vars(self)))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Case":
         shape = data["shape"]
         return cls(**{**data, "shape": None if shape is None else tuple(shape)})
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _without_none(value: Any) -> Any:

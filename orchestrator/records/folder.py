@@ -1,19 +1,28 @@
 """The folder that holds one run. An earlier run is never overwritten."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from ..errors import RequestError
 from . import journal
+from .files import save
+from .locks import locked
 
+REQUEST = "request.json"
 CONFIG = "config.yaml"
 PLAN = "plan.json"
+SEARCH = "search.json"
 LOGS = "logs"
+OWN_JOB = ".job.json"
+LOCK = ".lock"
+DEFAULT_PARENT = Path("runs")
 
 
-def rank_log(folder: Path, rank: int) -> Path:
-    return folder / LOGS / f"rank{rank}.log"
+def rank_log(logs: Path, rank: int) -> Path:
+    return logs / f"rank{rank}.log"
 
 
 def check_free(out: str | None) -> None:
@@ -24,38 +33,63 @@ def check_free(out: str | None) -> None:
     try:
         if folder.exists() and not folder.is_dir():
             raise RequestError(f"out={out} is a file. Name a folder.")
-        for name in (journal.FILE_NAME, CONFIG, PLAN, LOGS):
+        for name in (journal.FILE_NAME, REQUEST, CONFIG, PLAN, LOGS):
             if (folder / name).exists():
+                resumable = (folder / REQUEST).exists()
                 raise RequestError(
-                    f"out={out} already holds {name}, and a run never overwrites another. "
-                    "Name a new folder, or remove that one."
+                    f"out={out} already holds {name}, and a run never overwrites another. Name a "
+                    f"new folder, or {f'go on with `resume {out}`' if resumable else 'remove it'}."
                 )
     except OSError as error:
         raise RequestError(f"Cannot use out={out}: {error.strerror}.") from None
 
 
-def claim(out: str | None, config_yaml: str | None) -> Path:
-    """Creates the folder of a new run with its config. Of two runs that race, only one gets it."""
+@contextmanager
+def claim(out: str | None, name: str, text: str) -> Iterator[Path]:
+    """Creates and locks the folder of a new run, with its first file. One of two racers gets it."""
     check_free(out)
-    try:
-        folder = _new_dated_folder() if out is None else Path(out)
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / CONFIG).open("x", encoding="utf-8") as file:
-            file.write(config_yaml or "# Measured in the calling process, without a config.\n")
-        (folder / LOGS).mkdir()
-    except OSError as error:
-        raise RequestError(
-            f"Cannot create {error.filename or out}: {error.strerror}. "
-            "Name another folder with out=."
-        ) from None
-    return folder
+    with ExitStack() as stack:
+        try:
+            folder = _new_dated_folder() if out is None else Path(out)
+            ours = out is None or not folder.exists()
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder / LOCK))
+            check_free(out)
+            save(folder / name, text, exclusive=True)
+        except (BlockingIOError, FileExistsError):
+            raise RequestError(f"out={out} is in use by another run. Name a new folder.") from None
+        except OSError as error:
+            raise RequestError(
+                f"Cannot create {error.filename or out}: {error.strerror}. "
+                "Name another folder with out=."
+            ) from None
+        try:
+            yield folder
+        except RequestError:
+            _abandon(folder, name, ours)
+            raise
+
+
+def claim_for_callables(out: str) -> Path:
+    with claim(out, CONFIG, "# Measured in the calling process, without a config.\n") as folder:
+        return folder
+
+
+def _abandon(folder: Path, first_file: str, remove: bool) -> None:
+    """Takes back the claim of a request that was refused before anything ran."""
+    with suppress(OSError):
+        if not any((folder / name).exists() for name in (journal.FILE_NAME, PLAN, LOGS)):
+            for name in (first_file, OWN_JOB, LOCK):
+                (folder / name).unlink(missing_ok=True)
+            if remove:
+                folder.rmdir()
 
 
 def _new_dated_folder() -> Path:
-    Path("runs").mkdir(exist_ok=True)
+    DEFAULT_PARENT.mkdir(exist_ok=True)
     stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in itertools.count(1):
-        folder = Path("runs", stamp if attempt == 1 else f"{stamp}_{attempt}")
+        folder = DEFAULT_PARENT / (stamp if attempt == 1 else f"{stamp}_{attempt}")
         try:
             folder.mkdir()
         except FileExistsError:

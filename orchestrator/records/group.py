@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .case import Case
+from .case import Case, digest
 from .result import RankResult, Status
 
 
 @dataclass(frozen=True)
 class Group:
-    """`case` has no variant. `variants` is None where only the user's file can tell them."""
+    """`case` has no variant. `variants` is None for a model, or if only a user's file can tell."""
 
     case: Case
     variants: tuple[str, ...] | None
@@ -18,7 +18,20 @@ class Group:
     # Variants that were asked for and cannot run here, with the reason.
     skipped: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def id(self) -> str:
+        return digest([self.case.id, self.members, self.skip_variants])
+
+    @property
+    def members(self) -> list[str | None]:
+        return [None] if self.variants is None else [*self.variants, *self.skipped]
+
+    def cases(self) -> list[Case]:
+        return list(map(self.case_of, self.members))
+
     def case_of(self, variant: str | None) -> Case:
+        if variant is None:
+            return self.case
         executor = "compile" if variant == "compile" else "eager"
         return replace(self.case, variant=variant, executor=executor)
 

@@ -3,30 +3,125 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
 from ..errors import RequestError
+from .files import save
 from .result import SCHEMA, Status
 from .text import read_text
 
 FILE_NAME = "results.jsonl"
+# Jobs that run at the same time each have a file here: appends to one file are not safe on NFS.
+SHARDS = "shards"
+RETRIED = "retried.jsonl"
+_FIRST_BYTES = '{"schema":'
+
+Record = dict[str, Any]
 
 
-def append(folder: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    """Returns once the records are on the disk."""
-    with (folder / FILE_NAME).open("a", encoding="utf-8") as file:
-        file.write("".join(json.dumps(record, allow_nan=False) + "\n" for record in records))
-        file.flush()
-        os.fsync(file.fileno())
+def key_of(record: Mapping[str, Any]) -> tuple[str, int]:
+    return str(record.get("id")), record.get("replicate", 0)
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    """The records in a results folder or file. A torn last line is left out, with a warning."""
-    file = path / FILE_NAME if path.is_dir() else path
+def append(file: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    """Returns once the records are on the disk. If that fails, none of them is left in the file."""
+    data = _lines(records).encode()
+    descriptor = os.open(file, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
     try:
-        lines = read_text(file).split("\n")
+        size = os.fstat(descriptor).st_size
+        if size and os.pread(descriptor, 1, size - 1) != b"\n":
+            size = file.read_bytes().rfind(b"\n") + 1
+            os.ftruncate(descriptor, size)
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+            os.fsync(descriptor)
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(descriptor, size)
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def read(path: Path) -> list[Record]:
+    """The records in a results folder or file. A torn last line is left out, with a warning."""
+    if not path.is_dir():
+        return _read_file(path, warn=True)
+    if not (path / FILE_NAME).exists() and not (path / SHARDS).is_dir():
+        raise RequestError(f"Cannot read results from {path}: it has no {FILE_NAME}.")
+    return gather(path, warn=True)
+
+
+def gather(folder: Path, warn: bool = False) -> list[Record]:
+    """What a folder has so far, with the shards that are not merged yet."""
+    # Shards first: one that is merged meanwhile is then found in the main file.
+    late = [record for shard in _shards(folder) for record in _read_if_there(shard, warn)]
+    return _joined(_read_if_there(folder / FILE_NAME, warn), late)
+
+
+def merge(folder: Path, shards: Sequence[Path] | None = None) -> None:
+    """Moves `shards`, or all, into the main file, and leaves that fit for appending.
+
+    The caller has made sure that nobody else writes to any of them.
+    """
+    shards = _shards(folder) if shards is None else shards
+    late = [record for shard in shards for record in _read_if_there(shard, False)]
+    _rewrite(folder / FILE_NAME, _joined(_read_if_there(folder / FILE_NAME, False), late))
+    for shard in shards:
+        shard.unlink(missing_ok=True)
+
+
+def mend(file: Path) -> None:
+    """Removes a torn last line, and what an editor has done to encoding and line ends."""
+    _rewrite(file, _read_if_there(file, False))
+
+
+def set_aside(folder: Path, statuses: Container[str]) -> None:
+    """Moves the records with these statuses to their own file, so that their cases are missing."""
+    records = _read_if_there(folder / FILE_NAME, False)
+    if old := [record for record in records if record["status"] in statuses]:
+        append(folder / RETRIED, old)
+        _rewrite(folder / FILE_NAME, [r for r in records if r["status"] not in statuses])
+
+
+def _lines(records: Sequence[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
+
+
+def _rewrite(file: Path, records: Sequence[Record]) -> None:
+    present, text = file.read_bytes() if file.exists() else b"", _lines(records)
+    if not present.startswith(text.encode()):
+        save(file, text)
+    elif len(present) > len(text):
+        # This works on a full disk too.
+        os.truncate(file, len(text))
+
+
+def _shards(folder: Path) -> list[Path]:
+    return sorted((folder / SHARDS).glob("*.jsonl"))
+
+
+def _joined(records: list[Record], late: Sequence[Record]) -> list[Record]:
+    known = set(map(key_of, records))
+    return records + list({key_of(r): r for r in late if key_of(r) not in known}.values())
+
+
+def _read_if_there(file: Path, warn: bool) -> list[Record]:
+    try:
+        return _read_file(file, warn)
+    except RequestError:
+        if file.exists():
+            raise
+        return []
+
+
+def _read_file(file: Path, warn: bool) -> list[Record]:
+    try:
+        lines = read_text(file).rstrip().split("\n")
     except OSError as error:
         raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None
     records = []
@@ -35,9 +130,11 @@ def read(path: Path) -> list[dict[str, Any]]:
             continue
         try:
             record = json.loads(line)
-        except ValueError as error:
-            if number == len(lines) and line.startswith('{"'):
-                warnings.warn(f"{file} ends in a torn line, which was left out.", stacklevel=3)
+        except (ValueError, RecursionError) as error:
+            # After a power cut, a file can end in zeros.
+            if number == len(lines) and _FIRST_BYTES.startswith(line[:10].split("\0")[0]):
+                if warn:
+                    warnings.warn(f"{file} ends in a torn line, which was left out.", stacklevel=4)
                 break
             raise RequestError(f"{file}, line {number}, is not JSON: {error}.") from None
         _check(record, f"{file}, line {number},")

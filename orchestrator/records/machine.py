@@ -12,6 +12,7 @@ class Gpu:
     capability: tuple[int, int]
     pci_bus_id: str | None = None
     nvlinks: int | None = None
+    uuid: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """One line of results.jsonl. docs/results.md describes every field."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from .case import Case
@@ -11,6 +12,11 @@ SCHEMA = 1
 MIN_STRAGGLER_STEPS = 3
 
 Status = Literal["ok", "skipped", "incorrect", "oom", "error", "crashed", "timeout"]
+FAILURES = ("incorrect", "oom", "error", "crashed", "timeout")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +61,7 @@ class RankResult:
     max_sm_clock_mhz: float | None = None
     throttle_reasons: list[str] | None = None
     warnings: list[str] = field(default_factory=list)
+    stack: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +123,9 @@ class Failure:
     status: Status
     reason: str
     rank: int | None = None
+    # After a hang: each rank's Python frames, innermost first, and the dump for its log.
+    stacks: Mapping[int, list[str]] = field(default_factory=dict)
+    dumps: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +138,10 @@ class Result:
     failed_rank: int | None = None
     shared_device: bool
     started_at: str
+    arguments: Sequence[str] | None = None
+    reused_workers: bool = False
+    # For an operator: the planned group's `id`, and the `members` that it turned out to have.
+    group: Mapping[str, Any] | None = None
     case: Case
     ranks: list[RankResult]
     summary: Summary

@@ -1,5 +1,6 @@
 """Every use of torch's private interfaces. Tests with real ranks and compiles cover each."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,6 +48,28 @@ def reset_compiler() -> None:
     """Forgets compiled code, counts and callbacks. The cache on disk stays."""
     torch.compiler.reset()
     counters.clear()
+
+
+def compiler_switches() -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
+    """How to read and set the settings of Dynamo and Inductor, each as a whole."""
+    from torch._inductor import config as inductor
+
+    def restore(config: Any, saved: dict[str, Any]) -> None:
+        for name, value in config.get_config_copy().items():
+            if name in saved and saved[name] != value:
+                setattr(config, name, saved[name])
+
+    configs: tuple[Any, ...] = (torch._dynamo.config, inductor)
+    return [(config.get_config_copy, functools.partial(restore, config)) for config in configs]
+
+
+def set_deterministic(on: bool) -> None:
+    torch._C._set_deterministic_algorithms(on)
+
+
+def free_matmul_workspaces() -> None:
+    """cuBLAS keeps one for each thread and stream, inside torch's allocator."""
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def allow_more_compiles(count: int) -> None:

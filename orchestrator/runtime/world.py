@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..plan.schema import Fsdp
-from ..records.case import Case
+from ..plan.schedule import Need
 
 # The supervisor enforces the limits. A timeout here would blame the rank that waited.
 NO_TIMEOUT = timedelta(days=7)
@@ -41,6 +40,12 @@ class World:
         else:
             dist.barrier(self.control)
 
+    def connect(self, communicates: bool) -> None:
+        """The context and the communicator are made on first use, which is not the model's cost."""
+        probe = torch.zeros(1, device=self.device)
+        if communicates:
+            dist.all_reduce(probe)
+
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
@@ -56,7 +61,7 @@ class World:
 
 
 def open_store(file: Path, prefix: str | None) -> dist.Store:
-    """A store in `file`, or with `prefix` a corner of the one in the user's own torchrun."""
+    """A store in `file`, or with `prefix` a corner of the one that the nodes share."""
     if prefix is None:
         store: dist.Store = dist.FileStore(str(file), int(os.environ["WORLD_SIZE"]))
         store.set_timeout(NO_TIMEOUT)
@@ -65,22 +70,17 @@ def open_store(file: Path, prefix: str | None) -> dist.Store:
     return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NO_TIMEOUT))
 
 
-def join(case: Case, store: dist.Store) -> World:
+def join(need: Need, store: dist.Store) -> World:
     """Joins the other ranks that torchrun started."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device, backend = torch.device("cpu"), "gloo"
-    if case.device == "cuda":
+    if need.device == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
         # Offloaded gradients are on the CPU when their norm is reduced.
-        offloaded = case.strategy == Fsdp.name and case.strategy_args["cpu_offload"]
-        backend = "cpu:gloo,cuda:nccl" if offloaded else "nccl"
+        backend = "cpu:gloo,cuda:nccl" if need.offloaded else "nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
     control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
     assert dist.group.WORLD is not None and isinstance(control, dist.ProcessGroup)
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("data",))
-    # The context and the communicator are made on first use, which is no part of the model's cost.
-    probe = torch.zeros(1, device=device)
-    if case.strategy != "single":
-        dist.all_reduce(probe)
     return World(rank, size, device, mesh, control)

@@ -4,8 +4,8 @@ import pytest
 
 from orchestrator.analysis.operators import Context, results_of
 from orchestrator.analysis.optable import COLUMNS, render_operators
-from orchestrator.execute import read_request
 from orchestrator.plan.opplan import plan_operator
+from orchestrator.plan.request import read_config
 from orchestrator.records.files import to_plain
 from orchestrator.records.group import Measured
 
@@ -13,7 +13,7 @@ from ..cases import gpu_ranks, machine
 
 
 def result(words="", times=(1.0,), matrix_dtype=None, **fields):
-    group = plan_operator(read_request(["op=mm", *words.split()], []), machine(gpus=1)).groups[0]
+    group = plan_operator(read_config(["op=mm", *words.split()], []), machine(gpus=1)).groups[0]
     (rank,) = gpu_ranks(list(times), **fields)
     measured = Measured(
         "eager", "ok", None, rank, None, "eager", matrix_dtype, cache_bytes=60 * 10**6

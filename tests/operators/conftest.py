@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from orchestrator.analysis.operators import Context, results_of
-from orchestrator.execute import read_request
 from orchestrator.launch.beacon import Beacon
 from orchestrator.measure.probe import probe_machine
 from orchestrator.operators.groups import measure_group
 from orchestrator.operators.rig import Rig
 from orchestrator.plan.opplan import plan_operator
+from orchestrator.plan.request import read_config
 from orchestrator.records.files import to_plain
 from orchestrator.records.group import Group
 
@@ -24,7 +24,7 @@ def measure():
     )
 
     def measure(words, device="cpu"):
-        config = read_request([*words.split(), f"device={device}"], [])
+        config = read_config([*words.split(), f"device={device}"], [])
         if config.steps == "auto" and "timer.t" not in words:
             config = replace(config, steps=3, warmup=1)
         groups = []

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.execute import read_request
+from orchestrator.plan.request import read_config
 from orchestrator.plan.sources import options
 from orchestrator.workloads.formulas import attended_pairs
 from orchestrator.workloads.ops.packages import PACKAGES
@@ -26,7 +26,7 @@ SHAPES = {
 
 
 def small(name, extra=""):
-    spec = read_request([f"op={name}", *extra.split()], []).op
+    spec = read_config([f"op={name}", *extra.split()], []).op
     return spec, f"op={name} shapes=[{SHAPES[spec.layout.dims]}] {extra}".replace(", ", ",")
 
 
@@ -78,7 +78,7 @@ def test_compiled(measure, name):
 WITH_PACKAGES = [
     pytest.param(name, package, marks=[pytest.mark.gpu] * PACKAGES[package].needs_gpu)
     for name in NAMES
-    for package in read_request([f"op={name}"], []).op.extras
+    for package in read_config([f"op={name}"], []).op.extras
 ]
 
 

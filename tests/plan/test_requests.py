@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.execute import read_request
 from orchestrator.plan.parse import parse
 from orchestrator.plan.render import to_yaml
+from orchestrator.plan.request import read_config
 from orchestrator.plan.schema import Config
 from orchestrator.plan.settings import settings_of
 
@@ -18,7 +18,7 @@ from ..cases import plan
 
 
 def read(words, *folders, name=None):
-    return read_request(words.split(), folders, name)
+    return read_config(words.split(), folders, name)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_any_value_is_refused_or_accepted_with_the_right_type(key, value):
 @settings(max_examples=25)
 @given(st.text(alphabet="ab1 ,()[]=:'\"\\é#", min_size=1, max_size=8))
 def test_a_path_stays_text(name):
-    assert read_request(["model=gpt2", f"out=runs/{name}"], []).out == f"runs/{name}"
+    assert read_config(["model=gpt2", f"out=runs/{name}"], []).out == f"runs/{name}"
 
 
 MINE = "# My café model.\ndefaults: [gpt2]\nlayers: 3\ndropout: 1e-1\n"

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.execute import read_request
 from orchestrator.plan.opplan import plan_operator
+from orchestrator.plan.request import read_config
 from orchestrator.plan.shapefile import read_entries
 from orchestrator.plan.sources import options
 
@@ -24,7 +24,7 @@ CLEAN = [(128, 4096, 512), (1, 2048, 14336)]
 
 
 def planned(words, on=None):
-    return plan_operator(read_request(words.split(), []), on)
+    return plan_operator(read_config(words.split(), []), on)
 
 
 def shapes(words):
@@ -156,7 +156,7 @@ def test_filters():
     "name", [name for name in options("op", []) if name not in ("file", "torch")]
 )
 def test_every_operator_takes_its_own_shapes(name):
-    config = read_request([f"op={name}", "level=comprehensive"], [])
+    config = read_config([f"op={name}", "level=comprehensive"], [])
     plan = plan_operator(config)
     assert not plan.notes and len(plan.groups) > len(config.op.layout.core) > 0
 

@@ -12,14 +12,15 @@ from pathlib import Path
 
 import torch
 
-from orchestrator.execute import read_request
 from orchestrator.launch import variables
 from orchestrator.launch.beacon import Beacon
 from orchestrator.launch.scratch import Job, Scratch
 from orchestrator.measure.clock import clock_for
 from orchestrator.measure.probe import probe_machine
 from orchestrator.measure.waits import Waits
+from orchestrator.plan.request import read_config
 from orchestrator.plan.resolve import resolve
+from orchestrator.plan.schedule import Need
 from orchestrator.runtime import internals
 from orchestrator.runtime.build import build_model
 from orchestrator.runtime.parallel import parallelise
@@ -67,13 +68,13 @@ if __name__ == "__main__":
     folder, machine = Path(sys.argv[1]), probe_machine()
     size = int(os.environ["WORLD_SIZE"])
     plans = {
-        name: resolve(replace(read_request(words, []), world_size=size), machine)
+        name: resolve(replace(read_config(words, []), world_size=size), machine)
         for name, words in json.loads(sys.argv[2]).items()
     }
     first = next(iter(plans.values()))
     job = Job(first.case, str(folder), first.shared_device)
     os.environ.update(variables.for_worker(job, Scratch(folder), os.environ))
-    world = join(first.case, open_store(folder / "store", None))
+    world = join(Need.of(first.case), open_store(folder / "store", None))
     results = {}
     for name, plan in plans.items():
         try:

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.execute import read_request
+from orchestrator.plan.request import read_config
 from orchestrator.workloads.base import Request
 from orchestrator.workloads.models.gpt2 import Gpt2
 from orchestrator.workloads.models.specs import Gpt2Spec
@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
     ],
 )
 def test_parameter_counts(words, parameters):
-    spec = read_request(words.split(), []).model
+    spec = read_config(words.split(), []).model
     with torch.device("meta"):
         built = sum(parameter.numel() for parameter in Gpt2(spec).parameters())
     assert built == spec.parameters == parameters

@@ -1,0 +1,2 @@
+# The largest batch that fits.
+name: batch

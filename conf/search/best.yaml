@@ -1,0 +1,2 @@
+# The best batch size, strategy, checkpointing and executor, through Optuna.
+name: best

@@ -1,0 +1,56 @@
+"""The launches of one case, taken together. Processes are the samples, and steps are not."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .intervals import mean_interval
+
+Record = Mapping[str, Any]
+
+
+def combine(records: Sequence[Record]) -> list[dict[str, Any]]:
+    """A record for each case, with the number of `launches` that went well.
+
+    Its peaks are the largest and its other figures the means of those launches. `interval` is half
+    the 95% interval of its time, as a share. It is `ok` only if it never was incorrect.
+    """
+    by_id: dict[str, list[Record]] = {}
+    for record in records:
+        by_id.setdefault(record["id"], []).append(record)
+    return list(map(_combined, by_id.values()))
+
+
+def _combined(launches: Sequence[Record]) -> dict[str, Any]:
+    good = [record for record in launches if record["status"] == "ok"]
+    bad = [record for record in launches if record["status"] != "ok"]
+    wrong = [record for record in bad if record["status"] == "incorrect"]
+    if wrong or not good:
+        return {**(wrong or bad)[0], "launches": 0, "interval": None}
+    summary = dict(good[0]["summary"])
+    for name, first in summary.items():
+        values = [record["summary"].get(name) for record in good]
+        if None in values:
+            summary[name] = None
+        elif name.endswith("_bytes"):
+            summary[name] = max(values)
+        elif isinstance(first, float):
+            summary[name] = statistics.fmean(values)
+    time = "step_ms_median" if good[0]["case"].get("timer") else "step_ms_mean"
+    half = mean_interval([record["summary"][time] for record in good])
+    warnings = [text for record in good for text in record["warnings"]]
+    warnings += [
+        f"Replicate {r['replicate']} is left out, as it ended as `{r['status']}`: {r['reason']}"
+        for r in bad
+    ]
+    for rank in sorted({r["summary"]["straggler_rank"] for r in good} - {None}):
+        count = sum(r["summary"]["straggler_rank"] == rank for r in good)
+        often = f" in {count} of {len(good)} launches" if len(good) > 1 else ""
+        warnings.append(f"Rank {rank} was a straggler{often}.")
+    return {
+        **good[0],
+        "summary": summary,
+        "warnings": list(dict.fromkeys(warnings)),
+        "launches": len(good),
+        "interval": half / summary[time] if half is not None and summary[time] else None,
+    }

@@ -1,0 +1,165 @@
+"""The report of a sweep on the terminal: a row for each case. It fits 80 columns."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
+
+from .optable import WIDTH, render_operators, wrapped
+from .replicates import combine
+from .stacks import stack_rows
+from .table import printable
+from .units import MISSING, number, plural
+
+Record = Mapping[str, Any]
+# Titles that would take more room than their values.
+_SHORT = {"batch_size": "batch", "world_size": "ranks", "checkpointing": "ckpt"}
+
+
+def render_sweep(
+    records: Sequence[Record],
+    metrics: Sequence[str],
+    notes: Sequence[str] = (),
+    over_limit: Container[str] = (),
+) -> str:
+    cases = combine(records)
+    models = [case for case in cases if not case["case"].get("timer")]
+    sections = ["\n".join(_models(models, over_limit))] if models else []
+    operators: dict[str, list[Record]] = {}
+    for record in (case for case in cases if case["case"].get("timer")):
+        own = {
+            k: v
+            for k, v in record["case"].items()
+            if k not in ("shape", "dtype", "variant", "executor")
+        }
+        operators.setdefault(repr(own), []).append(record)
+    sections += [render_operators(group, metrics) for group in operators.values()]
+    lines = [line for note in notes for line in wrapped("note: ", note)]
+    if len(models) + len(operators) > 1 or len(records) > len(cases):
+        counts = Counter(record["status"] for record in records).most_common()
+        tally = ", ".join(f"{count} {status}" for status, count in counts)
+        lines += wrapped("", f"{plural(len(records), 'result')}: {tally}.")
+    text = "\n\n".join(filter(None, [*sections, "\n".join(lines)]))
+    return "\n".join(line.rstrip() for line in text.splitlines())
+
+
+def render_verdict(search: Mapping[str, Any]) -> str:
+    """A command is never folded, so that it can be copied."""
+    lines = [line for note in search["notes"] for line in wrapped("", note)]
+    for winner in search["winners"]:
+        lines += ["", *wrapped(f"{winner['title']}: ", winner["finding"])]
+        lines.append(printable(f"  python -m orchestrator {shlex.join(winner['arguments'])}"))
+    return "\n".join(lines).strip("\n")
+
+
+def _models(cases: Sequence[Record], over_limit: Container[str]) -> Iterator[str]:
+    settings = [_settings(record) for record in cases]
+    keys = list(dict.fromkeys(key for own in settings for key in own))
+    varying = [key for key in keys if len({own.get(key) for own in settings}) > 1]
+    common = [f"{key}={settings[0][key]}" for key in keys if key not in varying]
+    devices = {
+        r["environment"]["device"] + " (CPU)" * (r["case"]["device"] == "cpu"): 0 for r in cases
+    }
+    yield from wrapped("all     ", " ".join(common))
+    yield from wrapped("device  ", ", ".join(devices))
+    if any(record["launches"] > 1 for record in cases):
+        yield "times   means over n launches, each in fresh processes"
+    yield ""
+
+    warnings = list(dict.fromkeys(text for record in cases for text in record["warnings"]))
+    figures = _aligned(_figures(cases), str.rjust)
+    marks = [
+        " over the limit" * (record["id"] in over_limit)
+        + " SHARED" * record["shared_device"]
+        + "".join(f" [{warnings.index(text) + 1}]" for text in record["warnings"])
+        for record in cases
+    ]
+    columns = [[*_title(key), *(own.get(key, MISSING) for own in settings)] for key in varying]
+    labels = _aligned(columns, str.ljust) or [""] * len(figures)
+    stacked = len(labels[0]) + len(figures[0]) + 2 > WIDTH
+    if stacked:
+        labels = [""] * len(figures)
+    for label, cells in zip(labels[:2], figures, strict=False):
+        yield f"{label}  {cells}"
+    for record, own, label, cells, mark in zip(
+        cases, settings, labels[2:], figures[2:], marks, strict=True
+    ):
+        if stacked:
+            yield from wrapped("", " ".join(f"{key}={own[key]}" for key in varying if key in own))
+        if record["status"] != "ok":
+            yield from _failure(record, label)
+        elif len(line := f"{label}  {cells}") + len(mark) <= WIDTH:
+            yield line + mark
+        else:
+            yield from (line, *wrapped("    ", mark.strip()))
+    yield from [""] if warnings else ()
+    for index, text in enumerate(warnings, start=1):
+        yield from wrapped(f"[{index}] ", text)
+
+
+def _failure(record: Record, label: str) -> Iterator[str]:
+    yield f"{label}  {record['status']}"
+    yield from wrapped("    ", record["reason"])
+    for ranks, frames in stack_rows(record):
+        for line, frame in enumerate(frames.splitlines()[:3]):
+            yield from wrapped(f"      {ranks if line == 0 else ' ' * len(ranks)}  ", frame)
+
+
+def _settings(record: Record) -> dict[str, str]:
+    """As the user wrote them, and the sizes that they came to."""
+    case = record["case"]
+    words = (word.partition("=") for word in record.get("arguments") or ())
+    own = {key: printable(value.strip("'")) for key, _, value in words if not key.startswith("-")}
+    settled = {"model": own.get("model", case["workload"])} | own
+    for key in ("world_size", "batch_size", "seq_len", "precision"):
+        if case[key] is not None:
+            settled[key] = str(case[key])
+    return settled
+
+
+def _title(key: str) -> tuple[str, str]:
+    """In two lines."""
+    name = _SHORT.get(key) or key.removeprefix("env.").removeprefix("strategy.")
+    breaks = [at + 1 for at, letter in enumerate(name) if letter in "._"]
+    at = min(breaks, key=lambda at: abs(2 * at - len(name)), default=0) if len(name) > 9 else 0
+    return name[:at], name[at:]
+
+
+def _figures(cases: Sequence[Record]) -> list[list[str]]:
+    def of(name: str, show: Callable[[Any], str] = number) -> Callable[[Record], str]:
+        return lambda r: MISSING if r["summary"].get(name) is None else show(r["summary"][name])
+
+    def gib(amount: int) -> str:
+        return number(amount / 2**30, 3)
+
+    def on_cpu(record: Record) -> str:
+        cpu = record["case"]["device"] == "cpu"
+        return of("peak_resident_bytes", gib)(record) if cpu else MISSING
+
+    replicated = any(record["launches"] > 1 for record in cases)
+    unit = "tokens" if any(record["summary"]["tokens_per_s"] for record in cases) else "samples"
+    scaling = len({record["case"]["world_size"] for record in cases if record["launches"]}) > 1
+    cells: list[tuple[str, str, Callable[[Record], str]]] = [
+        ("step", "ms", of("step_ms_mean")),
+        ("", "+-95%", lambda r: MISSING if r["interval"] is None else f"{r['interval']:.1%}"),
+        ("", "n", lambda r: str(r["launches"]) if replicated else MISSING),
+        (unit, "/s", of(f"{unit}_per_s")),
+        ("a", "device", of("tokens_per_s_per_device") if scaling else lambda r: MISSING),
+        ("", "MFU", of("mfu", "{:.1%}".format)),
+        ("peak", "GiB", of("peak_allocated_bytes", gib)),
+        ("host", "GiB", on_cpu),
+    ]  # fmt: skip
+    columns = [
+        [top, bottom, *(cell(record) if record["status"] == "ok" else "" for record in cases)]
+        for top, bottom, cell in cells
+    ]
+    return [columns[0], *(column for column in columns[1:] if set(column[2:]) - {MISSING, ""})]
+
+
+def _aligned(columns: Sequence[Sequence[str]], pad: Callable[[str, int], str]) -> list[str]:
+    padded = [
+        [pad(cell, width) for cell in column]
+        for column in columns
+        for width in [max(map(len, column))]
+    ]
+    return ["  ".join(row) for row in zip(*padded, strict=True)]

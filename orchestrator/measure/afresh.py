@@ -1,0 +1,79 @@
+"""Puts a worker back between two cases, so that the second measures as it would alone."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..runtime import internals
+from .memory import forget_memory
+
+# Small caches, such as a constant or a random generator's state, are not worth new workers.
+SPARE_BYTES = 2**16
+
+
+class Leftover(RuntimeError):
+    """Something of the last case cannot be removed. The next one needs new workers."""
+
+
+class Slate:
+    """Remembers the process as it was before its first case."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._switches = [(write, read()) for read, write in _switches()]
+        self._allocated_bytes = self._allocated()
+        self._parts: list[weakref.ref[nn.Module]] = []
+
+    def keep_track_of(self, module: nn.Module) -> None:
+        self._parts = list(map(weakref.ref, module.modules()))
+
+    def wipe(self) -> None:
+        internals.reset_compiler()
+        for write, value in self._switches:
+            write(value)
+        gc.unfreeze()
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+            internals.free_matmul_workspaces()
+        torch.clear_autocast_cache()
+        forget_memory(self._device)
+        if any(part() is not None for part in self._parts):
+            raise Leftover("The last case's model is still in use, so new workers take over.")
+        if (extra := self._allocated() - self._allocated_bytes) > SPARE_BYTES:
+            raise Leftover(f"The last case left {extra:,} bytes behind, so new workers take over.")
+
+    def _allocated(self) -> int:
+        return torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0
+
+
+def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to read and set what a model's code is apt to change. TF32 is set by every case."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+
+    def attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+        return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+
+    return [
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (
+            torch.get_default_device,
+            lambda d: torch.set_default_device(None if d.type == "cpu" else d),
+        ),
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.are_deterministic_algorithms_enabled, internals.set_deterministic),
+        (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+        (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+        (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+        (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+        *(attribute(cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+        attribute(cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+        attribute(cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+        *internals.compiler_switches(),
+    ]

@@ -1,0 +1,37 @@
+"""A worker's part in a benchmark of models: it measures one case after the other."""
+
+import os
+
+from ..launch import variables
+from ..launch.beacon import Stage
+from ..launch.orders import Desk
+from ..runtime.world import join, open_store
+from ..workloads.userfiles import load_function
+from .afresh import Slate
+from .rank import measure_rank
+
+
+def serve(desk: Desk) -> None:
+    job, slate = desk.job, None
+    world = join(job.need, open_store(desk.scratch.root / "store", job.store_prefix))
+    in_effect = variables.recorded(os.environ)
+    for (group,) in desk.orders():
+        case = group.case
+        print(f"==== case {case.id}, replicate {job.need.replicate}")
+        if slate is not None:
+            slate.wipe()
+        world.connect(case.strategy != "single")
+        if slate is None:
+            # What the user's file sets when it is imported holds for all its cases.
+            if case.file:
+                world.barrier()
+                desk.beacon.enter(Stage.CONSTRUCTION)
+                load_function(case.file)
+            slate = Slate(world.device)
+        result = measure_rank(case, world, desk.beacon, slate.keep_track_of)
+        desk.beacon.enter(Stage.GATHERING)
+        ranks = world.gather(result)
+        if world.rank == 0:
+            desk.report(ranks=ranks, variables=in_effect)
+        world.barrier()
+    world.leave()

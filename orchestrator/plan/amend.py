@@ -1,0 +1,80 @@
+"""The settings that `resume` may change: those that enter no case's id."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import RequestError, nearest, suggest
+from ..records.result import FAILURES
+from .composer import Composer, put
+from .overrides import split, value_of
+from .parse import complete, parse_group
+from .render import to_tree
+from .request import Request
+from .runschema import Launcher
+from .schema import Shared
+from .settings import settings_of
+
+AMENDABLE = ("timeout_s", "compile_timeout_s", "replicates", "dry_run", "launcher")
+
+
+def statuses_to_retry(text: str) -> tuple[str, ...]:
+    """The statuses in a list with commas. `failed` stands for every failure."""
+    words = [word.strip().lower() for word in text.split(",") if word.strip()]
+    for word in (word for word in words if word not in ("failed", *FAILURES)):
+        raise RequestError(f"Cannot retry '{word}'. {suggest(word, ('failed', *FAILURES))}")
+    return FAILURES if "failed" in words else tuple(words)
+
+
+@dataclass(frozen=True)
+class Amendment:
+    words: Sequence[str] = ()
+    config_dirs: Sequence[Path] = ()
+
+    def __post_init__(self) -> None:
+        for key in self._given:
+            if key not in AMENDABLE and not key.startswith("launcher."):
+                match = nearest(key, AMENDABLE)
+                raise RequestError(
+                    f"resume cannot change {key}. It takes {', '.join(AMENDABLE)}."
+                    + f" Did you mean {match}?" * bool(match)
+                )
+
+    @property
+    def launcher(self) -> Launcher | None:
+        """The launcher that the words choose, for a node that does not have the run's folder."""
+        return self._launcher(None) if "launcher" in self._given else None
+
+    @property
+    def dry_run(self) -> bool:
+        return self._values.get("dry_run", False)
+
+    def apply(self, request: Request) -> Request:
+        values = self._values
+        values["launcher"] = self._launcher(to_tree(request.shared)["launcher"])
+        asks = (replace(ask, config=replace(ask.config, **values)) for ask in request.asks)
+        return replace(request, asks=tuple(asks))
+
+    @property
+    def _given(self) -> dict[str, str]:
+        return dict(map(split, self.words))
+
+    @property
+    def _values(self) -> dict[str, Any]:
+        return {
+            key: settings_of(Shared)[key].convert(value_of(key, text), key)
+            for key, text in self._given.items()
+            if not key.startswith("launcher")
+        }
+
+    def _launcher(self, saved: dict[str, Any] | None) -> Launcher:
+        given, tree = self._given, {"launcher": dict(saved or {})}
+        if "launcher" in given:
+            composer = Composer(self.config_dirs, None)
+            chosen = composer.compose([f"launcher={given['launcher']}"])["launcher"]
+            same = chosen.get("name") == tree["launcher"].get("name")
+            tree["launcher"] = tree["launcher"] | chosen if same else chosen
+        for key in (key for key in given if key.startswith("launcher.")):
+            put(tree, key, value_of(key, given[key]))
+        return parse_group("launcher", complete(tree)["launcher"])

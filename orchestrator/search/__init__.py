@@ -1,0 +1,1 @@
+"""Searches, which choose each case from the results so far."""

@@ -1,0 +1,104 @@
+"""Runs one configuration for a search, and says whether it fits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..analysis.units import size
+from ..launch.supervisor import Supervisor
+from ..plan.points import settle_one
+from ..plan.render import with_arguments
+from ..plan.request import Ask, Request
+from ..plan.schema import Config
+from ..plan.seating import Allocation
+from ..records.journal import Record
+from ..records.point import Point, Task
+
+# A doubled batch then still fits the host, which the kernel would otherwise defend.
+HOST_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Trial:
+    point: Point
+    record: Record
+    memory_bytes: int | None
+    limit_bytes: int | None
+
+    @property
+    def too_large(self) -> bool:
+        if self.memory_bytes is not None and self.limit_bytes is not None:
+            return self.memory_bytes > self.limit_bytes
+        return self.record["status"] == "oom"
+
+    @property
+    def fits(self) -> bool:
+        return self.record["status"] == "ok" and not self.too_large
+
+    @property
+    def obstacle(self) -> str:
+        """What is the matter with a trial that does not fit."""
+        if self.record["status"] == "ok":
+            return f"needs {size(self.memory_bytes)}, over the limit of {size(self.limit_bytes)}"
+        if self.too_large:
+            return "runs out of memory"
+        return f"ends as `{self.record['status']}`, and not for lack of memory"
+
+
+class Trials:
+    """A trial that has a record is not run again, so a resumed search retraces its steps."""
+
+    def __init__(self, request: Request, allocation: Allocation, supervisor: Supervisor) -> None:
+        assert request.search is not None
+        self.request, self.settings = request, request.search
+        self.done: dict[tuple[str, int], Trial] = {}
+        self._allocation, self._supervisor = allocation, supervisor
+
+    @property
+    def points(self) -> list[Point]:
+        return [trial.point for trial in self.done.values()]
+
+    def plan(self, ask: Ask, batch_size: int | None) -> Point:
+        if batch_size is not None:
+            assert isinstance(ask.config, Config)
+            arguments = with_arguments(ask.arguments, batch_size=batch_size)
+            ask = Ask(arguments, replace(ask.config, batch_size=batch_size))
+        return settle_one(ask, self._allocation)
+
+    def batch_sizes(self, ask: Ask, most: int) -> Sequence[int]:
+        """All that `ask` allows. At a fixed global batch those are divisors."""
+        assert isinstance(ask.config, Config)
+        if (total := ask.config.global_batch_size) is None:
+            return range(1, most + 1)
+        divisors = (rows for rows in range(1, min(total, most) + 1) if total % rows == 0)
+        return [rows for rows in divisors if not self.plan(ask, rows).skip]
+
+    def run(self, point: Point, replicate: int = 0) -> Trial:
+        key, recorder = (point.case.id, replicate), self._supervisor.recorder
+        if key not in self.done:
+            if recorder.find(*key) is None:
+                self._supervisor.run([Task(point, point.groups[0], replicate)])
+            record = recorder.find(*key)
+            assert record is not None
+            self.done[key] = Trial(point, record, self._memory(record), self._limit(point))
+        return self.done[key]
+
+    def _memory(self, record: Record) -> int | None:
+        """The peak of any rank at any time, since a job must also get through its set-up."""
+        if record["status"] != "ok":
+            return None
+        if record["case"]["device"] == "cuda" and self.settings.memory == "reserved":
+            return record["summary"]["peak_reserved_bytes"]
+        timed = (
+            "peak_allocated_bytes" if record["case"]["device"] == "cuda" else "peak_resident_bytes"
+        )
+        return max(
+            rank[name] or 0 for rank in record["ranks"] for name in (timed, "setup_peak_bytes")
+        )
+
+    def _limit(self, point: Point) -> int | None:
+        if self.settings.memory_limit_gib is not None:
+            return int(self.settings.memory_limit_gib * 2**30)
+        if point.case.device == "cuda":
+            return None
+        ranks = self._allocation.seats(False, point.case.world_size)[0].local_ranks
+        return int(HOST_SHARE * self._allocation.machine.memory_bytes / ranks)

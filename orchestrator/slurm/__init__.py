@@ -1,0 +1,1 @@
+"""Slurm, both ways: the job that this process is in, and the jobs that it submits."""
