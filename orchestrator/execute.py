@@ -1,15 +1,15 @@
 """The path that the command line and the Python interface share."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, chdir, contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from .errors import RequestError
 from .launch import torchrun
+from .launch.holding import JOB_WAIT_S, Part, held
 from .launch.listener import Listener
 from .launch.place import Place, find_place
-from .launch.run import OpenSite, Part, Run
+from .launch.run import OpenSite, Run
 from .plan import saved
 from .plan.amend import Amendment
 from .plan.preview import preview, preview_missing
@@ -17,12 +17,8 @@ from .plan.request import Request
 from .plan.runschema import Launcher, Local, Slurm
 from .records import folder, journal
 from .records.files import save
-from .records.locks import locked
 from .records.outcome import Outcome
 from .slurm import inside, sbatch, submit
-
-# A requeued job can start while its last run is still being killed.
-JOB_LOCK_WAIT_S = 120.0
 
 Work = Callable[[OpenSite], Outcome]
 
@@ -42,7 +38,7 @@ def execute(request: Request, listener: Listener) -> Outcome:
     def work(open_site: OpenSite) -> Outcome:
         if earlier := inside.before_requeue(request):
             listener.say(f"This job was requeued, and goes on in {earlier}.")
-            with _held(earlier, Part(), JOB_LOCK_WAIT_S, listener):
+            with held(earlier, Part(), JOB_WAIT_S, listener.warn):
                 return Run(request, earlier.absolute(), str(earlier), listener).carry_out(open_site)
         with folder.claim(out, folder.REQUEST, saved.request_text(request)) as path:
             inside.mark(path)
@@ -64,7 +60,7 @@ def resume(
     @contextmanager
     def reopened() -> Iterator[Run]:
         saved.load_request(path)
-        with _held(path, part or Part(), 0.0 if part is None else JOB_LOCK_WAIT_S, listener):
+        with held(path, part or Part(), 0.0 if part is None else JOB_WAIT_S, listener.warn):
             if part is None:
                 submit.refuse_while_queued(path)
             request = amendment.apply(before := saved.load_request(path))
@@ -123,31 +119,3 @@ def _at(place: Place | None, work: Work) -> Outcome:
     from .cluster.member import take_part
 
     return take_part(place, work)
-
-
-@contextmanager
-def _held(path: Path, part: Part, wait_s: float, listener: Listener) -> Iterator[None]:
-    """Locks the folder, or one part of it, and makes its journal fit for appending."""
-    path, whole = path.absolute(), part.of == 1
-    file = part.journal(path)
-    with ExitStack() as stack:
-        try:
-            safe = stack.enter_context(locked(path / folder.LOCK, shared=not whole, wait_s=wait_s))
-            if not whole:
-                file.parent.mkdir(exist_ok=True)
-                stack.enter_context(locked(file.with_name(f".{part.number}.lock"), wait_s=wait_s))
-        except BlockingIOError:
-            raise RequestError(f"Another run is still working in {path}.") from None
-        except OSError as error:
-            raise RequestError(f"Cannot write to {path}: {error.strerror}.") from None
-        if not safe:
-            listener.warn(f"{path} has no file locks, so another run in it would go unnoticed.")
-        if whole:
-            journal.merge(path)
-        else:
-            journal.mend(file)
-        yield
-        # Without locks the shard stays, where `load` and `resume` find it.
-        if safe and not whole:
-            with locked(file.with_name(".merge.lock"), wait_s=JOB_LOCK_WAIT_S):
-                journal.merge(path, [file])

@@ -3,6 +3,8 @@ from hypothesis import settings
 
 from .product import Product
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
 )
@@ -18,7 +20,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
 

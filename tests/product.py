@@ -23,6 +23,11 @@ def refuse_constant(name):
     raise AssertionError(f"{name} is not strict JSON")
 
 
+def records_in(folder):
+    lines = (folder / "results.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse_constant) for line in lines]
+
+
 @dataclass
 class Finished:
     status: int
@@ -32,10 +37,19 @@ class Finished:
 
     @property
     def record(self):
-        journal = self.out / "results.jsonl"
-        assert journal.exists(), self.stdout + self.stderr
-        (line,) = journal.read_text().splitlines()
-        return json.loads(line, parse_constant=refuse_constant)
+        (record,) = self.records
+        return record
+
+    @property
+    def records(self):
+        assert (self.out / "results.jsonl").exists(), self.stdout + self.stderr
+        return records_in(self.out)
+
+    @property
+    def by_seed(self):
+        found = {record["case"]["seed"]: record for record in self.records}
+        assert len(found) == len(self.records)
+        return found
 
     @property
     def summary(self):
@@ -45,21 +59,25 @@ class Finished:
 
 class Product:
     def __init__(self, folder):
-        self.folder, self.runs = folder, 0
+        self.folder, self.runs, self.variables = folder, 0, {}
         # Inherited by all that the test starts, however it detaches itself.
         self.tag = uuid.uuid4().hex
 
     def environ(self, probe=None, **extra):
         path = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
         own = {"PYTHONPATH": path, "PROBE": json.dumps(probe or {}), "TEST_TAG": self.tag}
-        return os.environ | own | extra
+        return os.environ | self.variables | own | extra
 
-    def start(self, *words, device="cpu", probe=None, launcher=(), **variables):
+    def start(
+        self, *words, device="cpu", probe=None, launcher=(), out=None, wrapper=(), **variables
+    ):
         self.runs += 1
-        out = self.folder / f"run{self.runs}"
+        out = out or self.folder / f"run{self.runs}"
         settings = [f"out={out}", *([f"device={device}"] if device else []), *words]
+        if words[:1] == ("resume",):
+            settings = ["resume", str(out), *words[1:]]
         process = subprocess.Popen(
-            [sys.executable, *launcher, "-m", "orchestrator", *settings],
+            [*wrapper, sys.executable, *launcher, "-m", "orchestrator", *settings],
             cwd=self.folder,
             env=self.environ(probe, **variables),
             stdout=subprocess.PIPE,
@@ -78,6 +96,9 @@ class Product:
 
     def run(self, *words, **options):
         return self.finish(self.start(*words, **options))
+
+    def resume(self, out, *words, **options):
+        return self.run("resume", *words, out=out, **options)
 
     def processes(self):
         """The living processes that this test started."""

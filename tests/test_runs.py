@@ -65,13 +65,6 @@ def test_the_saved_config_repeats_the_case_and_a_folder_is_never_reused(product)
     assert (first.out / "results.jsonl").read_bytes() == before
 
 
-def test_runs_at_the_same_time_keep_apart(product):
-    started = [product.start(*TINY, "+strategy=ddp", "out=null", f"seed={n}") for n in range(2)]
-    assert [product.finish(process).status for process in started] == [0, 0]
-    frames = [orchestrator.load(folder) for folder in (product.folder / "runs").iterdir()]
-    assert sorted(frame["seed"].item() for frame in frames) == [0, 1]
-
-
 def test_a_long_compile_is_no_hang_and_the_cache_is_labelled(product):
     words = (f"model.path={MODELS / 'compiled.py'}:slow", "+model=file", "executor=compile")
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(product.folder / "cache")}

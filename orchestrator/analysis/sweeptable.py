@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
+from ..plan.render import without_flags
+from ..plan.settings import show
 from .optable import WIDTH, render_operators, wrapped
 from .replicates import combine
 from .stacks import stack_rows
@@ -14,6 +16,7 @@ from .units import MISSING, number, plural
 Record = Mapping[str, Any]
 # Titles that would take more room than their values.
 _SHORT = {"batch_size": "batch", "world_size": "ranks", "checkpointing": "ckpt"}
+_SIZES = ("world_size", "batch_size", "seq_len", "precision")
 
 
 def render_sweep(
@@ -53,10 +56,19 @@ def render_verdict(search: Mapping[str, Any]) -> str:
 
 
 def _models(cases: Sequence[Record], over_limit: Container[str]) -> Iterator[str]:
-    settings = [_settings(record) for record in cases]
+    settings = _settings(cases)
     keys = list(dict.fromkeys(key for own in settings for key in own))
-    varying = [key for key in keys if len({own.get(key) for own in settings}) > 1]
-    common = [f"{key}={settings[0][key]}" for key in keys if key not in varying]
+    # A skipped case has no sizes but those that the user gave it.
+    values = {
+        key: {
+            own.get(key)
+            for own, record in zip(settings, cases, strict=True)
+            if key in own or record["status"] != "skipped"
+        }
+        for key in keys
+    }
+    varying = [key for key in keys if len(values[key]) > 1]
+    common = [f"{key}={values[key].pop()}" for key in keys if key not in varying]
     devices = {
         r["environment"]["device"] + " (CPU)" * (r["case"]["device"] == "cpu"): 0 for r in cases
     }
@@ -105,16 +117,23 @@ def _failure(record: Record, label: str) -> Iterator[str]:
             yield from wrapped(f"      {ranks if line == 0 else ' ' * len(ranks)}  ", frame)
 
 
-def _settings(record: Record) -> dict[str, str]:
-    """As the user wrote them, and the sizes that they came to."""
-    case = record["case"]
-    words = (word.partition("=") for word in record.get("arguments") or ())
-    own = {key: printable(value.strip("'")) for key, _, value in words if not key.startswith("-")}
-    settled = {"model": own.get("model", case["workload"])} | own
-    for key in ("world_size", "batch_size", "seq_len", "precision"):
-        if case[key] is not None:
-            settled[key] = str(case[key])
-    return settled
+def _settings(cases: Sequence[Record]) -> list[dict[str, str]]:
+    """For each case, its value of every key that the user set for any, and its sizes."""
+    written = [
+        {key: value.strip("'") for key, _, value in (word.partition("=") for word in words)}
+        for words in (without_flags(record.get("arguments") or ()) for record in cases)
+    ]
+    keys = dict.fromkeys(["model", *(key for own in written for key in own), *_SIZES])
+    settings = []
+    for record, own in zip(cases, written, strict=True):
+        case = record["case"]
+        settled = case | {"model": case["workload"]}
+        for group, name in (("model", "workload"), ("strategy",) * 2, ("executor",) * 2):
+            settled |= {f"{group}.{key}": value for key, value in case[f"{name}_args"].items()}
+        found = {key: show(settled[key]) for key in keys if settled.get(key) is not None}
+        found |= {key: own[key] for key in own if key not in _SIZES or key not in found}
+        settings.append({key: printable(found[key]) for key in keys if key in found})
+    return settings
 
 
 def _title(key: str) -> tuple[str, str]:

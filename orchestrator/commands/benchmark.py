@@ -8,9 +8,9 @@ from .. import execute
 from ..analysis.sweeptable import render_sweep, render_verdict
 from ..analysis.table import printable, render
 from ..errors import RequestError
+from ..launch.holding import Part
 from ..launch.listener import Listener
 from ..launch.place import speaks
-from ..launch.run import Part
 from ..plan.amend import Amendment
 from ..plan.opschema import DEFAULT_METRICS
 from ..plan.request import Request

@@ -93,8 +93,12 @@ class Progress(Listener):
             stage if self._terminal else "",
         ]
         remark = ", ".join(filter(None, remarks))
-        noun = "done" if self._forecast else "trials:"
-        self.show(noun, self._done, self._total, remark and f" {remark}")
+        self.show(
+            "done" if self._forecast else "trials",
+            self._done,
+            self._total,
+            remark and f", {remark}",
+        )
 
     def _write(self, text: str) -> None:
         # A reader that has gone away is no reason to lose the measurement.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,28 +20,13 @@ from ..records.point import Point, Task
 from ..records.recorder import Recorder
 from .beacon import Stage
 from .crew import Site
+from .holding import Part
 from .listener import Listener
 from .pool import Pool
 from .supervisor import Supervisor
 
 # Takes whether every case is on the CPU, and the names of torch's that the cases call.
 OpenSite = Callable[[bool, Sequence[str]], AbstractContextManager[Site]]
-
-
-@dataclass(frozen=True)
-class Part:
-    """One of the jobs that a run is divided into."""
-
-    number: int = 0
-    of: int = 1
-
-    def journal(self, path: Path) -> Path:
-        if self.of == 1:
-            return path / journal.FILE_NAME
-        return path / journal.SHARDS / f"{self.number}.jsonl"
-
-    def logs(self, path: Path) -> Path:
-        return path / folder.LOGS / ("" if self.of == 1 else f"job{self.number}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +37,7 @@ class Run:
     path: Path
     shown: str
     listener: Listener
-    part: Part = Part()
+    part: Part = field(default_factory=Part)
 
     def carry_out(self, open_site: OpenSite) -> Outcome:
         """However this call ends, no process that it started is left."""

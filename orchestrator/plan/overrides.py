@@ -89,6 +89,7 @@ def swept(key: str, value: str, options: Sequence[str] = ()) -> list[str]:
             raise unreadable(f"{key}={value}") from None
     else:
         raise RequestError(f"{key}={value} is not a list of values. Use commas or range().")
+    values = [text.lower() if text in ("True", "False") else text for text in values]
     if not values:
         raise RequestError(f"{key}={value} gives no value.")
     return values

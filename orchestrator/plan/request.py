@@ -74,6 +74,9 @@ def read_request(
     name = given.pop("suite", None)
     suite = Suite() if name is None else read_suite(find_suite(name.strip("'\""), config_dirs))
     sweep = multirun or name is not None or "search" in given
+    for key in ("launcher", "search", "replicates"):
+        if "," in given.get(key, ""):
+            raise RequestError(f"{key} holds for the whole run, and takes one value.")
     points = suite.points(
         {
             key: swept(key, value, list(options(key, config_dirs)))

@@ -18,9 +18,9 @@ def script(request: Request, path: Path, numbers: Sequence[int], parts: int) -> 
     """For the jobs `numbers` out of `parts`. Each resumes its part, so a requeue loses nothing."""
     slurm = request.shared.launcher
     assert isinstance(slurm, Slurm)
-    if not str(path).isprintable():
-        raise RequestError("Slurm cannot take a folder with a control character in its name.")
-    lines = ["#!/bin/bash -l" if slurm.setup else "#!/bin/bash"]
+    if not str(path).isprintable() or "\\" in str(path):
+        raise RequestError(f"Slurm cannot log to {path}: a backslash or a control character.")
+    lines = ["#!/bin/bash"]
     for name, value in _options(slurm, path, numbers, parts):
         lines.append(f"#SBATCH {name}" + ("" if value is None else f"={_for_sbatch(str(value))}"))
     lines += ["", "set -e", f"cd {shlex.quote(request.home)}", *slurm.setup]
@@ -43,6 +43,7 @@ def script(request: Request, path: Path, numbers: Sequence[int], parts: int) -> 
 def _options(
     slurm: Slurm, path: Path, numbers: Sequence[int], parts: int
 ) -> Iterator[tuple[str, object]]:
+    logs = str(path / LOGS).replace("%", "%%")
     valued = {
         "--job-name": slurm.job_name,
         "--partition": slurm.partition,
@@ -56,9 +57,7 @@ def _options(
         "--cpus-per-task": slurm.cpus_per_node,
         "--mem": slurm.mem,
         "--array": f"{ranges(numbers)}%{slurm.concurrency}" if parts > 1 else None,
-        "--chdir": path,
-        # Relative, since Slurm would expand a % in the folder's name.
-        "--output": f"{LOGS}/slurm-{'%A_%a' if parts > 1 else '%j'}.out",
+        "--output": f"{logs}/slurm-{'%A_%a' if parts > 1 else '%j'}.out",
         "--open-mode": "append",
     }
     yield from ((name, value) for name, value in valued.items() if value is not None)

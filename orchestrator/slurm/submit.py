@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import RequestError
-from ..launch.run import Part, Run
+from ..launch.holding import Part
+from ..launch.run import Run
 from ..plan import saved, schedule
 from ..plan.request import Request
 from ..plan.runschema import Slurm

@@ -90,7 +90,10 @@ def test_a_dry_run_is_one_line_and_keeps_auto(cli):
         ("+model=gpt2 --config-dir nowhere", "not a folder"),
         ("+model=gpt2 steps", "key=value"),
         ("+strategy=fsdp", "Choose a workload"),
-        ("-m +model=gpt2", "multirun"),
+        ("+model=gpt2 seed=1,2", "Add -m"),
+        ("resume nowhere", "holds no run"),
+        ("resume . --retry=ooom", "Did you mean oom?"),
+        ("+model=gpt2 --retry", "with resume"),
         ("+model=gpt2 +stpes=1 --cfg job", "Did you mean steps?"),
     ],
 )

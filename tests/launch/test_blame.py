@@ -9,6 +9,7 @@ from orchestrator.launch.beacon import Reading, Stage
 from orchestrator.launch.raised import describe_exception
 from orchestrator.launch.scratch import Job, Scratch
 from orchestrator.launch.state import Exit, Raised, RankState, Stack
+from orchestrator.plan.schedule import Need
 
 from ..cases import plan
 
@@ -75,7 +76,7 @@ def test_a_compiler_cache_on_nfs_is_not_used(tmp_path, monkeypatch):
     mounts = psutil.disk_partitions(all=True)
     nfs = mounts[0]._replace(mountpoint=str(tmp_path / "home"), fstype="nfs4")
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [*mounts, nfs])
-    job = Job(plan("model=gpt2 executor=compile").case, "out", shared_device=False)
+    job = Job(Need.of(plan("model=gpt2 executor=compile").case), ".")
 
     def cache(folder):
         environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": folder}

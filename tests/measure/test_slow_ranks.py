@@ -3,39 +3,67 @@
 import statistics
 
 import pytest
+import yaml
 
-from ..product import PROBES
+from orchestrator.analysis.table import render
+from orchestrator.commands.terminal import display
 
-COMMON = (*PROBES, "world_size=2", "warmup=2")
+from ..conftest import DEVICES
+from ..product import PROBES, Product
+
+pytestmark = pytest.mark.alone
+FIFTH = {"rank": 1, "action": "pause", "seconds": 0.5, "every": 5}
+# For each: the settings, and what the model does.
+CASES = {
+    "slow 1": ({"strategy": "ddp", "steps": 8}, {"rank": 1, "action": "pause", "seconds": 0.2}),
+    "slow 0": (
+        {"strategy": "fsdp", "steps": 8},
+        {"rank": 0, "action": "pause", "seconds": 0.2, "in_backward": True},
+    ),
+    "equal ddp": ({"strategy": "ddp", "steps": 10}, {"base_seconds": 0.05}),
+    "equal fsdp": ({"strategy": "fsdp", "steps": 10}, {"base_seconds": 0.05}),
+    "fifth of 10": ({"strategy": "ddp", "steps": 10}, FIFTH),
+    "fifth of 25": ({"strategy": "fsdp", "steps": 25}, FIFTH),
+    "slow forward": (
+        {"strategy": "ddp", "steps": 4, "phase": "backward"},
+        {"rank": 1, "action": "pause", "seconds": 0.4},
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    ("strategy", "rank", "in_backward"), [("ddp", 1, False), ("fsdp", 0, True)]
-)
-def test_a_slow_rank_sets_the_pace_and_is_named(product, device, strategy, rank, in_backward):
-    probe = {"rank": rank, "action": "pause", "seconds": 0.2, "in_backward": in_backward}
-    run = product.run(*COMMON, f"+strategy={strategy}", "steps=8", device=device, probe=probe)
-    summary, ranks = run.summary, run.record["ranks"]
-    assert summary["step_ms_mean"] >= 195
-    assert summary["step_ms_mean"] == pytest.approx(
-        max(statistics.mean(r["step_ms"]) for r in ranks)
-    )
-    assert summary["straggler_rank"] == rank and f"rank {rank}, which works" in run.stdout
+@pytest.fixture(scope="module", params=DEVICES)
+def records(request, tmp_path_factory):
+    product = Product(tmp_path_factory.mktemp("slow"))
+    points = [settings | {"seed": seed} for seed, (settings, _) in enumerate(CASES.values())]
+    (product.folder / "suite.yaml").write_text(yaml.safe_dump({"include": points}))
+    probe = {"seeds": {seed: probe for seed, (_, probe) in enumerate(CASES.values())}}
+    words = ("suite=suite.yaml", *PROBES, "world_size=2", "warmup=2")
+    run = product.run(*words, device=request.param, probe=probe)
+    assert run.status == 0, run.stdout + run.stderr
+    return {name: run.by_seed[seed] for seed, name in enumerate(CASES)}
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_slow_rank_sets_the_pace_and_is_named(records, capsys, rank):
+    record = records[f"slow {rank}"]
+    summary, means = record["summary"], [statistics.mean(r["step_ms"]) for r in record["ranks"]]
+    assert summary["step_ms_mean"] >= 195 and summary["step_ms_mean"] == pytest.approx(max(means))
     assert summary["straggler_excess_ms"] == pytest.approx(200, rel=0.25)
+    display(render(record))
+    assert summary["straggler_rank"] == rank
+    assert f"rank {rank}, which works" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_equal_ranks_have_no_straggler(product, device, strategy):
-    probe = {"base_seconds": 0.05}
-    run = product.run(*COMMON, f"+strategy={strategy}", "steps=10", device=device, probe=probe)
-    assert run.summary["straggler_rank"] is None
-    assert ["straggler", "none"] in [line.split() for line in run.stdout.splitlines()]
+def test_equal_ranks_have_no_straggler(records, capsys, strategy):
+    assert records[f"equal {strategy}"]["summary"]["straggler_rank"] is None
+    display(render(records[f"equal {strategy}"]))
+    assert ["straggler", "none"] in [line.split() for line in capsys.readouterr().out.splitlines()]
 
 
-@pytest.mark.parametrize(("strategy", "steps"), [("ddp", 10), ("fsdp", 25)])
-def test_a_pause_in_every_fifth_step_counts_in_throughput(product, strategy, steps):
-    probe = {"rank": 1, "action": "pause", "seconds": 0.5, "every": 5}
-    summary = product.run(*COMMON, f"+strategy={strategy}", f"steps={steps}", probe=probe).summary
+@pytest.mark.parametrize("steps", [10, 25])
+def test_a_pause_in_every_fifth_step_counts_in_throughput(records, steps):
+    summary = records[f"fifth of {steps}"]["summary"]
     # Whatever `steps` is, each carries a fifth of the pause on top of an ordinary one.
     assert summary["step_ms_mean"] >= 100
     assert summary["step_ms_mean"] - summary["step_ms_median"] == pytest.approx(100, rel=0.2)
@@ -43,9 +71,5 @@ def test_a_pause_in_every_fifth_step_counts_in_throughput(product, strategy, ste
     assert summary["straggler_rank"] == 1
 
 
-def test_a_slow_forward_stays_out_of_the_backward_phase(product, device):
-    probe = {"rank": 1, "action": "pause", "seconds": 0.4}
-    run = product.run(
-        *COMMON, "+strategy=ddp", "phase=backward", "steps=4", device=device, probe=probe
-    )
-    assert run.summary["step_ms_median"] < 200
+def test_a_slow_forward_stays_out_of_the_backward_phase(records):
+    assert records["slow forward"]["summary"]["step_ms_median"] < 200

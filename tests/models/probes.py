@@ -1,4 +1,7 @@
-"""Small user models that misbehave on request. PROBE holds the request, as JSON."""
+"""Small user models that misbehave on request. PROBE holds the request, as JSON.
+
+Under `seeds` it holds one for each case of a sweep over `seed`.
+"""
 
 import ctypes
 import json
@@ -11,7 +14,8 @@ import time
 import torch
 from torch import nn
 
-PROBE = json.loads(os.environ.get("PROBE", "{}"))
+REQUEST = json.loads(os.environ.get("PROBE", "{}"))
+PROBE = {}
 WIDTH = 32
 
 
@@ -24,6 +28,12 @@ def misbehave(action, device):
         ctypes.string_at(0)
     elif action == "exit":
         os._exit(0)
+    elif action == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif action == "wait":
+        print("waiting", flush=True)
+        while not os.path.exists(PROBE["file"]):  # noqa: PTH110
+            time.sleep(0.05)
     elif action == "sys.exit":
         sys.exit("set DATA_DIR")
     elif action == "stop":
@@ -75,6 +85,9 @@ class Net(nn.Module):
 
 
 def make(batch_size, seq_len):
+    PROBE.clear()
+    PROBE.update(REQUEST.get("seeds", {}).get(str(torch.initial_seed()), REQUEST))
+    print(f"process {os.getpid()}")
     print("noise on stdout")
     print("noise on stderr", file=sys.stderr)
     return Net(), (torch.randn(batch_size, seq_len, WIDTH),)

@@ -48,12 +48,14 @@ class Slow(torch.autograd.Function):
         return -gradient
 
 
+@pytest.mark.alone
 def test_only_the_call_is_timed():
     timer = {"pause_ms": 100, "cache": "cold"}
     row = one(Slow.apply, torch.ones(4), phase="backward", timer=timer, steps=3, warmup=1)
     assert 10 <= row["step_ms_median"] < 100
 
 
+@pytest.mark.alone
 def test_sampling_by_count_by_time_and_by_interval():
     def nap():
         time.sleep(0.002)

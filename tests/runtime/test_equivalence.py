@@ -14,6 +14,7 @@ from orchestrator.workloads.models.specs import Gpt2Spec
 
 from ..product import Product
 
+pytestmark = pytest.mark.xdist_group("equivalence")
 SPEC = Gpt2Spec(layers=2, width=64, heads=2, vocab_size=256)
 COMMON = [
     "model=gpt2-tiny", "model.vocab_size=256", "global_batch_size=8", "batch_size=4", "seq_len=16",

@@ -1,0 +1,83 @@
+"""Launches taken together, and the table and forecast of a sweep."""
+
+import copy
+import json
+import random
+
+import pytest
+from scipy import stats
+
+from orchestrator.analysis.intervals import differ, mean_interval
+from orchestrator.analysis.replicates import combine
+from orchestrator.analysis.sweeptable import render_sweep
+from orchestrator.commands.forecast import Forecast
+from orchestrator.launch.environment import Changes
+from orchestrator.plan.schedule import tasks_of
+from orchestrator.records.case import Case
+
+from ..plan.test_sweeps import points
+from ..product import ROOT
+
+STORED = json.loads((ROOT / "tests/records/format1.jsonl").read_text().splitlines()[0])
+
+
+def launch(replicate, step_ms, **fields):
+    record = copy.deepcopy(STORED) | {"replicate": replicate, "warnings": []} | fields
+    record["summary"] |= {"step_ms_mean": step_ms, "peak_resident_bytes": 2**30 + replicate}
+    return record
+
+
+def test_intervals_and_tests_are_scipys():
+    rng = random.Random(0)
+    for _ in range(100):
+        one = [rng.gauss(10, 1) for _ in range(rng.randint(2, 6))]
+        other = [rng.gauss(12, 2) for _ in range(rng.randint(2, 6))]
+        low, high = stats.ttest_1samp(one, 0).confidence_interval()
+        assert mean_interval(one) == pytest.approx((high - low) / 2)
+        assert differ(one, other) == (stats.ttest_ind(one, other, equal_var=False).pvalue < 0.05)
+
+
+def test_launches_are_the_samples_and_a_failed_one_is_said():
+    crashed = launch(3, None, status="crashed", reason="It fell.")
+    (case,) = combine([launch(0, 9.0), launch(1, 10.0), launch(2, 11.0), crashed])
+    assert (case["launches"], case["summary"]["step_ms_mean"]) == (3, 10)
+    assert case["interval"] == pytest.approx(4.3027 / 3**0.5 / 10, rel=1e-4)
+    assert case["summary"]["peak_resident_bytes"] == 2**30 + 2
+    assert "Replicate 3 is left out" in case["warnings"][0]
+    (case,) = combine([launch(0, 9.0), launch(1, 1.0, status="incorrect")])
+    assert case["status"] == "incorrect"
+
+
+@pytest.mark.parametrize("length", [1, 200])
+def test_the_table_fits_80_columns_and_text_stays_text(length):
+    records = [
+        launch(0, 5.0, id=value, arguments=[f"env.A={value * length}\x1b[2J"]) for value in "xy"
+    ]
+    text = render_sweep(records, ())
+    assert max(map(len, text.splitlines())) <= 80 and "\x1b" not in text
+    assert text.count("5.000") == 2
+
+
+def test_other_hardware_or_versions_are_noticed():
+    first = launch(0, 1.0)
+    first["environment"]["topology"]["nodes"] = 1
+    changes, case = Changes([first]), Case.from_json(first["case"])
+    now = copy.deepcopy(first["environment"])
+    assert changes.since_first(case, now) == []
+    now |= {"hardware_fingerprint": "other", "cpu": "a new CPU"}
+    now["versions"]["torch"] = "9.9"
+    hardware, torch = changes.since_first(case, now)
+    assert "a new CPU" in hardware and "to 9.9" in torch
+
+
+def test_time_left_goes_by_kind_and_counts_starts():
+    tasks = tasks_of(points("model=gpt2 executor=eager,compile seed=1,2"), 2)
+    now = [0.0]
+    forecast = Forecast(tasks, lambda: now[0])
+    assert forecast.left_s() is None
+    now[0] += 10
+    forecast.tick(starting=True)
+    for task, seconds in zip(tasks, (1, 1, 50), strict=False):
+        now[0] += seconds
+        forecast.finish(task)
+    assert forecast.left_s() == 10 + 2 * 1 + 3 * 50

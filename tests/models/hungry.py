@@ -1,0 +1,29 @@
+"""A model with a known appetite and a known fastest batch."""
+
+import time
+
+import torch
+from torch import nn
+
+MIB_A_ROW = 128
+
+
+class Hungry(nn.Linear):
+    def forward(self, x):
+        torch.ones(len(x) * MIB_A_ROW * 2**20, dtype=torch.uint8, device=x.device)
+        return super().forward(x)
+
+
+def hungry(batch_size):
+    return Hungry(4, 4), (torch.ones(batch_size, 4),)
+
+
+class Moody(nn.Linear):
+    def forward(self, x):
+        assert len(x) != 2, "two rows are unlucky"
+        time.sleep(0.1 if len(x) <= 4 else 0.5)
+        return super().forward(x)
+
+
+def moody(batch_size):
+    return Moody(4, 4), (torch.ones(batch_size, 4),)

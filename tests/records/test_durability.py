@@ -1,0 +1,114 @@
+"""The journal under a full disk, torn lines and writers at the same time."""
+
+import errno
+import json
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.records import journal, locks
+from orchestrator.records.recorder import Recorder
+
+from ..product import ROOT
+
+
+def record(name, status="ok"):
+    fields = {"case": {}, "summary": {}, "ranks": []}
+    return {"schema": 1, "id": name, "replicate": 0, "status": status, **fields}
+
+
+def names(folder):
+    return [json.loads(line)["id"] for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+@contextmanager
+def room_for(size):
+    """The kernel then writes up to that size and refuses the rest, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_tears_nothing_and_the_records_follow_when_there_is_room(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.records.recorder.to_plain", vars)
+    recorder = Recorder(tmp_path / "results.jsonl")
+    with room_for(150):
+        for name in "abcb":
+            recorder.add([SimpleNamespace(**record(name))])
+            recorder.flush()
+    assert names(tmp_path) == ["a"] and "Cannot write" in recorder.write_error
+    recorder.flush()
+    assert names(tmp_path) == ["a", "b", "c"] and not (recorder.write_error or recorder.unwritten)
+
+
+@given(st.integers(0, 300), st.sampled_from([b"", b"\0" * 9]))
+def test_a_file_cut_anywhere_keeps_its_whole_lines(tmp_path_factory, size, padding):
+    folder = tmp_path_factory.mktemp("run")
+    lines = [json.dumps(record(name)).encode() + b"\n" for name in "abc"]
+    kept = b"".join(lines)[:size]
+    (folder / "results.jsonl").write_bytes(kept + padding)
+    journal.merge(folder)
+    journal.append(folder / "results.jsonl", [record("z")])
+    whole = (size + (not padding)) // len(lines[0])
+    assert names(folder) == [*"abc"[:whole], "z"]
+
+
+def test_a_journal_that_an_editor_saved_can_be_appended_to(tmp_path):
+    (tmp_path / "results.jsonl").write_text(json.dumps(record("a")) + "\r\n\r\n", "utf-16")
+    journal.merge(tmp_path)
+    journal.append(tmp_path / "results.jsonl", [record("b")])
+    assert names(tmp_path) == ["a", "b"]
+
+
+def test_a_merge_that_was_cut_short_doubles_nothing(tmp_path):
+    (tmp_path / "shards").mkdir()
+    journal.append(tmp_path / "results.jsonl", [record("a")])
+    journal.append(tmp_path / "shards/0.jsonl", [record("a"), record("b")])
+    assert [each["id"] for each in journal.read(tmp_path)] == ["a", "b"]
+    journal.merge(tmp_path)
+    assert names(tmp_path) == ["a", "b"] and not list(tmp_path.glob("shards/*"))
+
+
+JOB = """
+import json, sys
+from pathlib import Path
+from orchestrator.launch.holding import Part, held
+path, number, record = Path(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3])
+for turn in range(10):
+    with held(path, Part(number, 4), 60, print):
+        from orchestrator.records import journal
+        journal.append(Part(number, 4).journal(path), [record | {"id": f"{number}.{turn}"}])
+"""
+
+
+def test_jobs_that_end_together_lose_nothing(tmp_path):
+    command = [sys.executable, "-c", JOB, str(tmp_path)]
+    jobs = [
+        subprocess.Popen([*command, str(n), json.dumps(record(""))], cwd=ROOT) for n in range(4)
+    ]
+    assert [job.wait() for job in jobs] == [0] * 4
+    assert sorted(names(tmp_path)) == [f"{n}.{turn}" for n in range(4) for turn in range(10)]
+
+
+def test_a_lock_keeps_others_out_and_a_file_system_without_locks_says_so(tmp_path, monkeypatch):
+    with locks.locked(tmp_path / "lock", shared=True), pytest.raises(BlockingIOError):
+        locks.locked(tmp_path / "lock").__enter__()
+
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with locks.locked(tmp_path / "lock") as safe:
+        assert safe is False
