@@ -1,5 +1,6 @@
 """The process between the supervisor and the workers: describes the machine, and runs torchrun."""
 
+import gc
 import json
 import os
 import shutil
@@ -29,10 +30,13 @@ def main(scratch: Scratch, supervisor: int, functions: Sequence[str]) -> NoRetur
     die_with_parent(supervisor, signal.SIGTERM)
     adopt_orphans()
 
+    gc.disable()
     import torch.distributed.run  # noqa: F401
 
     from .measure.probe import probe_machine, unknown_function
 
+    gc.freeze()
+    gc.enable()
     refusal = unknown_function(functions)
     write_json(scratch.machine, {"refusal": refusal} if refusal else probe_machine())
     agent = os.getpid()

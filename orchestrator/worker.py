@@ -1,6 +1,7 @@
 """One rank. torchrun starts this module, which forks before it imports torch."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -31,10 +32,14 @@ def main(scratch: Scratch, parent: int) -> None:
             os.chdir(job.home)
         # A user's file that parses its arguments at import should find none of ours.
         del sys.argv[1:]
+        # Collecting during the import of torch costs a tenth of its time, and finds nothing.
+        gc.disable()
         if job.need.operator:
             from .operators.serve import serve
         else:
             from .measure.serve import serve
+        gc.freeze()
+        gc.enable()
         serve(desk)
     # SystemExit too: a model that calls sys.exit has not finished, whatever the status.
     except BaseException as error:

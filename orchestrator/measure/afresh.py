@@ -31,7 +31,7 @@ class Slate:
     def keep_track_of(self, module: nn.Module) -> None:
         self._parts = list(map(weakref.ref, module.modules()))
 
-    def wipe(self) -> None:
+    def wipe(self, communicated: bool) -> None:
         internals.reset_compiler()
         for write, value in self._switches:
             write(value)
@@ -39,6 +39,8 @@ class Slate:
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
+            if communicated:
+                internals.release_collectives(self._device)
             internals.free_matmul_workspaces()
         torch.clear_autocast_cache()
         forget_memory(self._device)

@@ -12,15 +12,16 @@ from .rank import measure_rank
 
 
 def serve(desk: Desk) -> None:
-    job, slate = desk.job, None
+    job, slate, communicates = desk.job, None, False
     world = join(job.need, open_store(desk.scratch.root / "store", job.store_prefix))
     in_effect = variables.recorded(os.environ)
     for (group,) in desk.orders():
         case = group.case
         print(f"==== case {case.id}, replicate {job.need.replicate}")
         if slate is not None:
-            slate.wipe()
-        world.connect(case.strategy != "single")
+            slate.wipe(communicates)
+        communicates = case.strategy != "single"
+        world.connect(communicates)
         if slate is None:
             # What the user's file sets when it is imported holds for all its cases.
             if case.file:

@@ -67,6 +67,14 @@ def set_deterministic(on: bool) -> None:
     torch._C._set_deterministic_algorithms(on)
 
 
+def release_collectives(device: torch.device) -> None:
+    """NCCL's group holds DDP's buckets until a later collective finds their work retired."""
+    group: Any = torch.distributed.group.WORLD
+    group._wait_for_pending_works()
+    torch.distributed.all_reduce(torch.zeros(1, device=device))
+    torch.cuda.synchronize(device)
+
+
 def free_matmul_workspaces() -> None:
     """cuBLAS keeps one for each thread and stream, inside torch's allocator."""
     torch._C._cuda_clearCublasWorkspaces()

@@ -64,6 +64,8 @@ def test_equal_ranks_have_no_straggler(records, capsys, strategy):
 @pytest.mark.parametrize("steps", [10, 25])
 def test_a_pause_in_every_fifth_step_counts_in_throughput(records, steps):
     summary = records[f"fifth of {steps}"]["summary"]
+    if records["slow 0"]["shared_device"]:
+        pytest.skip("ranks that take turns on one GPU hide part of a pause")
     # Whatever `steps` is, each carries a fifth of the pause on top of an ordinary one.
     assert summary["step_ms_mean"] >= 100
     assert summary["step_ms_mean"] - summary["step_ms_median"] == pytest.approx(100, rel=0.2)
