@@ -24,14 +24,14 @@ def imports(folder):
 
 
 def test_planning_launching_and_reporting_never_load_torch():
-    folders = ("records", "plan", "launch", "analysis", "commands")
+    folders = ("records", "plan", "launch", "analysis", "commands", "slurm", "search")
     modules = [
         f"orchestrator.{f}.{p.stem}" for f in folders for p in (PACKAGE / f).glob("[a-z]*.py")
     ]
     code = f"import sys, orchestrator.api, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     assert len(modules) > 30
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-    heavy = ("torch", "orchestrator.runtime", "orchestrator.measure", "orchestrator.operators")
+    heavy = ("torch", "orchestrator.runtime", "orchestrator.measure", "orchestrator.operators", "orchestrator.cluster")
     assert not [(p, name) for f in folders for p, name in imports(f) if name.startswith(heavy)]
 
 
