@@ -72,7 +72,7 @@ if __name__ == "__main__":
         for name, words in json.loads(sys.argv[2]).items()
     }
     first = next(iter(plans.values()))
-    job = Job(first.case, str(folder), first.shared_device)
+    job = Job(Need.of(first.case), str(folder), first.shared_device)
     os.environ.update(variables.for_worker(job, Scratch(folder), os.environ))
     world = join(Need.of(first.case), open_store(folder / "store", None))
     results = {}
