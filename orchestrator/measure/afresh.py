@@ -37,6 +37,8 @@ class Slate:
             write(value)
         gc.unfreeze()
         gc.collect()
+        # Each later collection would walk all of torch's objects again.
+        gc.freeze()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
             if communicated:
