@@ -23,7 +23,7 @@ SUITE = """\
 settings: {model: gpt2-tiny, model.vocab_size: 256, replicates: 2}
 matrix: {strategy: [ddp, fsdp], seed: [%s]}
 """
-SEEDS, LATEST_S, SURVIVAL_S = 40, 14.0, 10.0
+SEEDS, START_UP_S, RUNNING_S, SURVIVAL_S = 30, 10.0, 2.0, 10.0
 
 
 def alive(process: psutil.Process) -> bool:
@@ -54,6 +54,9 @@ def main() -> int:
         suite.write_text(SUITE % ", ".join(map(str, range(SEEDS))))
         journal = out / "results.jsonl"
 
+        def recorded() -> int:
+            return journal.read_bytes().count(b"\n") if journal.exists() else 0
+
         def start() -> subprocess.Popen[bytes]:
             claimed = (out / "request.json").exists()
             words = ["resume", str(out)] if claimed else [f"suite={suite}", f"out={out}"]
@@ -61,13 +64,16 @@ def main() -> int:
             return subprocess.Popen(command, cwd=ROOT, stdout=quiet, stderr=quiet)
 
         for number in range(1, options.kills + 1):
-            supervisor, moment_s = start(), moments.uniform(0, LATEST_S)
-            time.sleep(moment_s)
+            began, before, supervisor = time.monotonic(), recorded(), start()
+            # Start-up is most of a short life, so two kills in three wait until cases are running.
+            while number % 3 != 1 and recorded() == before and supervisor.poll() is None:
+                time.sleep(0.01)
+            time.sleep(moments.uniform(0, START_UP_S if number % 3 == 1 else RUNNING_S))
+            moment_s = time.monotonic() - began
             if supervisor.poll() is not None:
                 sys.exit(f"The run ended with status {supervisor.returncode} before kill {number}.")
             longest_s = max(longest_s, kill(supervisor))
-            done = journal.read_text().count("\n") if journal.exists() else 0
-            print(f"kill {number:2} after {moment_s:4.1f} s: {done} records", flush=True)
+            print(f"kill {number:2} after {moment_s:4.1f} s: {recorded()} records", flush=True)
         status = start().wait()
         records = list(map(json.loads, journal.read_text().splitlines()))
     counts = Counter((r["id"], r["replicate"]) for r in records if r["status"] == "ok")
