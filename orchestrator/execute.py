@@ -1,7 +1,7 @@
 """The path that the command line and the Python interface share."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,9 +14,8 @@ from .plan import saved
 from .plan.amend import Amendment
 from .plan.preview import preview, preview_missing
 from .plan.request import Request
-from .plan.runschema import Launcher, Local, Slurm
-from .records import folder, journal
-from .records.files import save
+from .plan.runschema import Launcher, Local, Nodes, Slurm
+from .records import folder
 from .records.outcome import Outcome
 from .slurm import inside, sbatch, submit
 
@@ -63,16 +62,15 @@ def resume(
         with held(path, part or Part(), 0.0 if part is None else JOB_WAIT_S, listener.warn):
             if part is None:
                 submit.refuse_while_queued(path)
-            request = amendment.apply(before := saved.load_request(path))
-            if request != before:
-                save(path / folder.REQUEST, saved.request_text(request))
-            if retry:
-                journal.set_aside(path, retry)
-            home = request.home if Path(request.home).is_dir() else str(Path.cwd())
-            run = Run(replace(request, home=home), path.absolute(), str(path), listener)
-            with chdir(home):
-                yield replace(run, part=part or Part())
+            run = replace(_run_in(path, amendment, retry, listener), part=part or Part())
+            with chdir(run.request.home):
+                yield run
 
+    if isinstance(launcher, Nodes) and amendment.launcher is None:
+        # To look at a finished run, nobody has to come.
+        with reopened() as run:
+            if (outcome := run.finished()) is not None:
+                return outcome
     if isinstance(launcher, Slurm):
         with reopened() as run:
             job = submit.submit(run)
@@ -98,10 +96,18 @@ def dry_run(request: Request) -> tuple[list[str], list[str]]:
 
 def dry_resume(path: Path, amendment: Amendment, retry: Collection[str]) -> list[str]:
     """A line for each case that `resume` would run."""
-    request = amendment.apply(saved.load_request(path))
-    records = [record for record in journal.gather(path) if record["status"] not in retry]
-    with chdir(request.home) if Path(request.home).is_dir() else nullcontext():
-        return preview_missing(request, saved.load_plan(path.absolute(), request), records)
+    run = _run_in(path, amendment, retry, Listener())
+    with chdir(run.request.home):
+        points = None if run.request.search else saved.load_plan(run.path, run.request)
+        return [] if run.finished() else preview_missing(run.request, points, run.records())
+
+
+def _run_in(path: Path, amendment: Amendment, retry: Collection[str], listener: Listener) -> Run:
+    request = amendment.apply(before := saved.load_request(path))
+    amended = request != before
+    if not Path(request.home).is_dir():
+        request = replace(request, home=str(Path.cwd()))
+    return Run(request, path.absolute(), str(path), listener, retry=retry, amended=amended)
 
 
 def _launcher_of(path: Path, amendment: Amendment) -> Launcher:

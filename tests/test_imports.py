@@ -31,7 +31,13 @@ def test_planning_launching_and_reporting_never_load_torch():
     code = f"import sys, orchestrator.api, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     assert len(modules) > 30
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-    heavy = ("torch", "orchestrator.runtime", "orchestrator.measure", "orchestrator.operators", "orchestrator.cluster")
+    heavy = (
+        "torch",
+        "orchestrator.runtime",
+        "orchestrator.measure",
+        "orchestrator.operators",
+        "orchestrator.cluster",
+    )
     assert not [(p, name) for f in folders for p, name in imports(f) if name.startswith(heavy)]
 
 

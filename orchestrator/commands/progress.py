@@ -10,6 +10,8 @@ from ..analysis.table import printable
 from ..launch.beacon import Stage
 from ..launch.listener import Listener
 from ..launch.state import RankState
+from ..records.files import to_json
+from ..records.journal import Record
 from ..records.point import Task
 from ..records.result import FAILURES
 from .forecast import Forecast, duration
@@ -78,6 +80,11 @@ class Progress(Listener):
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
+
+    def rescue(self, records: Sequence[Record]) -> None:
+        self.say("These records could not be written, and follow so that they are not lost.")
+        with suppress(OSError):
+            print(*map(to_json, records), sep="\n", flush=True)
 
     def clear(self) -> None:
         if self._terminal and self._line:

@@ -1,7 +1,7 @@
 """Takes hold of an existing run's folder, or of one part of it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +51,7 @@ def held(path: Path, part: Part, wait_s: float, warn: Callable[[str], None]) -> 
         else:
             journal.mend(file)
         yield
-        # Without locks the shard stays, where `load` and `resume` find it.
+        # Without locks or without room the shard stays, where `load` and `resume` find it.
         if safe and not whole:
-            with locked(file.with_name(".merge.lock"), wait_s=JOB_WAIT_S):
+            with suppress(OSError), locked(file.with_name(".merge.lock"), wait_s=JOB_WAIT_S):
                 journal.merge(path, [file])

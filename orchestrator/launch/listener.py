@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..records.journal import Record
 from ..records.point import Task
 from .state import RankState
 
@@ -26,3 +27,6 @@ class Listener:
 
     def warn(self, text: str) -> None:
         pass
+
+    def rescue(self, records: Sequence[Record]) -> None:
+        """The run is cut short, and these could not be written."""

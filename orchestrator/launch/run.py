@@ -1,6 +1,6 @@
 """A run in its folder, from whatever is there to the last record."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +14,8 @@ from ..plan.render import to_yaml
 from ..plan.request import Request
 from ..plan.seating import Allocation
 from ..records import folder, journal
-from ..records.files import save, to_json
+from ..records.files import save
+from ..records.journal import Record
 from ..records.outcome import Outcome
 from ..records.point import Point, Task
 from ..records.recorder import Recorder
@@ -31,20 +32,52 @@ OpenSite = Callable[[bool, Sequence[str]], AbstractContextManager[Site]]
 
 @dataclass(frozen=True)
 class Run:
-    """The caller holds the folder's lock. `shown` is the folder as the user named it."""
+    """The caller holds the folder's lock. `shown` is the folder as the user named it.
+
+    The folder is not changed until it is certain that the run is not refused.
+    """
 
     request: Request
     path: Path
     shown: str
     listener: Listener
     part: Part = field(default_factory=Part)
+    # The statuses to run again, and whether `request` is newer than its file.
+    retry: Collection[str] = ()
+    amended: bool = False
+
+    def records(self) -> list[Record]:
+        """Those that count: without the ones to retry."""
+        records = journal.gather(self.path)
+        again = journal.to_retry(records, self.retry)
+        return [record for record in records if journal.key_of(record) not in again]
+
+    def finished(self) -> Outcome | None:
+        """The outcome, if nothing is left to run."""
+        points, records = saved.load_plan(self.path, self.request), self.records()
+        if points is None:
+            return None
+        if self.request.search is None:
+            left = schedule.missing(self.tasks(points), records)
+            return None if left else self.outcome(points, records)
+        verdict = saved.load_verdict(self.path)
+        if verdict is None or self._reopens_search():
+            return None
+        return Outcome(folder=self.shown, records=records, search=verdict)
+
+    def commit(self) -> None:
+        if self._reopens_search():
+            (self.path / folder.SEARCH).unlink(missing_ok=True)
+        if self.amended:
+            save(self.path / folder.REQUEST, saved.request_text(self.request))
+        if self.retry:
+            journal.set_aside(self.path, journal.to_retry(journal.gather(self.path), self.retry))
 
     def carry_out(self, open_site: OpenSite) -> Outcome:
         """However this call ends, no process that it started is left."""
-        recorder = Recorder(self.part.journal(self.path), journal.gather(self.path))
-        points = saved.load_plan(self.path, self.request)
-        if points is not None and not schedule.missing(self.tasks(points), recorder.records):
-            return self.outcome(points, recorder.records)
+        if (outcome := self.finished()) is not None:
+            return outcome
+        recorder = Recorder(self.part.journal(self.path), self.records())
         configs = [ask.config for ask in self.request.asks]
         functions = {
             name
@@ -54,16 +87,20 @@ class Run:
         }
         self.listener.show(Stage.START_UP.label)
         with open_site(all(c.device == "cpu" for c in configs), sorted(functions)) as site:
-            if self.request.search is not None:
-                return self._search(site, recorder)
-            points = points or self._plan(site.allocation)
+            points = saved.load_plan(self.path, self.request) or self._plan(site.allocation)
             tasks = self.tasks(points)
-            left = schedule.missing(tasks, recorder.records)
+            left = tasks if self.request.search else schedule.missing(tasks, recorder.records)
             _refuse_unfit(left, site.allocation)
-            self.listener.planned(left, len(tasks) - len(left))
+            self.commit()
             with self._supervisor(site, recorder) as supervisor:
-                supervisor.run(left)
-        outcome = self.outcome(points, recorder.records, idle_note(points, site.allocation))
+                if self.request.search is not None:
+                    outcome = self._search(points, site.allocation, supervisor)
+                else:
+                    self.listener.planned(left, len(tasks) - len(left))
+                    supervisor.run(left)
+                    outcome = self.outcome(
+                        points, recorder.records, idle_note(points, site.allocation)
+                    )
         return replace(outcome, unwritten=recorder.unwritten, write_error=recorder.write_error)
 
     def tasks(self, points: Sequence[Point]) -> list[Task]:
@@ -86,29 +123,29 @@ class Run:
 
     def _plan(self, allocation: Allocation) -> list[Point]:
         points = settle(self.request, allocation)
-        if len(points) == 1:
+        if len(points) == 1 and self.request.search is None:
             save(self.path / folder.CONFIG, to_yaml(settled_config(self.request, allocation)))
         return saved.keep_plan(self.path, self.request, points)
 
-    def _search(self, site: Site, recorder: Recorder) -> Outcome:
+    def _reopens_search(self) -> bool:
+        if self.request.search is None:
+            return False
+        before = saved.load_request(self.path).shared.replicates
+        retried = journal.to_retry(journal.gather(self.path), self.retry)
+        return bool(retried) or before != self.request.shared.replicates
+
+    def _search(
+        self, points: Sequence[Point], allocation: Allocation, supervisor: Supervisor
+    ) -> Outcome:
         from ..search.trials import Trials
         from ..search.verdict import search
 
-        settle(self.request, site.allocation)
-        with self._supervisor(site, recorder) as supervisor:
-            trials = Trials(self.request, site.allocation, supervisor)
-            verdict = search(trials)
+        verdict = search(Trials(self.request, points, allocation, supervisor))
         # The verdict follows from the records, so a full disk costs only its file.
         with suppress(OSError):
-            save(self.path / folder.PLAN, saved.plan_text(trials.points))
-            save(self.path / folder.SEARCH, to_json(verdict, indent=2) + "\n")
-        return Outcome(
-            folder=self.shown,
-            records=recorder.records,
-            unwritten=recorder.unwritten,
-            write_error=recorder.write_error,
-            search=verdict,
-        )
+            if not supervisor.recorder.unwritten:
+                saved.save_verdict(self.path, verdict)
+        return Outcome(folder=self.shown, records=supervisor.recorder.records, search=verdict)
 
     @contextmanager
     def _supervisor(self, site: Site, recorder: Recorder) -> Iterator[Supervisor]:
@@ -118,6 +155,8 @@ class Run:
             clean = True
         finally:
             recorder.flush()
+            if recorder.unwritten and not clean:
+                self.listener.rescue(recorder.unwritten)
             pool.close(clean)
 
 

@@ -43,6 +43,9 @@ class Supervisor:
                 self._run_model(first)
             self._flush()
 
+    def dismiss_workers(self) -> None:
+        self._pool.end(clean=True)
+
     def _skip(self, task: Task) -> None:
         assert task.point.skip is not None
         self._record(task, [self._failed(task.case, Failure("skipped", task.point.skip), now())])
@@ -133,6 +136,12 @@ class Supervisor:
         changes = [] if task.point.skip else self._changes.since_first(case, results[0].environment)
         for text in changes:
             self._warn_once(text)
+        if any(
+            result.summary.reference == result.case.variant is not None
+            and self.recorder.find(result.id, task.replicate)
+            for result in results
+        ):
+            changes.append("Its speed-up is over another run of the reference than the one shown.")
         self.recorder.add(
             replace(
                 result,

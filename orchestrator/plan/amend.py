@@ -1,6 +1,7 @@
 """The settings that `resume` may change: those that enter no case's id."""
 
 from collections.abc import Sequence
+from contextlib import chdir, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from .composer import Composer, put
 from .overrides import split, value_of
 from .parse import complete, parse_group
 from .render import to_tree
-from .request import Request
+from .request import Request, check_request
 from .runschema import Launcher
 from .schema import Shared
 from .settings import settings_of
@@ -54,7 +55,11 @@ class Amendment:
         values = self._values
         values["launcher"] = self._launcher(to_tree(request.shared)["launcher"])
         asks = (replace(ask, config=replace(ask.config, **values)) for ask in request.asks)
-        return replace(request, asks=tuple(asks))
+        amended = replace(request, asks=tuple(asks))
+        if amended.shared.replicates > request.shared.replicates:
+            with chdir(request.home) if Path(request.home).is_dir() else nullcontext():
+                check_request(amended)
+        return amended
 
     @property
     def _given(self) -> dict[str, str]:

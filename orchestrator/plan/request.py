@@ -12,7 +12,7 @@ from .composer import Composer
 from .groups import RUN_KEYS, WORKLOADS
 from .opplan import MAX_CASES, plan_operator
 from .opschema import OpConfig
-from .overrides import split, swept
+from .overrides import is_text, split, swept
 from .parse import parse
 from .render import to_tree
 from .runschema import Best, LargestBatch
@@ -74,8 +74,8 @@ def read_request(
     name = given.pop("suite", None)
     suite = Suite() if name is None else read_suite(find_suite(name.strip("'\""), config_dirs))
     sweep = multirun or name is not None or "search" in given
-    for key in ("launcher", "search", "replicates"):
-        if "," in given.get(key, ""):
+    for key, value in given.items():
+        if "," in value and _of_the_run(key) and not is_text(key):
             raise RequestError(f"{key} holds for the whole run, and takes one value.")
     points = suite.points(
         {
@@ -96,7 +96,7 @@ def read_request(
         pairs = zip(points, asks, strict=True)
         asks = reader.read([wider for point, ask in pairs for wider in _widened(point, ask)])
     request = Request(tuple(asks), str(Path.cwd()))
-    _check(request)
+    check_request(request)
     return request
 
 
@@ -163,7 +163,7 @@ def _widened(point: Words, ask: Ask) -> list[Words]:
     return Suite(settings=point).points(axes)
 
 
-def _check(request: Request) -> None:
+def check_request(request: Request) -> None:
     count, faults = 0, []
     for ask in request.asks:
         try:

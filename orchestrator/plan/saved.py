@@ -1,6 +1,7 @@
 """request.json and plan.json, from which a run can go on in another process."""
 
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -13,6 +14,8 @@ from ..records.files import save, to_json
 from ..records.point import Point
 from ..records.result import SCHEMA
 from ..records.text import read_text
+from ..workloads.userfiles import user_path
+from .opschema import OpConfig
 from .request import Request
 from .schedule import distinct
 
@@ -36,7 +39,7 @@ def load_request(path: Path) -> Request:
         return Request.from_json(data)
 
 
-def plan_text(points: Sequence[Point]) -> str:
+def _plan_text(points: Sequence[Point]) -> str:
     cases = {c.id: c for point in distinct(points) for group in point.groups for c in group.cases()}
     plan = {
         "schema": SCHEMA,
@@ -49,14 +52,14 @@ def plan_text(points: Sequence[Point]) -> str:
 def keep_plan(path: Path, request: Request, points: list[Point]) -> list[Point]:
     """Saves `points`. If another job of an array was first, its plan is the one that counts."""
     with suppress(FileExistsError):
-        save(path / folder.PLAN, plan_text(points), exclusive=True)
+        save(path / folder.PLAN, _plan_text(points), exclusive=True)
         return points
     return load_plan(path, request) or points
 
 
 def load_plan(path: Path, request: Request) -> list[Point] | None:
     """The saved points, with the time limits that `request` now has."""
-    if request.search is not None or not (path / folder.PLAN).exists():
+    if not (path / folder.PLAN).exists():
         return None
     with _reading(path / folder.PLAN) as data:
         return [
@@ -67,6 +70,32 @@ def load_plan(path: Path, request: Request) -> list[Point] | None:
             )
             for point, ask in zip(data["points"], request.asks, strict=True)
         ]
+
+
+def load_verdict(path: Path) -> dict[str, Any] | None:
+    """What a search found, once it has finished."""
+    if not (path / folder.SEARCH).exists():
+        return None
+    with _reading(path / folder.SEARCH) as data:
+        return {key: data[key] for key in ("winners", "over_limit", "notes")}
+
+
+def save_verdict(path: Path, verdict: dict[str, Any]) -> None:
+    save(path / folder.SEARCH, to_json({"schema": SCHEMA, **verdict}, indent=2) + "\n")
+
+
+def with_own_shape_files(request: Request, path: Path) -> Request:
+    """Copies them into the folder, as the user may edit them while the job is in the queue."""
+    asks, copies = list(request.asks), dict[Path, Path]()
+    for number, ask in enumerate(asks):
+        if isinstance(ask.config, OpConfig) and ask.config.shapes_file is not None:
+            source = user_path(ask.config.shapes_file)
+            if source not in copies:
+                copies[source] = shutil.copyfile(
+                    source, path / f"shapes{len(copies)}-{source.name}"
+                )
+            asks[number] = replace(ask, config=replace(ask.config, shapes_file=str(copies[source])))
+    return replace(request, asks=tuple(asks))
 
 
 @contextmanager

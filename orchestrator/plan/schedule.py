@@ -56,7 +56,7 @@ def share_of(points: Sequence[Point], part: int, parts: int) -> list[Point]:
 
 def tasks_of(points: Sequence[Point], replicates: int) -> list[Task]:
     """Round by round, every second one backwards, so that a drift favours no case."""
-    tasks: list[Task] = []
+    tasks: dict[tuple[str, int], Task] = {}
     for replicate in range(replicates):
         shifts: dict[Need, list[Point]] = {}
         for point in distinct(points)[:: -1 if replicate % 2 else 1]:
@@ -64,8 +64,9 @@ def tasks_of(points: Sequence[Point], replicates: int) -> list[Task]:
         for shift in shifts.values():
             # The compiler stays in memory once it is loaded, where an eager case would count it.
             for point in sorted(shift, key=lambda point: point.case.executor != "eager"):
-                tasks += (Task(point, group, replicate) for group in point.groups)
-    return tasks
+                for group in point.groups:
+                    tasks.setdefault((group.id, replicate), Task(point, group, replicate))
+    return list(tasks.values())
 
 
 def missing(tasks: Sequence[Task], records: Sequence[Mapping[str, Any]]) -> list[Task]:

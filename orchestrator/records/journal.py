@@ -23,7 +23,7 @@ Record = dict[str, Any]
 
 
 def key_of(record: Mapping[str, Any]) -> tuple[str, int]:
-    return str(record.get("id")), record.get("replicate", 0)
+    return record["id"], record["replicate"]
 
 
 def append(file: Path, records: Sequence[Mapping[str, Any]]) -> None:
@@ -80,12 +80,22 @@ def mend(file: Path) -> None:
     _rewrite(file, _read_if_there(file, False))
 
 
-def set_aside(folder: Path, statuses: Container[str]) -> None:
-    """Moves the records with these statuses to their own file, so that their cases are missing."""
+def to_retry(records: Sequence[Record], statuses: Container[str]) -> set[tuple[str, int]]:
+    """The keys of the records with these statuses, and of all that were timed beside them."""
+    return {
+        (member, record["replicate"])
+        for record in records
+        if record["status"] in statuses
+        for member in (record.get("group") or {"members": [record["id"]]})["members"]
+    }
+
+
+def set_aside(folder: Path, keys: Container[tuple[str, int]]) -> None:
+    """Moves these records to their own file, so that their cases are missing."""
     records = _read_if_there(folder / FILE_NAME, False)
-    if old := [record for record in records if record["status"] in statuses]:
+    if old := [record for record in records if key_of(record) in keys]:
         append(folder / RETRIED, old)
-        _rewrite(folder / FILE_NAME, [r for r in records if r["status"] not in statuses])
+        _rewrite(folder / FILE_NAME, [record for record in records if key_of(record) not in keys])
 
 
 def _lines(records: Sequence[Mapping[str, Any]]) -> str:
@@ -106,8 +116,16 @@ def _shards(folder: Path) -> list[Path]:
 
 
 def _joined(records: list[Record], late: Sequence[Record]) -> list[Record]:
+    """A line that is there twice is one launch."""
     known = set(map(key_of, records))
-    return records + list({key_of(r): r for r in late if key_of(r) not in known}.values())
+    fresh = {key_of(record): record for record in late if key_of(record) not in known}
+    firsts: dict[tuple[str, int], Record] = {}
+    kept = []
+    for record in records:
+        first = firsts.setdefault(key_of(record), record)
+        if first is record or first != record:
+            kept.append(record)
+    return [*kept, *fresh.values()]
 
 
 def _read_if_there(file: Path, warn: bool) -> list[Record]:
@@ -150,7 +168,15 @@ def _check(record: Any, place: str) -> None:
             f"{place} has format {record['schema']}, and this release reads up to {SCHEMA}. "
             "Upgrade orchestrator."
         )
-    for name, kind in (("case", dict), ("summary", dict), ("ranks", list), ("status", str)):
+    kinds = {
+        "case": dict,
+        "summary": dict,
+        "ranks": list,
+        "status": str,
+        "id": str,
+        "replicate": int,
+    }
+    for name, kind in kinds.items():
         if not isinstance(record.get(name), kind):
             raise RequestError(f"{place} is not a whole result: `{name}` is missing or damaged.")
     if record["status"] not in get_args(Status):

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from ..analysis.units import size
 from ..launch.supervisor import Supervisor
 from ..plan.points import settle_one
 from ..plan.render import with_arguments
 from ..plan.request import Ask, Request
-from ..plan.schema import Config
+from ..plan.schema import Config, Precision, PrecisionName
 from ..plan.seating import Allocation
 from ..records.journal import Record
 from ..records.point import Point, Task
@@ -44,18 +45,29 @@ class Trial:
         return f"ends as `{self.record['status']}`, and not for lack of memory"
 
 
+def _pinned(ask: Ask, point: Point) -> Ask:
+    case = point.case
+    settled: dict[str, Any] = {"device": case.device, "world_size": case.world_size}
+    settled["precision"] = Precision(name=cast(PrecisionName, case.precision))
+    return replace(ask, config=replace(ask.config, **settled))
+
+
 class Trials:
     """A trial that has a record is not run again, so a resumed search retraces its steps."""
 
-    def __init__(self, request: Request, allocation: Allocation, supervisor: Supervisor) -> None:
+    def __init__(
+        self,
+        request: Request,
+        points: Sequence[Point],
+        allocation: Allocation,
+        supervisor: Supervisor,
+    ) -> None:
+        """`points` are the request's as first planned, so that `auto` never means anything else."""
         assert request.search is not None
-        self.request, self.settings = request, request.search
+        asks = tuple(map(_pinned, request.asks, points))
+        self.request, self.settings = replace(request, asks=asks), request.search
         self.done: dict[tuple[str, int], Trial] = {}
         self._allocation, self._supervisor = allocation, supervisor
-
-    @property
-    def points(self) -> list[Point]:
-        return [trial.point for trial in self.done.values()]
 
     def plan(self, ask: Ask, batch_size: int | None) -> Point:
         if batch_size is not None:
@@ -76,11 +88,19 @@ class Trials:
         key, recorder = (point.case.id, replicate), self._supervisor.recorder
         if key not in self.done:
             if recorder.find(*key) is None:
+                if point.case.device == "cpu" and self._goes_by_memory:
+                    # A process never gives back all the memory of an earlier trial.
+                    self._supervisor.dismiss_workers()
                 self._supervisor.run([Task(point, point.groups[0], replicate)])
             record = recorder.find(*key)
             assert record is not None
             self.done[key] = Trial(point, record, self._memory(record), self._limit(point))
         return self.done[key]
+
+    @property
+    def _goes_by_memory(self) -> bool:
+        limited = self.settings.memory_limit_gib is not None
+        return limited or getattr(self.settings, "objective", None) == "memory"
 
     def _memory(self, record: Record) -> int | None:
         """The peak of any rank at any time, since a job must also get through its set-up."""

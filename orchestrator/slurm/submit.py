@@ -13,7 +13,7 @@ from ..plan import saved, schedule
 from ..plan.request import Request
 from ..plan.runschema import Slurm
 from ..records import folder, journal
-from ..records.files import read_json, save, write_json
+from ..records.files import read_json, save, to_json
 from ..records.outcome import Outcome
 from . import sbatch
 
@@ -55,26 +55,30 @@ def parts_of(request: Request) -> int:
 
 
 def refuse_while_queued(path: Path) -> None:
-    data = read_json(path / SUBMITTED)
-    if data is not None and Job(**data).states():
+    try:
+        job = Job(**read_json(path / SUBMITTED))
+    except (ValueError, TypeError):
+        return
+    if job.states():
         raise RequestError(
-            f"Slurm still has job {data['id']} of this run. Wait for it, or: scancel {data['id']}"
+            f"Slurm still has job {job.id} of this run. Wait for it, or: scancel {job.id}"
         )
 
 
 def submit(run: Run) -> Job | None:
     """Submits the parts that have work left, if there are any. The caller holds the lock."""
+    parts = parts_of(run.request)
+    points, records = saved.load_plan(run.path, run.request), run.records()
+    if run.finished():
+        return None
     check()
-    parts, points = parts_of(run.request), saved.load_plan(run.path, run.request)
-    records = journal.gather(run.path)
     numbers = [
         number
         for number in range(parts)
         if points is None
+        or run.request.search
         or schedule.missing(replace(run, part=Part(number, parts)).tasks(points), records)
     ]
-    if not numbers:
-        return None
     slurm, logs, script = run.request.shared.launcher, run.path / folder.LOGS, run.path / SCRIPT
     assert isinstance(slurm, Slurm)
     asks_for_gpus = slurm.gpus_per_node or any(
@@ -98,15 +102,18 @@ def submit(run: Run) -> Job | None:
         words = done.stderr.replace("sbatch: error: ", "").split()
         raise RequestError(f"Slurm refused the job: {' '.join(words)}")
     job = Job(*done.stdout.split()[-1].split(";"))
-    write_json(run.path / SUBMITTED, job)
-    (run.path / folder.SEARCH).unlink(missing_ok=True)
+    save(run.path / SUBMITTED, to_json(job))
+    # The job waits for the lock, so it finds all this.
+    if first_time:
+        run = replace(run, request=saved.with_own_shape_files(run.request, run.path), amended=True)
+    run.commit()
     array = f", an array of {len(numbers)}" if parts > 1 else ""
     run.listener.say(f"Submitted job {job.id}{array}, from {Path(run.shown, SCRIPT)}.")
     return job
 
 
 def follow(run: Run, job: Job | None) -> Outcome:
-    slurm = run.request.shared.launcher
+    run, slurm = replace(run, retry=()), run.request.shared.launcher
     assert isinstance(slurm, Slurm)
     if job is not None and not slurm.wait:
         return Outcome(folder=run.shown, submitted=job.id)
@@ -116,15 +123,11 @@ def follow(run: Run, job: Job | None) -> Outcome:
         except (KeyboardInterrupt, SystemExit):
             run.listener.say(f"Job {job.id} goes on. To end it: scancel {job.id}")
             raise
-    points, records = saved.load_plan(run.path, run.request), journal.gather(run.path)
-    outcome = replace(
-        run.outcome(points or (), records), search=read_json(run.path / folder.SEARCH)
-    )
-    if outcome.search or (points and not schedule.missing(run.tasks(points), records)):
+    if (outcome := run.finished()) is not None:
         return outcome
     assert job is not None
     return replace(
-        outcome,
+        run.outcome(saved.load_plan(run.path, run.request) or (), run.records()),
         unfinished=f"Job {job.id} ended before the run did{_last_words(run.path, job)}. Its output "
         f"is in {Path(run.shown, folder.LOGS)}. `resume {run.shown}` runs what is missing.",
     )
@@ -136,7 +139,11 @@ def _wait(run: Run, job: Job) -> None:
         silent = silent + 1 if states is None else 0
         if silent > PATIENCE:
             raise ConnectionError(f"squeue does not answer. Job {job.id} may still be running.")
-        if tasks is None and (points := saved.load_plan(run.path, run.request)):
+        if (
+            tasks is None
+            and not run.request.search
+            and (points := saved.load_plan(run.path, run.request))
+        ):
             tasks = run.tasks(points)
         done = len(tasks) - len(schedule.missing(tasks, journal.gather(run.path))) if tasks else 0
         if states:

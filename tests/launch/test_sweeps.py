@@ -80,6 +80,10 @@ def test_after_kill_9_nothing_is_left_and_resume_records_each_case_once(product,
     with (out / "results.jsonl").open("a") as journal:
         journal.write('{"schema": 1, "id": "to')
     assert len(product.resume(out, "dry_run=true").stdout.splitlines()) == 2
+    asked = (out / "request.json").read_text()
+    refused = product.resume(out, "--retry", "launcher=slurm", PATH="")
+    assert refused.status == 2 and "needs sbatch" in refused.stderr
+    assert (records_in(out), (out / "request.json").read_text()) == ([done, failed], asked)
 
     with model.open("a") as file:
         file.write("# An edit.\n")

@@ -72,6 +72,16 @@ def test_a_journal_that_an_editor_saved_can_be_appended_to(tmp_path):
     assert names(tmp_path) == ["a", "b"]
 
 
+def test_a_retry_takes_the_whole_group_and_a_doubled_line_counts_once(tmp_path):
+    group = {"group": {"id": "g", "members": ["a", "b"]}}
+    records = [record("a", "crashed") | group, record("b", "skipped") | group, record("c")]
+    journal.append(tmp_path / "results.jsonl", [*records, record("c")])
+    assert journal.read(tmp_path) == records
+    journal.merge(tmp_path)
+    journal.set_aside(tmp_path, journal.to_retry(records, ["crashed"]))
+    assert names(tmp_path) == ["c"] and journal.read(tmp_path / "retried.jsonl") == records[:2]
+
+
 def test_a_merge_that_was_cut_short_doubles_nothing(tmp_path):
     (tmp_path / "shards").mkdir()
     journal.append(tmp_path / "results.jsonl", [record("a")])

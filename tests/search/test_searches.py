@@ -85,7 +85,9 @@ def test_a_quarter_of_the_space_finds_the_best_despite_failures(seed):
 
 def test_the_largest_batch_under_a_limit(product, device):
     model = f"model.path={MODELS / 'hungry.py'}:hungry"
-    run = product.run(*QUICK, model, "search=batch", "search.memory_limit_gib=1.2", device=device)
+    run = product.run(
+        *QUICK, model, "search=batch", "search.memory_limit_gib=1.2", "batch_size=4", device=device
+    )
     winner = json.loads((run.out / "search.json").read_text())["winners"][0]
     peak = "peak_resident_bytes" if device == "cpu" else "peak_allocated_bytes"
     peaks = {r["case"]["batch_size"]: r["summary"][peak] for r in run.records}
@@ -96,12 +98,15 @@ def test_the_largest_batch_under_a_limit(product, device):
 
 def test_the_best_is_not_the_largest_and_its_command_gives_the_same_case(product):
     model = f"model.path={MODELS / 'hungry.py'}:moody"
-    fixed = ("strategy=single", "executor=eager", "search.max_batch_size=8", "search.finalists=2")
+    fixed = ("strategy=single", "executor=eager", "search.max_batch_size=8", "search.finalists=1")
     run = product.run(*QUICK, model, "search=best", "search.objective=samples_per_s", *fixed)
     first = {r["case"]["batch_size"]: r["status"] for r in run.records if r["replicate"] == 0}
     assert run.status == 0 and first == dict.fromkeys([1, 3, 4, 6, 8], "ok") | {2: "error"}
     (command,) = (line for line in run.stdout.splitlines() if "-m orchestrator" in line)
     case = plan(" ".join(shlex.split(command)[3:])).case
     assert case.batch_size == 4 and [r["id"] for r in run.records].count(case.id) == 4
+    assert product.resume(run.out, "dry_run=true").stdout == ""
+    # Without its verdict, the search retraces its steps through the records.
+    (run.out / "search.json").unlink()
     again = product.resume(run.out)
     assert again.stdout == run.stdout and again.records == run.records
