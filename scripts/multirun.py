@@ -17,10 +17,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-SPEED = (
-    "model=gpt2-tiny", "strategy=ddp,fsdp", "batch_size=1,2", "seq_len=16,32,64",
-    "checkpointing=none,full",
-)  # fmt: skip
+SPEED = ("model=gpt2-tiny", "batch_size=1,2", "seq_len=16,32,64", "checkpointing=none,full")
+LAST_AXIS = {"single": "optimizer=adamw,sgd", "parallel": "strategy=ddp,fsdp"}
 AGREEMENT = ("model=gpt2", "batch_size=32", "steps=40", "executor.scope=block")
 SPEED_UP, DIFFERENCE = 5.0, 0.02
 FIGURES = ("step_ms_mean", "peak_allocated_bytes", "peak_reserved_bytes")
@@ -37,13 +35,18 @@ def run(*words: str) -> tuple[float, list[Record]]:
         return seconds, list(map(json.loads, Path(out, "results.jsonl").read_text().splitlines()))
 
 
-def speed() -> bool:
-    together_s, records = run("-m", *SPEED)
+def speed(grid: str) -> bool:
+    together_s, records = run("-m", *SPEED, LAST_AXIS[grid])
     apart_s = sum(run(*record["arguments"])[0] for record in records)
     print(
         f"{records[0]['environment']['device']}, {len(records)} points: {together_s:.0f} s in one "
         f"multirun and {apart_s:.0f} s apart, {apart_s / together_s:.1f} times as long"
     )
+    steps_s = sum(
+        summary["first_step_s"] + (case["warmup"] + case["steps"]) * summary["step_ms_mean"] / 1e3
+        for case, summary in ((record["case"], record["summary"]) for record in records)
+    )
+    print(f"The steps themselves take about {steps_s:.0f} s of the multirun.")
     return apart_s / together_s >= SPEED_UP
 
 
@@ -77,9 +80,10 @@ def agreement(turns: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("target", choices=["speed", "agreement"])
+    parser.add_argument("--grid", choices=list(LAST_AXIS), default="single")
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
-    met = speed() if options.target == "speed" else agreement(options.turns)
+    met = speed(options.grid) if options.target == "speed" else agreement(options.turns)
     print("met" if met else "MISSED")
     return int(not met)
 
