@@ -136,9 +136,9 @@ def _command(name: str, arguments: Sequence[str], options: argparse.Namespace) -
         retry = statuses_to_retry(options.retry or "")
         return benchmark.resume(user_path(arguments[0]), amendment, retry, options.part)
     if name == "describe":
-        if len(arguments) != 1:
+        if not arguments or any("=" not in word for word in arguments[1:]):
             raise RequestError("describe takes one name, for example: describe gpt2")
-        catalogue.describe(arguments[0], options.config_dir, options.json)
+        catalogue.describe(arguments[0], arguments[1:], options.config_dir, options.json)
         return 0
     if arguments or (name == "doctor" and options.json):
         raise RequestError(f"{name} does not take '{arguments[0] if arguments else '--json'}'.")

@@ -43,6 +43,14 @@ class Request:
     micro_batches: int = 1
     rank: int = 0
     ranks: int = 1
+    # Of matrix products, where autocast makes that another than the weights' `dtype`.
+    compute_dtype: torch.dtype | None = None
+
+    @property
+    def rows(self) -> range:
+        """The numbers of this rank's rows in the global batch."""
+        count = (self.batch_size or 0) * self.micro_batches
+        return range(self.rank * count, (self.rank + 1) * count)
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,8 @@ class Model:
 
     A module on the meta device comes with `initialise`, which fills the full tensor of the
     parameter with the given name. `rows` and `seq_len` are those of one micro-batch, if known.
-    `flops` is None where they have to be counted from a run.
+    `flops` is None where they have to be counted from a run. A piece of a model has no loss, but
+    `onward`, which turns its output into something to start backward from.
     """
 
     module: nn.Module
@@ -95,3 +104,4 @@ class Model:
     seq_len: int | None
     flops: Flops | None = None
     initialise: Callable[[str, torch.Tensor], None] | None = None
+    onward: Callable[[Any], torch.Tensor | None] | None = None

@@ -50,7 +50,10 @@ def printable(text: str) -> str:
 
 def _setting_rows(record: Record) -> Iterator[tuple[str, str]]:
     case, parameters = record["case"], record["summary"]["parameters"]
-    model = case["workload_args"].get("path", case["workload"])
+    own = case["workload_args"]
+    model = own.get("path") or own.get("id") or case["workload"]
+    model += f", only its {own['part']}" if "part" in own else ""
+    model += f", LoRA of rank {own['lora_rank']}" if own.get("lora_rank") else ""
     yield "model", model + (f", {count(parameters)} parameters" if parameters else "")
     if "path" in case["workload_args"] and (blocks := record["ranks"][0]["blocks"]):
         yield "blocks", ", ".join(f"{amount} {name}" for name, amount in blocks.items())

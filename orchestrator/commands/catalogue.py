@@ -13,7 +13,9 @@ from ..plan.parse import complete, parse, schema_for
 from ..plan.settings import Setting, settings_of, show
 from ..plan.sources import description, options
 from ..plan.suite import read_suite
-from ..workloads.models.specs import Gpt2Spec
+from ..workloads.base import WorkloadError
+from ..workloads.models.sizes import ModelSpec
+from ..workloads.ops.packages import how_to_install
 from ..workloads.ops.specs import OpSpec
 from .terminal import display
 
@@ -34,19 +36,28 @@ def list_all(config_dirs: Sequence[Path], as_json: bool) -> None:
     print("`python -m orchestrator describe NAME` shows the arguments of each.")
 
 
-def describe(word: str, config_dirs: Sequence[Path], as_json: bool) -> None:
+def describe(
+    word: str, overrides: Sequence[str], config_dirs: Sequence[Path], as_json: bool
+) -> None:
     """A name that two groups have is described for both; as JSON, for the first."""
     for number, match in enumerate(_find(word, config_dirs)[: 1 if as_json else None]):
         print(end="\n" * bool(number))
-        _describe(*match, config_dirs, as_json)
+        _describe(*match, overrides, config_dirs, as_json)
 
 
 def _describe(
-    group: str, name: str, path: Path, config_dirs: Sequence[Path], as_json: bool
+    group: str,
+    name: str,
+    path: Path,
+    overrides: Sequence[str],
+    config_dirs: Sequence[Path],
+    as_json: bool,
 ) -> None:
     if group == "suite":
         return _describe_suite(name, path, as_json)
-    composed = compose([f"{group}={name}", *["op=add"] * (group == "timer")], config_dirs)
+    composed = compose(
+        [f"{group}={name}", *["op=add"] * (group == "timer"), *overrides], config_dirs
+    )
     values = complete(composed)[group]
     schema = schema_for(group, values)
     hidden = ("name", "extras", GROUPS[group].tag)
@@ -54,8 +65,8 @@ def _describe(
     facts: dict[str, Any] = {"parameters": None}
     if group in WORKLOADS and "???" not in values.values():
         spec = getattr(parse(composed), group)
-        if isinstance(spec, Gpt2Spec):
-            facts["parameters"] = spec.parameters
+        if isinstance(spec, ModelSpec):
+            facts["parameters"] = _count(spec)
         elif isinstance(spec, OpSpec):
             facts |= {"dims": spec.layout.dims, "variants": spec.variants}
             facts |= {
@@ -83,6 +94,16 @@ def _describe(
     if settings:
         print()
         show_settings(settings, values, f"{group}.")
+
+
+def _count(spec: ModelSpec) -> int | None:
+    try:
+        return spec.count_parameters()
+    except ModuleNotFoundError as error:
+        advice = " and ".join(map(how_to_install, spec.packages))
+        raise RequestError(f"{error}. To install it, {advice}") from None
+    except (WorkloadError, OSError, ValueError) as error:
+        raise RequestError(f"Cannot build the model: {str(error).splitlines()[0]}") from None
 
 
 def _describe_suite(name: str, path: Path, as_json: bool) -> None:

@@ -17,7 +17,7 @@ import torch
 
 from ..errors import nearest
 from ..records.machine import Gpu, Machine
-from ..workloads.ops.packages import PACKAGES
+from ..workloads.ops.packages import MODEL_PACKAGES, PACKAGES
 from ..workloads.ops.pointwise import find_function, function_names
 from . import nvml
 
@@ -42,7 +42,10 @@ def probe_machine() -> Machine:
             "cudnn": str(torch.backends.cudnn.version()) if gpus else None,
             "nccl": ".".join(map(str, torch.cuda.nccl.version())) if gpus else None,
             "triton": _version("triton", "triton", "pytorch-triton"),
-            **{name: _version(*package[:2]) for name, package in PACKAGES.items()},
+            **{
+                name: _version(*package[:2])
+                for name, package in {**PACKAGES, **MODEL_PACKAGES}.items()
+            },
         },
         cpp_compiler=shutil.which(os.getenv("CXX", "g++")),
     )

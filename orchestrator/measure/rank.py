@@ -75,7 +75,8 @@ def measure_rank(
     world.synchronize()
     peaks = memory.peaks()
 
-    loss = None if window.last_loss is None else window.last_loss.item()
+    has_loss = case.workload_args.get("part", "loss") == "loss"
+    loss = None if window.last_loss is None or not has_loss else window.last_loss.item()
     warnings = [*result.warnings, *compiler.warnings(case.executor == "compile", compile_s)]
     warnings += passes.parallel.executor.warnings()
     if loss is not None and not math.isfinite(loss):
@@ -123,7 +124,9 @@ def _set_up(
         MemoryWatch(world.device).earlier_peak_bytes,
         Survey(model.flops),
     )
-    if model.flops is None:
+    if model.flops is None and model.initialise is not None:
+        found = Survey(None, ("FLOPs and MFU are not given: there is no formula for this model.",))
+    elif model.flops is None:
         found = survey(model, case)
         forget_memory(world.device)
 

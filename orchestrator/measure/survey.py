@@ -87,4 +87,4 @@ def _restored(module: nn.Module, case: Case) -> Iterator[None]:
 def step_flops(flops: Flops | None, case: Case) -> int | None:
     """The FLOPs in the timed part of one rank's step."""
     timed = None if flops is None else flops.of_phase(case.phase)
-    return None if timed is None else timed * case.grad_accum
+    return timed * case.grad_accum if timed else None

@@ -13,24 +13,22 @@ from .precisions import PRECISIONS
 from .rules import given
 from .schema import Config, Fsdp, Precision, Single
 from .seating import Allocation
-from .userfile import ANY_SIZES, Signature, inspect_file
+from .userfile import ANY_SIZES, Signature, signature_of
 
 
 @dataclass(frozen=True)
 class Defaults:
-    batch_size: int
     seq_len: int
     warmup: int
     steps: int
 
 
-GPU_DEFAULTS = Defaults(batch_size=32, seq_len=1024, warmup=10, steps=50)
-CPU_DEFAULTS = Defaults(batch_size=2, seq_len=64, warmup=2, steps=10)
+GPU_DEFAULTS = Defaults(seq_len=1024, warmup=10, steps=50)
+CPU_DEFAULTS = Defaults(seq_len=64, warmup=2, steps=10)
 # A step of the 124M model takes seconds on a few cores.
 CPU_LARGE_MODEL_DEFAULTS = replace(CPU_DEFAULTS, warmup=1, steps=5)
+CPU_ROWS = 2
 LARGE_PARAMETERS = 50_000_000
-# Nothing is known about the size of a user's model.
-GPU_FILE_BATCH_SIZE = 8
 MEMORY_SHARE = 0.6
 
 
@@ -59,14 +57,12 @@ def resolve(config: Config, where: Machine | Allocation) -> Plan:
         devices = "GPUs" if config.device == "cuda" else "cores"
         raise Unfit(f"There are too few {devices} for that many ranks, and oversubscribe=false.")
 
-    signature = inspect_file(config.model) if isinstance(config.model, FileSpec) else ANY_SIZES
+    signature, model = signature_of(config.model), config.model
+    taker = f"the function in {model.path}" if isinstance(model, FileSpec) else "the model"
     warnings = tuple(
-        f"{name}={getattr(config, name)} had no effect: the function in {config.model.path} does "
-        f"not take `{name}`."
+        f"{name}={getattr(config, name)} had no effect: {taker} does not take `{name}`."
         for name in ANY_SIZES.sizes
-        if isinstance(config.model, FileSpec)
-        and name not in signature.sizes
-        and getattr(config, name) != "auto"
+        if name not in signature.sizes and getattr(config, name) != "auto"
     )
     crowding = -(-seat.local_ranks // len(machine.gpus)) if seat.shared_device else 1
     config = _with_sizes(config, machine, signature, crowding)
@@ -94,13 +90,17 @@ def _with_hardware(config: Config, allocation: Allocation) -> Config:
         offloaded = isinstance(config.strategy, Fsdp) and config.strategy.cpu_offload
         unfused = "foreach" if cuda and not offloaded else "single"
         impl = "fused" if config.optimizer in rules.ALWAYS_FUSED else unfused  # type: ignore[assignment]
-    large = not isinstance(config.model, FileSpec) and config.model.parameters > LARGE_PARAMETERS
+    large = (config.model.parameters or 0) > LARGE_PARAMETERS
     defaults = GPU_DEFAULTS if cuda else CPU_LARGE_MODEL_DEFAULTS if large else CPU_DEFAULTS
     return replace(
         config,
         device="cuda" if cuda else "cpu",
         world_size=given(config.world_size) or ranks,
         precision=precision,
+        # With nothing to update, a training step is its forward and backward.
+        phase="forward_backward"
+        if config.phase == "train" and not config.model.has_weights
+        else config.phase,
         optimizer_impl=impl,
         warmup=defaults.warmup if config.warmup == "auto" else config.warmup,
         steps=given(config.steps) or defaults.steps,
@@ -113,8 +113,7 @@ def _with_sizes(config: Config, machine: Machine, signature: Signature, crowding
     assert isinstance(ranks, int)
     defaults = GPU_DEFAULTS if config.device == "cuda" else CPU_DEFAULTS
     seq_len = given(config.seq_len) or signature.sizes.get("seq_len") or defaults.seq_len
-    if not isinstance(config.model, FileSpec):
-        seq_len = min(seq_len, config.model.max_seq_len)
+    seq_len = min(seq_len, config.model.longest() or seq_len)
     config = replace(config, seq_len=seq_len if "seq_len" in signature.sizes else "auto")
     if "batch_size" not in signature.sizes:
         if config.global_batch_size is not None:
@@ -138,12 +137,10 @@ def _with_sizes(config: Config, machine: Machine, signature: Signature, crowding
 def _usual_rows(config: Config, machine: Machine, seq_len: int, crowding: int) -> int:
     """The default batch. It ignores strategy, executor and precision, so that they compare."""
     if config.device == "cpu":
-        return CPU_DEFAULTS.batch_size
-    if isinstance(config.model, FileSpec):
-        return GPU_FILE_BATCH_SIZE
+        return CPU_ROWS
     room = MEMORY_SHARE * min(gpu.memory_bytes for gpu in machine.gpus) / crowding
-    rows = GPU_DEFAULTS.batch_size
-    while rows > 1 and config.model.training_bytes(rows, seq_len) > room:
+    rows = config.model.usual_rows
+    while rows > 1 and (config.model.training_bytes(rows, seq_len) or 0) > room:
         rows //= 2
     return rows
 
@@ -158,10 +155,13 @@ def _case(config: Config) -> Case:
         strategy_args["sync_each_micro_batch"] = None
     if isinstance(config.strategy, Fsdp) and config.strategy.wrap != "size":
         strategy_args["min_params"] = None
+    workload_args = _arguments(config.model)
+    if workload_args.get("part") == "whole":
+        del workload_args["part"]
     train = config.phase == "train"
     return Case(
         workload=config.model.name or config.model.family,
-        workload_args=_arguments(config.model),
+        workload_args=workload_args,
         strategy=config.strategy.name,
         strategy_args=strategy_args,
         executor=config.executor.name,

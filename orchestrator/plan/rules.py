@@ -5,13 +5,14 @@ from importlib.metadata import entry_points
 
 from ..errors import RequestError, Unfit, suggest
 from ..records.machine import Machine
-from ..workloads.models.specs import FileSpec, Gpt2Spec
+from ..workloads.models.specs import FileSpec
+from ..workloads.ops.packages import how_to_install
 from ..workloads.userfiles import locate
 from .batch import split_batch
 from .precisions import PRECISIONS
 from .runschema import Best
 from .schema import Compile, Config, Fsdp, Single
-from .userfile import inspect_file
+from .userfile import signature_of
 
 ACCUMULATING_PHASES = ("train", "forward_backward")
 # Their fused kernels work on every device, in every precision and on FSDP's shards.
@@ -26,8 +27,7 @@ WORKER_BYTES = 200 * 2**20
 
 def check(config: Config) -> None:
     """Refuses a config that is impossible on every machine."""
-    if isinstance(config.model, FileSpec):
-        inspect_file(config.model)
+    signature_of(config.model)
     for rule in (_model, _ranks, _optimizer, _fsdp, _compile, _cpu):
         for fault in rule(config):
             raise Unfit(fault)
@@ -44,7 +44,7 @@ def check(config: Config) -> None:
 
 
 def check_search(config: Config) -> None:
-    if config.search is None or not isinstance(config.model, FileSpec):
+    if config.search is None:
         return
     goal = config.search.objective if isinstance(config.search, Best) else "batch"
     needs = {
@@ -54,9 +54,9 @@ def check_search(config: Config) -> None:
         "samples_per_s": ("batch_size",),
     }
     for name in needs.get(goal, ("batch_size", "seq_len")):
-        if name not in inspect_file(config.model).sizes:
+        if name not in signature_of(config.model).sizes:
             asked = "search=batch" if goal == "batch" else f"search.objective={goal}"
-            raise RequestError(f"{asked} needs `{name}`, which {config.model.path} does not take.")
+            raise RequestError(f"{asked} needs `{name}`, which the model does not take.")
 
 
 def check_on(machine: Machine, config: Config, local_ranks: int) -> None:
@@ -72,15 +72,23 @@ def given(value: int | str) -> int | None:
 
 def _model(config: Config) -> Iterator[str]:
     model = config.model
-    if not isinstance(model, Gpt2Spec):
-        return
-    if model.width % model.heads:
-        yield f"model.heads={model.heads} does not divide model.width={model.width}."
-    if (given(config.seq_len) or 1) > model.max_seq_len:
+    if fault := model.fault():
+        yield fault
+    if (longest := model.longest()) and (given(config.seq_len) or 1) > longest:
         yield (
-            f"seq_len={config.seq_len} is beyond the model's {model.max_seq_len} positions. "
+            f"seq_len={config.seq_len} is beyond the model's {longest} positions. "
             f"Add model.max_seq_len={config.seq_len}."
         )
+    if not model.has_weights and not isinstance(config.strategy, Single):
+        yield f"This part of the model has no weights for strategy={config.strategy.name}."
+    by_block = {
+        f"checkpointing={config.checkpointing}": config.checkpointing != "none",
+        "executor.scope=block": getattr(config.executor, "scope", None) == "block",
+    }
+    part = getattr(model, "part", "whole")
+    for name in (name for name, asked in by_block.items() if asked):
+        if part not in ("whole", "block", "blocks"):
+            yield f"{name} works block by block, and model.part={part} has no blocks."
 
 
 def _ranks(config: Config) -> Iterator[str]:
@@ -169,6 +177,9 @@ def _cpu(config: Config) -> Iterator[str]:
 
 def _lacks(machine: Machine, config: Config, local_ranks: int) -> Iterator[str]:
     cuda = config.device == "cuda"
+    for name in config.model.packages:
+        if not machine.versions.get(name):
+            yield f"This model needs {name}. To install it, {how_to_install(name)}"
     if cuda and not machine.gpus:
         yield f"device=cuda needs a GPU, and {machine.why_no_gpu}. Use device=cpu."
     if cuda and machine.gpus[0].capability < (8, 0):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..workloads.base import setting
-from ..workloads.models.specs import ModelSpec
+from ..workloads.models.sizes import ModelSpec
 from .runschema import Best, LargestBatch, Launcher, Local
 
 Auto = Literal["auto"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import RequestError, nearest, suggest
+from ..workloads.models.sizes import ModelSpec
 from ..workloads.models.specs import FileSpec
 from ..workloads.ops.specs import FileOpSpec
 from ..workloads.userfiles import locate
@@ -23,8 +24,10 @@ class Signature:
 ANY_SIZES = Signature({"batch_size": None, "seq_len": None})
 
 
-def inspect_file(spec: FileSpec) -> Signature:
-    """What the user's function takes. Where only running the file could tell, every size."""
+def signature_of(spec: ModelSpec) -> Signature:
+    """What the model takes. Where only running the user's file could tell, every size."""
+    if not isinstance(spec, FileSpec):
+        return Signature(dict.fromkeys(spec.sizes))
     defaults = _parameters(spec.path, OFFERED)
     if defaults is None:
         return ANY_SIZES

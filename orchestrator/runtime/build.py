@@ -21,6 +21,7 @@ def build_model(case: Case, world: World) -> Model:
         micro_batches=case.grad_accum,
         rank=world.rank,
         ranks=world.size,
+        compute_dtype=getattr(torch, case.dtype),
     )
     model = spec.build(request)
     # After the build, so that the case has the last word over what a user's file sets at import.

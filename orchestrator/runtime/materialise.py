@@ -20,7 +20,12 @@ def materialise(
         name: first_names[id(parameter)]
         for name, parameter in module.named_parameters(remove_duplicate=False)
     }
+    buffers = dict(module.named_buffers(remove_duplicate=False))
     module.to_empty(device=storage)
+    # Only parameters are without values. Offloading leaves buffers on the device.
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, buffer.to(device))
     # to_empty gives each holder of a tied weight a tensor of its own.
     for name, source in sources.items():
         if name != source:

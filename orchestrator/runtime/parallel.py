@@ -15,6 +15,7 @@ from ..records.case import Case
 from ..workloads.base import Model, WorkloadError
 from .checkpointing import apply_checkpointing
 from .executors import Executor, make_executor
+from .loss import as_loss
 from .materialise import materialise
 from .sharding import shard
 from .world import World
@@ -30,6 +31,7 @@ class Parallel:
     sharded: FSDPModule | None
     executor: Executor
     warnings: tuple[str, ...]
+    to_loss: Callable[[Any], torch.Tensor | None] = as_loss
 
     @contextmanager
     def gradient_sync(self, enabled: bool) -> Iterator[None]:
@@ -68,7 +70,8 @@ def parallelise(
             executor.block(block)
     if case.strategy == Fsdp.name:
         options = Fsdp(**case.strategy_args)
-        if not shard(module, blocks, world.mesh, options) and options.wrap != "whole":
+        lone = not shard(module, blocks, world.mesh, options)
+        if lone and options.wrap != "whole" and "part" not in case.workload_args:
             warnings.append(
                 f"strategy.wrap={options.wrap} found nothing to shard on its own, so FSDP gathered "
                 "the whole model at once. See model.blocks and strategy.min_params."
@@ -83,7 +86,7 @@ def parallelise(
         module = executor.model(module)
     if case.strategy == Ddp.name:
         module = _replicate(module, Ddp(**case.strategy_args))
-    return Parallel(module, sharded, executor, tuple(warnings))
+    return Parallel(module, sharded, executor, tuple(warnings), model.onward or as_loss)
 
 
 def _required(blocks: tuple[nn.Module, ...], setting: str) -> tuple[nn.Module, ...]:

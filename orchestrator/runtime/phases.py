@@ -9,7 +9,6 @@ from torch import Tensor
 from ..records.case import Case
 from ..workloads.base import Batch, WorkloadError
 from . import numerics
-from .loss import as_loss
 from .optimizers import make_optimizer
 from .parallel import Parallel
 from .world import World
@@ -43,7 +42,7 @@ class Passes:
         if self.parallel.executor.before_call is not None:
             self.parallel.executor.before_call()
         with numerics.autocast(self.case):
-            return as_loss(self.parallel.module(*batch.args, **batch.kwargs))
+            return self.parallel.to_loss(self.parallel.module(*batch.args, **batch.kwargs))
 
     def backward(self, loss: Tensor | None) -> Tensor:
         """Backward from one micro-batch's share of the step's loss, which it returns."""

@@ -26,20 +26,40 @@ def build(spec: FileSpec, request: Request) -> Model:
     # The same seed on every rank: FSDP does not broadcast the weights, it only cuts them up.
     seed_everything(request.seed)
     made, named = call_with_named(make, offered)
-    module, batch = _unpack(made, name)
-
-    # A function that takes `dtype` has made its own choices, such as norms left in float32.
-    dtype = None if "dtype" in named else request.dtype
-    module.to(request.device)
-    if dtype is not None:
-        _cast_weights(module, dtype)
-    batch = placed(batch, request.device, dtype)
-    return Model(
-        module=module,
-        batches=(batch,) * request.micro_batches,
-        structure=Structure(blocks=find_blocks(module, spec.blocks)),
+    return adopt(
+        made,
+        name,
+        request,
+        # A function that takes `dtype` has made its own choices, such as norms left in float32.
+        cast="dtype" not in named,
+        blocks=spec.blocks,
         rows=request.batch_size if named & {"batch_size", "shape"} else None,
         seq_len=request.seq_len if named & {"seq_len", "shape"} else None,
+    )
+
+
+def adopt(
+    made: Any,
+    name: str,
+    request: Request,
+    *,
+    rows: int | None,
+    seq_len: int | None = None,
+    cast: bool = True,
+    blocks: str | None = None,
+) -> Model:
+    """`made` is the (module, inputs) that the function called `name` returned."""
+    module, batch = _unpack(made, name)
+    module.to(request.device)
+    if cast:
+        _cast_weights(module, request.dtype)
+    return Model(
+        module=module,
+        batches=(placed(batch, request.device, request.dtype if cast else None),)
+        * request.micro_batches,
+        structure=Structure(blocks=find_blocks(module, blocks)),
+        rows=rows,
+        seq_len=seq_len,
     )
 
 

@@ -1,35 +1,33 @@
 """GPT-2 as a plain single-device module."""
 
-import math
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Model, Request, Structure
-from ..seeds import derive_seed
+from ..base import Model, Request
+from .parts import Piece, as_model
 from .specs import Gpt2Spec
-from .tokens import token_batches
+from .tokens import mean_cross_entropy
 
 
 class Attention(nn.Module):
     def __init__(self, spec: Gpt2Spec) -> None:
         super().__init__()
-        self.heads = spec.heads
+        self.head_size = spec.width // spec.heads
         self.dropout = spec.dropout
         self.qkv = nn.Linear(spec.width, 3 * spec.width, bias=spec.bias)
         self.project = nn.Linear(spec.width, spec.width, bias=spec.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, length, width = x.shape
-        q, k, v = (
-            part.view(rows, length, self.heads, -1).transpose(1, 2)
-            for part in self.qkv(x).split(width, dim=2)
-        )
+        return self.project(self.attend(*self.split_heads(x)).transpose(1, 2).flatten(2))
+
+    def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        parts = self.qkv(x).chunk(3, dim=2)
+        return tuple(part.unflatten(2, (-1, self.head_size)).transpose(1, 2) for part in parts)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
-        return self.project(mixed.transpose(1, 2).reshape(rows, length, width))
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
 
 
 class Mlp(nn.Module):
@@ -39,7 +37,10 @@ class Mlp(nn.Module):
         self.project = nn.Linear(4 * spec.width, spec.width, bias=spec.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.project(F.gelu(self.expand(x), approximate="tanh"))
+        return self.project(self.activate(self.expand(x)))
+
+    def activate(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
 
 
 class Block(nn.Module):
@@ -81,36 +82,21 @@ class Gpt2(nn.Module):
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         return self.drop(self.tokens(tokens) + self.positions(positions))
 
+    def context(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        """What every block gets beside the residual stream."""
+        return ()
+
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        logits = self.head(self.norm(x))
-        # A mean in bfloat16 would move in steps of 0.06, so only the terms are left in it.
-        terms = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-        return terms.float().mean()
-
-
-def initialise(spec: Gpt2Spec, seed: int, name: str, tensor: Tensor) -> None:
-    """Fills the parameter called `name` as GPT-2 does, from a seed of its own."""
-    if name.endswith("bias"):
-        tensor.zero_()
-    elif name.endswith("norm.weight"):
-        tensor.fill_(1.0)
-    else:
-        depth = 2 * spec.layers if name.endswith("project.weight") else 1
-        generator = torch.Generator(tensor.device).manual_seed(derive_seed(seed, name))
-        tensor.normal_(std=0.02 / math.sqrt(depth), generator=generator)
+        return mean_cross_entropy(self.head(self.norm(x)), targets)
 
 
 def build(spec: Gpt2Spec, request: Request) -> Model:
-    """The model on the meta device, with this rank's share of the global batch."""
-    assert request.batch_size is not None and request.seq_len is not None
+    """The model or its part on the meta device, with this rank's share of the global batch."""
     with torch.device("meta"):
         module = Gpt2(spec).to(request.dtype)
-    return Model(
-        module=module,
-        batches=token_batches(request, spec.vocab_size),
-        structure=Structure(blocks=tuple(module.blocks)),
-        rows=request.batch_size,
-        seq_len=request.seq_len,
-        flops=spec.flops(request.batch_size, request.seq_len),
-        initialise=partial(initialise, spec, request.seed),
-    )
+    pieces = {
+        "qkv_rope": Piece("blocks.0.attention", "split_heads", ("qkv",)),
+        "activation": Piece("blocks.0.mlp", "activate", widths=(4 * spec.width,)),
+        "sdpa": Piece("blocks.0.attention", "attend", heads=(spec.heads,) * 3),
+    }
+    return as_model(module, spec, request, pieces)

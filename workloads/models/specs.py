@@ -5,48 +5,67 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Literal
+from typing import ClassVar, Literal
 
-from ..base import REQUIRED, Flops, Model, Request, setting
-from ..formulas import transformer_flops
+from ..base import REQUIRED, Model, Request, setting
+from .sizes import PARTS_WITHOUT_WEIGHTS, Anatomy, ModelSpec, Part
+
+_FAMILY = "The code that builds the model."
+_LAYERS = "null keeps the model's own number of blocks."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gpt2Spec:
-    """GPT-2 with tied embeddings, random weights and synthetic tokens."""
-
-    family: Literal["gpt2"] = setting("gpt2", "The code that builds the model.")
-    name: str | None = setting(None, "The name in results; by default that of the config file.")
+class TransformerSpec(ModelSpec):
     layers: int = setting(12, "Transformer blocks.", minimum=1)
     width: int = setting(768, "Size of the residual stream.", minimum=1)
-    heads: int = setting(12, "Attention heads; they must divide the width.", minimum=1)
+    heads: int = setting(12, "Attention heads.", minimum=1)
     vocab_size: int = setting(50304, "Tokens in the vocabulary.", minimum=2)
-    max_seq_len: int = setting(1024, "Positions in the position embedding.", minimum=1)
+    max_seq_len: int = setting(1024, "The longest row.", minimum=1)
     dropout: float = setting(0.0, "Dropout probability.", minimum=0, maximum=1)
-    bias: bool = setting(True, "Biases in the linear layers and the norms.")
+    part: Part = setting("whole", "Measure only this piece, at the model's own sizes.")
+
+    usual_rows: ClassVar[int] = 32
+
+    @property
+    def anatomy(self) -> Anatomy:
+        raise NotImplementedError
 
     @property
     def parameters(self) -> int:
-        """The number of parameters, with the tied embedding counted once."""
-        vectors = self.layers * (13 if self.bias else 2) + (2 if self.bias else 1)
-        return self.matmul_parameters + (self.max_seq_len + vectors) * self.width
+        raise NotImplementedError
 
     @property
-    def matmul_parameters(self) -> int:
-        """The parameters that take part in matrix products."""
-        return 12 * self.layers * self.width**2 + self.vocab_size * self.width
+    def has_weights(self) -> bool:
+        return self.part not in PARTS_WITHOUT_WEIGHTS
 
-    def flops(self, rows: int, seq_len: int) -> Flops:
-        return transformer_flops(
-            matmul_parameters=self.matmul_parameters,
-            layers=self.layers,
-            width=self.width,
-            seq_len=seq_len,
-            rows=rows,
-        )
+    def longest(self) -> int:
+        return self.max_seq_len
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpt2Spec(TransformerSpec):
+    """GPT-2 with tied embeddings, random weights and synthetic tokens."""
+
+    family: Literal["gpt2"] = setting("gpt2", _FAMILY)
+    bias: bool = setting(True, "Biases in the linear layers and the norms.")
+
+    @property
+    def anatomy(self) -> Anatomy:
+        square, head = self.width**2, self.vocab_size * self.width
+        return Anatomy(self.layers, 3 * square, square, 8 * square, head, self.width)
+
+    @property
+    def parameters(self) -> int:
+        vectors = self.layers * (13 if self.bias else 2) + (2 if self.bias else 1)
+        rows = 12 * self.layers * self.width + self.vocab_size + self.max_seq_len + vectors
+        return rows * self.width
+
+    def fault(self) -> str | None:
+        if self.width % self.heads:
+            return f"model.heads={self.heads} does not divide model.width={self.width}."
+        return None
 
     def training_bytes(self, rows: int, seq_len: int) -> int:
-        """A rough size of an eager, unsharded step under autocast, to choose a default batch."""
         per_token = 40 * self.layers * self.width + 12 * self.vocab_size
         return 18 * self.parameters + rows * seq_len * per_token
 
@@ -57,11 +76,202 @@ class Gpt2Spec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FileSpec:
+class DecoderSpec(TransformerSpec):
+    """The decoder of Llama and its relatives: rotary positions and grouped queries."""
+
+    family: Literal["decoder"] = setting("decoder", _FAMILY)
+    kv_heads: int | None = setting(None, "Heads of keys and values. null: all.", minimum=1)
+    head_dim: int | None = setting(None, "Size of a head. null: width / heads.", minimum=2)
+    mlp: Literal["swiglu", "geglu", "neox", "moe"] = setting(
+        "swiglu", "neox has no gate; moe routes each token to top_k SwiGLU experts."
+    )
+    mlp_width: int = setting(REQUIRED, "Hidden size of the MLP, or of one expert.", minimum=1)
+    experts: int = setting(8, "Under mlp=moe.", minimum=1)
+    top_k: int = setting(2, "Under mlp=moe.", minimum=1)
+    norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm.")
+    norm_eps: float = setting(1e-5, "Its epsilon.", above=0)
+    bias: bool = setting(False, "Biases in LayerNorm and a block's linear layers, but for experts.")
+    tied: bool = setting(False, "The head shares the embedding's weights.")
+    parallel_block: bool = setting(False, "Attention and MLP both read the block's input.")
+    scale_embedding: bool = setting(False, "Multiply embeddings by the root of the width.")
+    rope_theta: float = setting(10_000.0, "Base of the rotary frequencies.", above=0)
+    rope_share: float = setting(1.0, "The share of a head that is rotated.", above=0, maximum=1)
+    rope_stretch: float = setting(1.0, "Llama 3.1's factor for long wavelengths.", minimum=1)
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def rotated(self) -> int:
+        return int(self.head_size * self.rope_share)
+
+    @property
+    def kv_width(self) -> int:
+        return (self.kv_heads or self.heads) * self.head_size
+
+    @property
+    def anatomy(self) -> Anatomy:
+        inner = self.heads * self.head_size
+        mlp = (2 if self.mlp == "neox" else 3) * self.mlp_width
+        mlp = self.top_k * mlp + self.experts if self.mlp == "moe" else mlp
+        rows = (inner + 2 * self.kv_width, inner, mlp, self.vocab_size)
+        qkv, project, mlp, head = (count * self.width for count in rows)
+        return Anatomy(self.layers, qkv, project, mlp, head, inner)
+
+    @property
+    def parameters(self) -> int:
+        own = self.anatomy
+        norm = self.width * (2 if self.bias and self.norm == "layer" else 1)
+        block = own.qkv + own.project + own.mlp + 2 * norm
+        if self.bias:
+            block += own.attention_width + 2 * self.kv_width + self.width
+        if self.mlp == "moe":
+            block += (self.experts - self.top_k) * 3 * self.width * self.mlp_width
+        elif self.bias:
+            block += (1 if self.mlp == "neox" else 2) * self.mlp_width + self.width
+        return self.layers * block + norm + own.head * (1 if self.tied else 2)
+
+    def fault(self) -> str | None:
+        if self.head_dim is None and self.width % self.heads:
+            return f"model.heads={self.heads} does not divide model.width={self.width}."
+        if self.heads % (self.kv_heads or 1):
+            return f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}."
+        if self.rotated % 2 or not self.rotated:
+            return f"Rotation needs pairs, and a head has {self.rotated} elements to rotate."
+        if self.mlp == "moe" and self.top_k > self.experts:
+            return f"model.top_k={self.top_k} is more than model.experts={self.experts}."
+        return None
+
+    def training_bytes(self, rows: int, seq_len: int) -> int:
+        hidden = self.mlp_width * (self.top_k if self.mlp == "moe" else 1)
+        per_token = self.layers * (32 * self.width + 6 * hidden) + 12 * self.vocab_size
+        return 18 * self.parameters + rows * seq_len * per_token
+
+    def build(self, request: Request) -> Model:
+        from . import decoder
+
+        return decoder.build(self, request)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResNetSpec(ModelSpec):
+    """ResNet v1.5 with bottleneck blocks, on synthetic images."""
+
+    family: Literal["resnet"] = setting("resnet", _FAMILY)
+    stages: tuple[int, ...] = setting((3, 4, 6, 3), "Blocks in each stage.", minimum=1)
+    width: int = setting(64, "Channels of the stem.", minimum=1)
+    classes: int = setting(1000, "Outputs.", minimum=2)
+    image_size: int = setting(224, "Pixels on each side.", minimum=32)
+    channels_last: bool = setting(True, "The memory format that tensor cores prefer.")
+
+    sizes: ClassVar[tuple[str, ...]] = ("batch_size",)
+    usual_rows: ClassVar[int] = 128
+
+    @property
+    def parameters(self) -> int:
+        total, channels = (3 * 49 + 2) * self.width, self.width
+        for stage, blocks in enumerate(self.stages):
+            inner = self.width << stage
+            total += (channels + 2) * 4 * inner
+            for _ in range(blocks):
+                total += (channels + 13 * inner + 12) * inner
+                channels = 4 * inner
+        return total + (channels + 1) * self.classes
+
+    def training_bytes(self, rows: int, seq_len: int) -> int:
+        return 18 * self.parameters + rows * self.image_size**2 * self.width * sum(self.stages)
+
+    def build(self, request: Request) -> Model:
+        from . import resnet
+
+        return resnet.build(self, request)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HfSpec(ModelSpec):
+    """A causal language model of Transformers."""
+
+    family: Literal["hf"] = setting("hf", _FAMILY)
+    id: str = setting(REQUIRED, "A name on the Hub, a folder, or a config.json.")
+    revision: str | None = setting(None, "A branch, tag or commit on the Hub.")
+    pretrained: bool = setting(False, "Load its weights. Otherwise only the config is read.")
+    layers: int | None = setting(None, _LAYERS, minimum=1)
+    dropout: float | None = setting(None, "null keeps the config's.", minimum=0, maximum=1)
+    attention: str | None = setting(None, "Such as sdpa, eager or flash_attention_2.")
+    lora_rank: int | None = setting(None, "Train LoRA adapters of this rank alone.", minimum=1)
+    lora_targets: tuple[str, ...] | None = setting(None, "null: every linear layer but the head.")
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("transformers", "peft") if self.lora_rank else ("transformers",)
+
+    def fault(self) -> str | None:
+        return (
+            "model.lora_targets needs model.lora_rank."
+            if self.lora_targets and not self.lora_rank
+            else None
+        )
+
+    def count_parameters(self) -> int:
+        from . import hf
+
+        return sum(parameter.numel() for parameter in hf.skeleton(self).parameters())
+
+    def build(self, request: Request) -> Model:
+        from . import hf
+
+        return hf.build(self, request)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LitGptSpec(ModelSpec):
+    """One of LitGPT's configs, with random weights."""
+
+    family: Literal["litgpt"] = setting("litgpt", _FAMILY)
+    id: str = setting(REQUIRED, "The config's name, such as Llama-3.2-1B or pythia-14m.")
+    layers: int | None = setting(None, _LAYERS, minimum=1)
+    bias: bool | None = setting(None, "null keeps the config's.")
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("litgpt",)
+
+    def count_parameters(self) -> int:
+        from . import litgpt
+
+        return sum(parameter.numel() for parameter in litgpt.skeleton(self).parameters())
+
+    def build(self, request: Request) -> Model:
+        from . import litgpt
+
+        return litgpt.build(self, request)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchBenchSpec(ModelSpec):
+    """A model of an installed TorchBench, with its own inputs."""
+
+    family: Literal["torchbench"] = setting("torchbench", _FAMILY)
+    id: str = setting(REQUIRED, "Its folder's name under torchbenchmark/models.")
+
+    sizes: ClassVar[tuple[str, ...]] = ("batch_size",)
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("torchbench",)
+
+    def build(self, request: Request) -> Model:
+        from . import torchbench
+
+        return torchbench.build(self, request)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSpec(ModelSpec):
     """A model that a function in the user's own file makes."""
 
-    family: Literal["file"] = setting("file", "The code that builds the model.")
-    name: str | None = setting(None, "The name in results; by default that of the config file.")
+    family: Literal["file"] = setting("file", _FAMILY)
     path: str = setting(
         REQUIRED,
         "FILE.py:FUNCTION, which returns (module, inputs). It receives whichever of device, "
@@ -79,5 +289,17 @@ class FileSpec:
         return file.build(self, request)
 
 
-ModelSpec = Gpt2Spec | FileSpec
-FAMILIES: Mapping[str, type[ModelSpec]] = MappingProxyType({"gpt2": Gpt2Spec, "file": FileSpec})
+FAMILIES: Mapping[str, type[ModelSpec]] = MappingProxyType(
+    {
+        spec.family: spec
+        for spec in (
+            Gpt2Spec,
+            DecoderSpec,
+            ResNetSpec,
+            HfSpec,
+            LitGptSpec,
+            TorchBenchSpec,
+            FileSpec,
+        )
+    }
+)

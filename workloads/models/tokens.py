@@ -1,9 +1,16 @@
 """Synthetic batches for language models."""
 
 import torch
+import torch.nn.functional as F
 
 from ..base import Batch, Request
 from ..seeds import derive_seed
+
+
+def mean_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    # A mean in bfloat16 would move in steps of 0.06, so only the terms are left in it.
+    terms = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    return terms.float().mean()
 
 
 def token_batches(request: Request, vocab_size: int) -> tuple[Batch, ...]:
@@ -14,9 +21,8 @@ def token_batches(request: Request, vocab_size: int) -> tuple[Batch, ...]:
     """
     assert request.batch_size is not None and request.seq_len is not None
     shape = (request.seq_len + 1,)
-    count = request.batch_size * request.micro_batches
     rows = []
-    for row in range(request.rank * count, (request.rank + 1) * count):
+    for row in request.rows:
         generator = torch.Generator().manual_seed(derive_seed(request.seed, f"row {row}"))
         rows.append(torch.randint(vocab_size, shape, generator=generator))
     return tuple(

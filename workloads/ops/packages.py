@@ -24,6 +24,20 @@ PACKAGES: Mapping[str, Package] = MappingProxyType(
         "nemo": Package("nemo_automodel", "nemo-automodel", needs_gpu=False),
     }
 )
+# Those that only models need.
+MODEL_PACKAGES: Mapping[str, Package] = MappingProxyType(
+    {
+        "transformers": Package("transformers", "transformers", needs_gpu=False),
+        "litgpt": Package("litgpt", "litgpt", needs_gpu=False),
+        "torchbench": Package("torchbenchmark", "torchbench", needs_gpu=False),
+    }
+)
+
+
+def how_to_install(name: str) -> str:
+    if name == "torchbench":
+        return "follow the README of github.com/pytorch/benchmark"
+    return f"pip install {({**PACKAGES, **MODEL_PACKAGES})[name].distribution}"
 
 
 def load(variant: str, submodule: str = "") -> Any:

@@ -1,0 +1,2 @@
+# A causal LM of Transformers: model.id=NAME, with or without LoRA.
+family: hf

@@ -1,0 +1,2 @@
+# A config of LitGPT: model.id=NAME.
+family: litgpt

@@ -1,0 +1,10 @@
+# Mistral 7B v0.2, which has no sliding window.
+family: decoder
+layers: 32
+width: 4096
+heads: 32
+mlp_width: 14336
+vocab_size: 32000
+max_seq_len: 32768
+kv_heads: 8
+rope_theta: 1000000

@@ -1,0 +1,2 @@
+# A model of an installed TorchBench: model.id=NAME.
+family: torchbench

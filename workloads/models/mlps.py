@@ -1,0 +1,87 @@
+"""The decoder's kinds of MLP."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .specs import DecoderSpec
+
+
+class Gated(nn.Module):
+    def __init__(self, spec: DecoderSpec) -> None:
+        super().__init__()
+        self.gelu = spec.mlp == "geglu"
+        self.gate = nn.Linear(spec.width, spec.mlp_width, bias=spec.bias)
+        self.expand = nn.Linear(spec.width, spec.mlp_width, bias=spec.bias)
+        self.project = nn.Linear(spec.mlp_width, spec.width, bias=spec.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(self.activate(self.gate(x), self.expand(x)))
+
+    def activate(self, gate: Tensor, value: Tensor) -> Tensor:
+        return (F.gelu(gate, approximate="tanh") if self.gelu else F.silu(gate)) * value
+
+
+class Plain(nn.Module):
+    def __init__(self, spec: DecoderSpec) -> None:
+        super().__init__()
+        self.expand = nn.Linear(spec.width, spec.mlp_width, bias=spec.bias)
+        self.project = nn.Linear(spec.mlp_width, spec.width, bias=spec.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(self.activate(self.expand(x)))
+
+    def activate(self, x: Tensor) -> Tensor:
+        return F.gelu(x)
+
+
+class Grouped(nn.Module):
+    """One linear layer for each expert, in one weight, so that every step gives it a gradient."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
+
+    def forward(self, x: Tensor, sizes: Tensor | list[int]) -> Tensor:
+        """The rows are sorted by expert. A tensor holds where each one's end, a list how many."""
+        if isinstance(sizes, Tensor):
+            return F.grouped_mm(x.bfloat16(), self.weight.bfloat16().mT, offs=sizes)
+        return torch.cat(
+            [F.linear(*pair) for pair in zip(x.split(sizes), self.weight, strict=True)]
+        )
+
+
+class Experts(nn.Module):
+    """Mixtral's routing: no token is dropped, and there is no balancing loss."""
+
+    def __init__(self, spec: DecoderSpec) -> None:
+        super().__init__()
+        self.experts, self.top_k = spec.experts, spec.top_k
+        self.aligned = spec.width % 8 == spec.mlp_width % 8 == 0
+        self.router = nn.Linear(spec.width, spec.experts, bias=False)
+        self.gate = Grouped(spec.experts, spec.width, spec.mlp_width)
+        self.expand = Grouped(spec.experts, spec.width, spec.mlp_width)
+        self.project = Grouped(spec.experts, spec.mlp_width, spec.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, 1)
+        scores = self.router(tokens)
+        shares, chosen = scores.float().softmax(-1).topk(self.top_k)
+        owners, order = chosen.flatten().sort(stable=True)
+        numbers = torch.arange(self.experts, device=x.device)
+        counts = (owners[:, None] == numbers).sum(0)
+        # Without torch's grouped product, the host has to wait for the counts.
+        fused = x.is_cuda and scores.dtype == torch.bfloat16 and self.aligned
+        sizes = counts.cumsum(0, dtype=torch.int32) if fused else counts.tolist()
+        routed = tokens.to(scores.dtype)[order // self.top_k]
+        hidden = self.activate(self.gate(routed, sizes), self.expand(routed, sizes))
+        outputs = self.project(hidden, sizes)[order.argsort()].unflatten(0, (-1, self.top_k))
+        weights = (shares / shares.sum(-1, keepdim=True)).to(outputs.dtype)
+        return (outputs * weights[..., None]).sum(1, dtype=outputs.dtype).view_as(x)
+
+    def activate(self, gate: Tensor, value: Tensor) -> Tensor:
+        return F.silu(gate) * value
+
+
+def make_mlp(spec: DecoderSpec) -> nn.Module:
+    return {"neox": Plain, "moe": Experts}.get(spec.mlp, Gated)(spec)
