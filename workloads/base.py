@@ -62,6 +62,22 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Splits:
+    """How a transformer can be divided. It has `embed`, `blocks`, `loss` and `place`.
+
+    `roles` says for a pattern of module names what tensor parallelism does with it. `fused` names
+    the layers that are several in one, and how many. `context` counts what a block gets beside
+    the residual stream. `entry` and `exit` are the children that `embed` and `loss` use.
+    """
+
+    roles: Mapping[str, str]
+    entry: tuple[str, ...]
+    exit: tuple[str, ...] = ("norm", "head")
+    context: int = 0
+    fused: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Structure:
     """What a model tells the parallel code.
 
@@ -70,6 +86,7 @@ class Structure:
     """
 
     blocks: tuple[nn.Module, ...]
+    splits: Splits | None = None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..plan.precisions import PRECISIONS
 from ..records.case import Case
+from ..records.layout import Layout
 from ..records.result import RankResult, Summary
 from .peaks import peak_tflops
 from .spread import spread
@@ -43,21 +44,27 @@ def summarise(
         lag = find_lag(work_ms, bar_ms(mean_ms, own_devices))
     straggler = lag if lag is not None and lag.recurring else None
 
-    losses = _total(ranks, "final_loss")
+    layout = Layout.of(case)
+    last_stage = ranks[len(ranks) - len(ranks) // layout.pipeline :]
+    losses = _total(last_stage, "final_loss")
     slowest_compile = max(ranks, key=lambda rank: rank.compile_s or 0.0)
     summary = Summary(
         **spread(ranks[pace].step_ms),
         host_ms_median=float(pd.Series(ranks[pace].host_ms).median()),
         pace_rank=pace,
         parameters=ranks[0].parameters,
-        final_loss=losses / len(ranks) if losses is not None and math.isfinite(losses) else None,
+        final_loss=losses / len(last_stage)
+        if losses is not None and math.isfinite(losses)
+        else None,
         straggler_rank=straggler.rank if straggler else None,
         straggler_excess_ms=straggler.excess_ms if straggler else None,
         compile_cache=slowest_compile.compile_cache,
         **{name: _worst(ranks, name) for name in _WORST_OF_RANKS},
     )
     peak = given_peak_tflops or _data_sheet_peak(case, ranks)
-    return _with_rates(summary, ranks, mean_ms / 1e3, None if shared else len(ranks), peak), lag
+    # Ranks that work on the same rows all report them.
+    each = ranks[: len(ranks) // layout.pipeline : layout.context * layout.tensor]
+    return _with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
 
 
 def _with_rates(

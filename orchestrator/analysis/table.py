@@ -75,7 +75,9 @@ def _setting_rows(record: Record) -> Iterator[tuple[str, str]]:
     if case["batch_size"] and case["shape"]:
         shape = " x ".join(map(str, case["shape"]))
         times = f", {case['grad_accum']} times a step" if case["grad_accum"] > 1 else ""
-        yield "batch", f"{shape} a rank{times}; global batch {case['global_batch_size']}"
+        rows = case["batch_size"] * case["grad_accum"] * case["world_size"]
+        holder = "rank" if rows == case["global_batch_size"] else "group of ranks"
+        yield "batch", f"{shape} a {holder}{times}; global batch {case['global_batch_size']}"
 
 
 def _with_options(case: Record, group: str) -> str:
@@ -125,7 +127,12 @@ def _figure_rows(record: Record) -> Iterator[tuple[str, str]]:
         counts = ", ".join(plural(s[key], noun) for key, noun in nouns.items())
         yield "compile", f"{s['compile_s']:.2f} s{cache}, {counts}"
     if case["world_size"] > 1:
-        yield "straggler", _straggler(case, s)
+        yield (
+            "straggler",
+            _straggler(case, s)
+            if record["ranks"][0]["wait_ms"]
+            else f"{MISSING} (needs ddp, fsdp or hsdp)",
+        )
 
 
 def _throughput(record: Record) -> str:
@@ -178,7 +185,7 @@ def _rank_table(record: Record) -> RenderableType:
         table.add_column(title, justify="right", overflow="fold")
 
     def work_ms(rank: Record) -> float:
-        return statistics.fmean(rank["step_ms"]) - statistics.fmean(rank["wait_ms"])
+        return statistics.fmean(rank["step_ms"]) - statistics.fmean(rank["wait_ms"] or [0])
 
     ranks = record["ranks"]
     if len(ranks) > MAX_RANK_ROWS:
@@ -187,8 +194,11 @@ def _rank_table(record: Record) -> RenderableType:
     for rank in ranks:
         times = (
             statistics.fmean(rank["step_ms"]),
-            work_ms(rank),
-            statistics.fmean(rank["wait_ms"]),
+            *(
+                (work_ms(rank), statistics.fmean(rank["wait_ms"]))
+                if rank["wait_ms"]
+                else (None, None)
+            ),
         )
         sizes = (size(rank[f"peak_{name}_bytes"]) for name in memory)
         table.add_row(str(rank["rank"]), rank["device"], *map(number, times), *sizes)

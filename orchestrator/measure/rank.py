@@ -26,7 +26,7 @@ from .loop import Loop
 from .memory import MemoryWatch, forget_memory
 from .probe import describe_device
 from .survey import Survey, step_flops, survey
-from .waits import Waits
+from .waits import Waits, has_marked_waits
 
 
 @dataclass
@@ -93,7 +93,7 @@ def measure_rank(
         result,
         step_ms=window.step_ms(),
         host_ms=window.host_ms,
-        wait_ms=window.wait_ms() if world.size > 1 else None,
+        wait_ms=window.wait_ms() if has_marked_waits(case) else None,
         peak_allocated_bytes=peaks.allocated_bytes,
         peak_reserved_bytes=peaks.reserved_bytes,
         peak_resident_bytes=peaks.resident_bytes,
@@ -138,10 +138,10 @@ def _set_up(
         parallel = parallelise(model, case, world, materialising.running)
         # A lone rank has nobody to wait for, and is left exactly as a bare loop would run it.
         backward: Callable[..., Any] = torch.Tensor.backward
-        if world.size > 1:
+        if has_marked_waits(case):
             waits.watch(parallel.module)
             backward = waits.backward
-        passes = Passes(parallel, model.batches, case, backward)
+        passes = Passes(parallel, case, backward)
         step = make_step(passes, world)
     beacon.tick()
 

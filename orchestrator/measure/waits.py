@@ -10,8 +10,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..launch.beacon import Beacon
+from ..records.case import Case
+from ..records.layout import Layout
 from ..runtime import internals
 from .clock import Clock
+
+
+def has_marked_waits(case: Case) -> bool:
+    """Only DDP and FSDP wait at known places. Other ranks wait inside every layer, or by design."""
+    return (
+        case.world_size > 1 and case.strategy != "fsdp1" and Layout.of(case).data == case.world_size
+    )
 
 
 class Waits:

@@ -12,7 +12,7 @@ def split_batch(
     """
     if total is None:
         return rows or usual_rows, micro_batches or 1
-    given = {"world_size": ranks, "batch_size": rows, "grad_accum": micro_batches}
+    given = {"data-parallel ranks": ranks, "batch_size": rows, "grad_accum": micro_batches}
     product = ranks * (rows or 1) * (micro_batches or 1)
     factors = " x ".join(f"{name}={value}" for name, value in given.items() if value is not None)
     if rows is not None and micro_batches is not None and product != total:

@@ -9,7 +9,18 @@ from ..workloads.models import specs as models
 from ..workloads.ops import specs as ops
 from .opschema import Timer, TimerName
 from .runschema import Best, LargestBatch, Local, Nodes, Slurm
-from .schema import Compile, Ddp, Eager, Fsdp, Precision, PrecisionName, Single
+from .schema import (
+    Compile,
+    Ddp,
+    Eager,
+    Fsdp,
+    Fsdp1,
+    Mesh,
+    MeshName,
+    Precision,
+    PrecisionName,
+    Single,
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,11 @@ GROUPS: Mapping[str, Group] = MappingProxyType(
     {
         "model": Group("family", models.FAMILIES),
         "op": Group("family", ops.FAMILIES),
-        "strategy": Group("name", {"single": Single, "ddp": Ddp, "fsdp": Fsdp}),
+        "strategy": Group(
+            "name",
+            {"single": Single, "ddp": Ddp, "fsdp": Fsdp, "fsdp1": Fsdp1}
+            | dict.fromkeys(get_args(MeshName), Mesh),
+        ),
         "executor": Group("name", {"eager": Eager, "compile": Compile}),
         "precision": Group("name", dict.fromkeys(get_args(PrecisionName), Precision)),
         "timer": Group("name", dict.fromkeys(get_args(TimerName), Timer)),

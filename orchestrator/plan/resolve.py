@@ -5,13 +5,14 @@ from typing import Any
 
 from ..errors import RequestError, Unfit
 from ..records.case import Case
+from ..records.layout import Layout
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
-from . import rules
+from . import degrees, rules
 from .batch import split_batch
 from .precisions import PRECISIONS
 from .rules import given
-from .schema import Config, Fsdp, Precision, Single
+from .schema import Config, Mesh, Precision, Sharded, Single
 from .seating import Allocation
 from .userfile import ANY_SIZES, Signature, signature_of
 
@@ -48,6 +49,9 @@ def resolve(config: Config, where: Machine | Allocation) -> Plan:
     config = _with_hardware(config, allocation)
     assert isinstance(config.world_size, int)
     rules.check(config)
+    if isinstance(config.strategy, Mesh):
+        config = replace(config, strategy=degrees.settled(config.strategy, config.world_size))
+    assert isinstance(config.world_size, int)
     nodes = len({member.node for member in allocation.members})
     rules.check_on(machine, config, -(-config.world_size // nodes))
     seat = allocation.seats(config.device == "cuda", config.world_size)[0]
@@ -81,13 +85,15 @@ def _with_hardware(config: Config, allocation: Allocation) -> Config:
     machine = allocation.machine
     cuda = config.device == "cuda" or (config.device == "auto" and bool(machine.gpus))
     ranks = 1 if isinstance(config.strategy, Single) else allocation.usual_ranks(cuda)
+    if isinstance(config.strategy, Mesh):
+        ranks = degrees.usual_ranks(config.strategy, ranks, cuda or allocation.one_each)
     precision = config.precision
     if precision.name == "auto":
         ampere = all(gpu.capability >= (8, 0) for gpu in machine.gpus)
         precision = Precision(name=("bf16-mixed" if ampere else "fp16-mixed") if cuda else "fp32")
     impl = config.optimizer_impl
     if impl == "auto":
-        offloaded = isinstance(config.strategy, Fsdp) and config.strategy.cpu_offload
+        offloaded = isinstance(config.strategy, Sharded) and config.strategy.cpu_offload
         unfused = "foreach" if cuda and not offloaded else "single"
         impl = "fused" if config.optimizer in rules.ALWAYS_FUSED else unfused  # type: ignore[assignment]
     large = (config.model.parameters or 0) > LARGE_PARAMETERS
@@ -109,8 +115,8 @@ def _with_hardware(config: Config, allocation: Allocation) -> Config:
 
 def _with_sizes(config: Config, machine: Machine, signature: Signature, crowding: int) -> Config:
     """Sizes that the model does not take are left on `auto`. `crowding` ranks share a GPU."""
-    ranks = config.world_size
-    assert isinstance(ranks, int)
+    layout = degrees.layout_of(config)
+    assert layout is not None
     defaults = GPU_DEFAULTS if config.device == "cuda" else CPU_DEFAULTS
     seq_len = given(config.seq_len) or signature.sizes.get("seq_len") or defaults.seq_len
     seq_len = min(seq_len, config.model.longest() or seq_len)
@@ -124,12 +130,18 @@ def _with_sizes(config: Config, machine: Machine, signature: Signature, crowding
     rows, micro_batches = given(config.batch_size), given(config.grad_accum)
     if rows is None and config.phase not in rules.ACCUMULATING_PHASES:
         micro_batches = 1
+    usual_rows = signature.sizes["batch_size"] or _usual_rows(config, machine, seq_len, crowding)
+    if layout.pipeline > 1 and config.global_batch_size is None:
+        micro_batches = micro_batches or degrees.MICRO_BATCHES_A_STAGE * layout.pipeline
+    elif layout.pipeline > 1 and config.global_batch_size is not None:
+        most = config.global_batch_size // layout.data // layout.pipeline
+        usual_rows = max(1, min(usual_rows, most // degrees.MICRO_BATCHES_A_STAGE))
     rows, micro_batches = split_batch(
         total=config.global_batch_size,
-        ranks=ranks,
+        ranks=layout.data,
         rows=rows,
         micro_batches=micro_batches,
-        usual_rows=signature.sizes["batch_size"] or _usual_rows(config, machine, seq_len, crowding),
+        usual_rows=usual_rows,
     )
     return replace(config, batch_size=rows, grad_accum=micro_batches)
 
@@ -153,8 +165,15 @@ def _case(config: Config) -> Case:
     strategy_args = _arguments(config.strategy)
     if micro_batches == 1 and "sync_each_micro_batch" in strategy_args:
         strategy_args["sync_each_micro_batch"] = None
-    if isinstance(config.strategy, Fsdp) and config.strategy.wrap != "size":
+    if isinstance(config.strategy, Sharded) and config.strategy.wrap != "size":
         strategy_args["min_params"] = None
+    if strategy_args.get("sharding", "hybrid") != "hybrid":
+        strategy_args["replicas"] = None
+    data = ranks
+    if isinstance(config.strategy, Mesh):
+        layout = Layout(**degrees.known(config.strategy))
+        data = layout.data
+        strategy_args["sync_each_micro_batch" if layout.pipeline > 1 else "schedule"] = None
     workload_args = _arguments(config.model)
     if workload_args.get("part") == "whole":
         del workload_args["part"]
@@ -175,7 +194,7 @@ def _case(config: Config) -> Case:
         batch_size=rows,
         seq_len=seq_len,
         grad_accum=micro_batches,
-        global_batch_size=None if rows is None else rows * micro_batches * ranks,
+        global_batch_size=None if rows is None else rows * micro_batches * data,
         checkpointing=None if config.phase == "inference" else config.checkpointing,
         optimizer=config.optimizer if train else None,
         optimizer_impl=config.optimizer_impl if train else None,

@@ -8,10 +8,11 @@ from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
 from ..workloads.ops.packages import how_to_install
 from ..workloads.userfiles import locate
+from . import degrees
 from .batch import split_batch
 from .precisions import PRECISIONS
 from .runschema import Best
-from .schema import Compile, Config, Fsdp, Single
+from .schema import Compile, Config, Fsdp, Fsdp1, Sharded, Single
 from .userfile import signature_of
 
 ACCUMULATING_PHASES = ("train", "forward_backward")
@@ -28,19 +29,17 @@ WORKER_BYTES = 200 * 2**20
 def check(config: Config) -> None:
     """Refuses a config that is impossible on every machine."""
     signature_of(config.model)
-    for rule in (_model, _ranks, _optimizer, _fsdp, _compile, _cpu):
+    for rule in (_model, _ranks, degrees.faults, _optimizer, _fsdp, _compile, _cpu):
         for fault in rule(config):
             raise Unfit(fault)
-    if config.global_batch_size is not None:
-        ranks = 1 if isinstance(config.strategy, Single) else given(config.world_size)
-        if ranks is not None:
-            split_batch(
-                total=config.global_batch_size,
-                ranks=ranks,
-                rows=given(config.batch_size),
-                micro_batches=given(config.grad_accum),
-                usual_rows=1,
-            )
+    if config.global_batch_size is not None and (layout := degrees.layout_of(config)):
+        split_batch(
+            total=config.global_batch_size,
+            ranks=layout.data,
+            rows=given(config.batch_size),
+            micro_batches=given(config.grad_accum),
+            usual_rows=1,
+        )
 
 
 def check_search(config: Config) -> None:
@@ -123,7 +122,12 @@ def _optimizer(config: Config) -> Iterator[str]:
 
 def _fsdp(config: Config) -> Iterator[str]:
     strategy = config.strategy
-    if not isinstance(strategy, Fsdp) or config.precision.name == "auto":
+    hybrid = isinstance(strategy, Fsdp1) and strategy.sharding == "hybrid" and strategy.replicas
+    if hybrid and (given(config.world_size) or hybrid) % hybrid:
+        yield f"strategy.replicas={hybrid} does not divide world_size={config.world_size}."
+    if isinstance(strategy, Fsdp1) and config.precision.name == "fp16-mixed":
+        yield "strategy=fsdp1 has no loss scaling here. Use precision=bf16-mixed, or strategy=fsdp."
+    if not isinstance(strategy, Sharded) or config.precision.name == "auto":
         return
     compute = PRECISIONS[config.precision.name].compute
     if strategy.param_dtype is not None and compute not in ("float32", strategy.param_dtype):
@@ -146,7 +150,7 @@ def _compile(config: Config) -> Iterator[str]:
             raise RequestError(f"executor.backend={executor.backend} is unknown. {hint}")
     if executor.mode != "default" and executor.backend != "inductor":
         yield f"executor.mode={executor.mode} is Inductor's; {executor.backend} would ignore it."
-    if executor.fullgraph and executor.scope == "model" and isinstance(config.strategy, Fsdp):
+    if executor.fullgraph and executor.scope == "model" and isinstance(config.strategy, Sharded):
         yield (
             "executor.fullgraph=true cannot hold for a whole model under FSDP, whose hooks break "
             "the graph. Add executor.scope=block."
@@ -165,7 +169,7 @@ def _cpu(config: Config) -> Iterator[str]:
         return
     if config.precision.name == "tf32":
         yield "precision=tf32 needs an NVIDIA GPU, and this run is on the CPU. Use precision=fp32."
-    if isinstance(config.strategy, Fsdp) and config.strategy.cpu_offload:
+    if isinstance(config.strategy, Sharded) and config.strategy.cpu_offload:
         yield "strategy.cpu_offload=true needs a GPU to offload from, and this run is on the CPU."
     if isinstance(config.executor, Compile) and config.executor.uses_cuda_graphs:
         yield (

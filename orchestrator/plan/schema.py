@@ -16,6 +16,7 @@ Optimizer = Literal[
     "sgd",
 ]  # fmt: skip
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+MeshName = Literal["mesh", "hsdp", "tp", "fsdp_tp", "cp", "pp"]
 PrecisionName = Literal["auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16"]
 
 _SYNC = "Reduce gradients after every micro-batch, and not only after the last."
@@ -39,11 +40,8 @@ class Ddp:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fsdp:
-    name: Literal["fsdp"] = setting("fsdp", "The strategy.")
-    reshard_after_forward: bool = setting(
-        True, "Free a unit's weights after forward (ZeRO-3), or keep them for backward (ZeRO-2)."
-    )
+class Sharded:
+    name: str = setting("", "The strategy.")
     wrap: Literal["block", "size", "whole"] = setting("block", "What becomes a unit of sharding.")
     min_params: int = setting(1_000_000, "The smallest unit under wrap=size.", minimum=1)
     cpu_offload: bool = setting(False, "Keep shards and optimizer state in host memory.")
@@ -54,6 +52,36 @@ class Fsdp:
         None, "Reduce gradients in this; null means the dtype that they were computed in."
     )
     sync_each_micro_batch: bool = setting(True, _SYNC + " Off, gradients stay unsharded.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fsdp(Sharded):
+    name: Literal["fsdp"] = setting("fsdp", "The strategy.")
+    reshard_after_forward: bool = setting(
+        True, "Free a unit's weights after forward (ZeRO-3), or keep them for backward (ZeRO-2)."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fsdp1(Sharded):
+    name: Literal["fsdp1"] = setting("fsdp1", "The strategy.")
+    sharding: Literal["full", "grad_op", "none", "hybrid"] = setting(
+        "full", "FULL_SHARD, SHARD_GRAD_OP, NO_SHARD or HYBRID_SHARD."
+    )
+    replicas: int = setting(2, "Copies of the model under sharding=hybrid.", minimum=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh(Fsdp):
+    """Any combination of degrees. FSDP's settings hold for its data-parallel ranks."""
+
+    name: MeshName = setting("mesh", "The strategy.")  # type: ignore[assignment]
+    pipeline: int | Auto = setting(1, "Stages. One degree may be auto: the rest.", minimum=1)
+    replicate: int | Auto = setting(1, "Copies of the sharded model.", minimum=1)
+    shard: int | Auto = setting(1, "Ranks that FSDP shards over.", minimum=1)
+    context: int | Auto = setting(1, "Ranks that share each row.", minimum=1)
+    tensor: int | Auto = setting(1, "Ranks that share each layer.", minimum=1)
+    schedule: Literal["1f1b", "gpipe"] = setting("1f1b", "The order of a pipeline's passes.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +137,7 @@ class Shared:
 @dataclass(frozen=True, kw_only=True)
 class Config(Shared):
     model: ModelSpec
-    strategy: Single | Ddp | Fsdp = field(default_factory=Single)
+    strategy: Single | Ddp | Fsdp | Fsdp1 = field(default_factory=Single)
     executor: Eager | Compile = field(default_factory=Eager)
     precision: Precision = field(default_factory=Precision)
     search: LargestBatch | Best | None = None
@@ -119,12 +147,16 @@ class Config(Shared):
     )
     oversubscribe: bool = setting(True, "Allow more ranks than GPUs, or on CPU than cores.")
     batch_size: int | Auto = setting(
-        "auto", "Rows of one micro-batch on one rank. auto: up to 32 on a GPU, 2 on CPU.", minimum=1
+        "auto",
+        "Rows of a micro-batch on a data-parallel rank. auto: up to 32 on a GPU, 2 on CPU.",
+        minimum=1,
     )
     global_batch_size: int | None = setting(
         None, "Rows of one step on all ranks; batch_size or grad_accum follows from it.", minimum=1
     )
-    grad_accum: int | Auto = setting("auto", "Micro-batches in one step.", minimum=1)
+    grad_accum: int | Auto = setting(
+        "auto", "Micro-batches in one step. auto: 1, or 4 for each stage.", minimum=1
+    )
     seq_len: int | Auto = setting(
         "auto", "Tokens in a row. auto: 1024 on a GPU, 64 on CPU.", minimum=1
     )

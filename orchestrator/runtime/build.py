@@ -3,6 +3,7 @@
 import torch
 
 from ..records.case import Case
+from ..records.layout import Layout
 from ..workloads.base import Model, Request
 from ..workloads.models.specs import FAMILIES
 from ..workloads.seeds import derive_seed
@@ -12,6 +13,7 @@ from .world import World
 
 def build_model(case: Case, world: World) -> Model:
     spec = FAMILIES[case.workload_args["family"]](**case.workload_args)
+    layout = Layout.of(case)
     request = Request(
         device=world.device,
         dtype=numerics.weights_dtype(case),
@@ -19,8 +21,8 @@ def build_model(case: Case, world: World) -> Model:
         seq_len=case.seq_len,
         seed=case.seed,
         micro_batches=case.grad_accum,
-        rank=world.rank,
-        ranks=world.size,
+        rank=layout.data_rank(world.rank),
+        ranks=layout.data,
         compute_dtype=getattr(torch, case.dtype),
     )
     model = spec.build(request)

@@ -21,7 +21,8 @@ class Executor:
     rewrite: Callable[[Model], None] | None = None
     # Changes a block in place, after checkpointing.
     block: Callable[[nn.Module], None] | None = None
-    model: Callable[[nn.Module], nn.Module] | None = None
+    # Wraps the module, or for a stage of a pipeline its forward.
+    model: Callable[[Any], Any] | None = None
     before_call: Callable[[], None] | None = None
     # Its outputs, gradients among them, are overwritten by the next call.
     reuses_outputs: bool = False

@@ -75,6 +75,13 @@ def release_collectives(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 
 
+def enable_ring_attention() -> None:
+    """Has attention on DTensors that are sharded by position pass keys and values around."""
+    from torch.distributed.tensor.experimental import _context_parallel
+
+    _context_parallel._enable_context_parallel_dispatcher()
+
+
 def free_matmul_workspaces() -> None:
     """cuBLAS keeps one for each thread and stream, inside torch's allocator."""
     torch._C._cuda_clearCublasWorkspaces()

@@ -28,20 +28,19 @@ class Passes:
     def __init__(
         self,
         parallel: Parallel,
-        batches: tuple[Batch, ...],
         case: Case,
         backward: Callable[[Tensor], None] = Tensor.backward,
     ) -> None:
-        self.parallel, self.batches, self.case = parallel, batches, case
+        self.parallel, self.batches, self.case = parallel, parallel.batches, case
         self.scaler = numerics.loss_scaler(case)
         self._backward = backward
-        self._leaves = [*parallel.module.parameters(), *_inputs_with_gradients(batches)]
+        self._leaves = [*parallel.module.parameters(), *_inputs_with_gradients(self.batches)]
         self._first = True
 
     def forward(self, batch: Batch) -> Tensor | None:
         if self.parallel.executor.before_call is not None:
             self.parallel.executor.before_call()
-        with numerics.autocast(self.case):
+        with numerics.autocast(self.case), self.parallel.scope():
             return self.parallel.to_loss(self.parallel.module(*batch.args, **batch.kwargs))
 
     def backward(self, loss: Tensor | None) -> Tensor:
@@ -53,11 +52,20 @@ class Passes:
             )
         if len(self.batches) > 1:
             loss = loss / len(self.batches)
-        self._backward(self.scaler.scale(loss))
+        with self.parallel.scope():
+            self._backward(self.scaler.scale(loss))
         return loss.detach()
 
-    def accumulate(self) -> Tensor:
-        """Forward and backward of every micro-batch. Returns their mean loss."""
+    def accumulate(self) -> Tensor | None:
+        """Forward and backward of every micro-batch. Returns their mean loss, if it has one."""
+        loss = self._accumulate()
+        self.parallel.after_backward()
+        return loss
+
+    def _accumulate(self) -> Tensor | None:
+        if self.parallel.pipeline is not None:
+            with self.parallel.scope():
+                return self.parallel.pipeline.run()
         if len(self.batches) == 1:
             return self.backward(self.forward(self.batches[0]))
         options = self.case.strategy_args
@@ -112,7 +120,12 @@ def _backward(passes: Passes, world: World) -> Step:
         # Otherwise a rank with a slow forward would lengthen the backward of the others.
         world.align()
 
-    return Step(lambda: passes.backward(pending.pop()), prepare)
+    def run() -> Tensor:
+        loss = passes.backward(pending.pop())
+        passes.parallel.after_backward()
+        return loss
+
+    return Step(run, prepare)
 
 
 def _train(passes: Passes) -> Step:
@@ -121,11 +134,11 @@ def _train(passes: Passes) -> Step:
     parameters = optimizer.param_groups[0]["params"]
     passes.clear_gradients()
 
-    def run() -> Tensor:
+    def run() -> Tensor | None:
         loss = passes.accumulate()
         if clip is not None:
             scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(parameters, clip)
+            passes.parallel.clip(parameters, clip)
         scaler.step(optimizer)
         scaler.update()
         passes.clear_gradients()

@@ -13,31 +13,37 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from ..plan.schema import Fsdp
+from ..plan.schema import Fsdp, Sharded
 from ..workloads.models.blocks import is_callable_unit
 
 
-def shard(module: nn.Module, blocks: Sequence[nn.Module], mesh: DeviceMesh, options: Fsdp) -> int:
-    """Shards `module` in place, and returns the number of units below the root."""
-    units = choose_units(module, blocks, options)
-    tied = _tied_across(module, units)
+def shard(module: nn.Module, units: Sequence[nn.Module], mesh: DeviceMesh, options: Fsdp) -> None:
+    """Shards each of `units` on its own, and the rest of `module` together."""
     casts = MixedPrecisionPolicy(
         param_dtype=options.param_dtype and getattr(torch, options.param_dtype),
         reduce_dtype=options.reduce_dtype and getattr(torch, options.reduce_dtype),
     )
     offload = CPUOffloadPolicy() if options.cpu_offload else OffloadPolicy()
-    units = [unit for unit in units if unit not in tied]
     for unit in (*units, module):
         # Backward needs the root's weights first, so freeing them only pays if it is all there is.
         reshard = options.reshard_after_forward and (unit is not module or not units)
         fully_shard(
             unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=casts, offload_policy=offload
         )
-    return len(units)
 
 
-def choose_units(module: nn.Module, blocks: Sequence[nn.Module], options: Fsdp) -> list[nn.Module]:
-    """The candidates for sharding below the root, inner ones first."""
+def choose_units(
+    module: nn.Module, blocks: Sequence[nn.Module], options: Sharded
+) -> list[nn.Module]:
+    """The units of sharding below the root, inner ones first."""
+    units = _candidates(module, blocks, options)
+    tied = _tied_across(module, units)
+    return [unit for unit in units if unit not in tied]
+
+
+def _candidates(
+    module: nn.Module, blocks: Sequence[nn.Module], options: Sharded
+) -> list[nn.Module]:
     if options.wrap == "block":
         return list(blocks)
     units: list[nn.Module] = []

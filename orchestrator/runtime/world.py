@@ -1,7 +1,7 @@
 """The ranks of a job, and the process groups between them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..plan.schedule import Need
+from ..records.layout import Layout
+from .meshes import Meshes, make_meshes
 
 # The supervisor enforces the limits. A timeout here would blame the rank that waited.
 NO_TIMEOUT = timedelta(days=7)
@@ -25,6 +27,13 @@ class World:
     device: torch.device
     mesh: DeviceMesh
     control: dist.ProcessGroup
+    _meshes: dict[Layout, Meshes] = field(default_factory=dict)
+
+    def meshes(self, layout: Layout) -> Meshes:
+        """Kept for later cases, as each group holds a communicator and its buffers."""
+        if layout not in self._meshes:
+            self._meshes[layout] = make_meshes(layout, self.device.type)
+        return self._meshes[layout]
 
     def barrier(self) -> None:
         """Returns when every rank's host and device have got here."""

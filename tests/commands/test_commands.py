@@ -30,7 +30,7 @@ def cli(capsys, tmp_path, monkeypatch):
 
 def test_every_listed_name_is_described(cli):
     listing = json.loads(cli("list", "--json"))
-    assert {"gpt2-xl", "file"} <= set(listing["model"]) and len(listing["strategy"]) == 5
+    assert {"gpt2-xl", "file"} <= set(listing["model"]) and "fsdp_tp" in listing["strategy"]
     for group, entries in listing.items():
         for name, text in entries.items():
             entry = json.loads(cli("describe", f"{group}={name}", "--json"))

@@ -20,9 +20,7 @@ def assembled(words, device="cpu"):
     case = plan(words, machine(gpus=int(device == "cuda"))).case
     world = SimpleNamespace(rank=0, size=1, device=torch.device(device), align=lambda: None)
     model = build_model(case, world)
-    return model.module, make_step(
-        Passes(parallelise(model, case, world), model.batches, case), world
-    )
+    return model.module, make_step(Passes(parallelise(model, case, world), case), world)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +108,7 @@ def everyday(name, words):
     world = SimpleNamespace(rank=0, size=1, device=torch.device("cpu"))
     model = build_model(case, world)
     parallel = parallelise(model, case, world)
-    step = make_step(Passes(parallel, model.batches, case), world)
+    step = make_step(Passes(parallel, case), world)
     return parallel, [step.run().item() for _ in range(2)]
 
 

@@ -42,7 +42,7 @@ def step_case(case):
     parallel = parallelise(model, case, world)
     waits = Waits(clock_for(world.device), Beacon())
     waits.watch(parallel.module)
-    step = make_step(Passes(parallel, model.batches, case, waits.backward), world)
+    step = make_step(Passes(parallel, case, waits.backward), world)
     # Several steps, so that gradients left over from an earlier one would show.
     for _ in range(3):
         if step.prepare:

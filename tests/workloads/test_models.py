@@ -43,7 +43,7 @@ def built(words, device="cpu"):
     case = plan(words, machine(gpus=int(device == "cuda"), versions=PACKAGES)).case
     world = SimpleNamespace(rank=0, size=1, device=torch.device(device), align=lambda: None)
     model = build_model(case, world)
-    step = make_step(Passes(parallelise(model, case, world), model.batches, case), world)
+    step = make_step(Passes(parallelise(model, case, world), case), world)
     return model, step, case
 
 

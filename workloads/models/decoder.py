@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Model, Request
+from ..base import Model, Request, Splits
 from .mlps import make_mlp
-from .parts import Piece, as_model
+from .parts import ROLES, Piece, as_model
 from .specs import DecoderSpec
 from .tokens import mean_cross_entropy
 
@@ -112,9 +112,13 @@ class Decoder(nn.Module):
         x = self.tokens(tokens)
         return x * math.sqrt(self.spec.width) if self.spec.scale_embedding else x
 
+    def place(self, tokens: Tensor) -> Tensor:
+        """The positions of the tokens. A rank that has only some of a row replaces this."""
+        return torch.arange(tokens.shape[1], device=tokens.device)
+
     def context(self, tokens: Tensor) -> tuple[Tensor, ...]:
         """What every block gets beside the residual stream."""
-        return rotation(self.spec, torch.arange(tokens.shape[1], device=tokens.device))
+        return rotation(self.spec, self.place(tokens))
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
         return mean_cross_entropy(self.head(self.norm(x)), targets)
@@ -133,4 +137,5 @@ def build(spec: DecoderSpec, request: Request) -> Model:
         ),
         "sdpa": Piece("blocks.0.attention", "attend", heads=(spec.heads, kv_heads, kv_heads)),
     }
-    return as_model(module, spec, request, pieces)
+    roles = ROLES | dict.fromkeys(("*.query", "*.key", "*.value", "*.gate"), "columns")
+    return as_model(module, spec, request, pieces, Splits(roles, entry=("tokens",), context=2))

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Model, Request
-from .parts import Piece, as_model
+from ..base import Model, Request, Splits
+from .parts import ROLES, Piece, as_model
 from .specs import Gpt2Spec
 from .tokens import mean_cross_entropy
 
@@ -79,8 +79,11 @@ class Gpt2(nn.Module):
         return self.loss(x, targets)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        positions = torch.arange(tokens.shape[1], device=tokens.device)
-        return self.drop(self.tokens(tokens) + self.positions(positions))
+        return self.drop(self.tokens(tokens) + self.positions(self.place(tokens)))
+
+    def place(self, tokens: Tensor) -> Tensor:
+        """The positions of the tokens. A rank that has only some of a row replaces this."""
+        return torch.arange(tokens.shape[1], device=tokens.device)
 
     def context(self, tokens: Tensor) -> tuple[Tensor, ...]:
         """What every block gets beside the residual stream."""
@@ -99,4 +102,6 @@ def build(spec: Gpt2Spec, request: Request) -> Model:
         "activation": Piece("blocks.0.mlp", "activate", widths=(4 * spec.width,)),
         "sdpa": Piece("blocks.0.attention", "attend", heads=(spec.heads,) * 3),
     }
-    return as_model(module, spec, request, pieces)
+    roles = ROLES | {"positions": "positions", "*.qkv": "columns"}
+    splits = Splits(roles, entry=("tokens", "positions", "drop"), fused={"qkv": 3})
+    return as_model(module, spec, request, pieces, splits)

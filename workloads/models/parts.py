@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base import Batch, Model, Request, Structure
+from ..base import Batch, Model, Request, Splits, Structure
 from ..seeds import derive_seed
 from .specs import TransformerSpec
 from .tokens import token_batches
@@ -34,6 +34,11 @@ _WHOLE_MODULES = {
     "attention": "blocks.0.attention",
     "mlp": "blocks.0.mlp",
 }
+# The roles in tensor parallelism of the names that all built-in transformers have.
+ROLES = {
+    "tokens": "tokens", "*norm": "norm", "*.attention": "attention", "*.mlp": "mlp",
+    "*.expand": "columns", "*.project": "rows", "head": "head",
+}  # fmt: skip
 _WITH_CONTEXT = ("attention", "qkv_rope", "block", "blocks")
 
 
@@ -71,7 +76,7 @@ class _Onward(torch.autograd.Function):
 
 
 def as_model(
-    whole: Any, spec: TransformerSpec, request: Request, own: Mapping[str, Piece]
+    whole: Any, spec: TransformerSpec, request: Request, own: Mapping[str, Piece], splits: Splits
 ) -> Model:
     """`own` describes the pieces that differ from family to family."""
     assert request.batch_size is not None and request.seq_len is not None
@@ -79,8 +84,8 @@ def as_model(
     blocks = tuple(whole.blocks)[: {"whole": None, "blocks": None, "block": 1}.get(part, 0)]
     if part != "whole":
         pieces = {name: Piece(path, children=None) for name, path in _WHOLE_MODULES.items()}
-        pieces["embedding"] = Piece("", "embed", ("tokens", "positions", "drop"))
-        pieces["loss"] = Piece("", "loss", ("norm", "head"))
+        pieces["embedding"] = Piece("", "embed", splits.entry)
+        pieces["loss"] = Piece("", "loss", splits.exit)
         piece = {**pieces, **own}.get(part)
         batches = tuple(
             _inputs(whole, spec, request, piece, batch, number)
@@ -90,7 +95,7 @@ def as_model(
     return Model(
         module=module,
         batches=batches,
-        structure=Structure(blocks=blocks),
+        structure=Structure(blocks, splits),
         rows=request.batch_size,
         seq_len=request.seq_len,
         flops=spec.anatomy.flops(part, request.batch_size, request.seq_len),

@@ -1,0 +1,3 @@
+# Context parallelism with ring attention. Weights are sharded.
+name: cp
+context: auto

@@ -1,0 +1,2 @@
+# The older FullyShardedDataParallel wrapper.
+name: fsdp1
