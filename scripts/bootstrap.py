@@ -61,7 +61,9 @@ def create(wanted: list[str]) -> None:
 
 
 def install(lines: list[str]) -> None:
-    call(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *lines)
+    # Compiling every module takes a minute, and the tests compile the few that they import.
+    flags = ["--no-compile"] if "test" in sys.argv[1:] else []
+    call(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *flags, *lines)
 
 
 def call(*command: object) -> None:

@@ -9,7 +9,11 @@ import pytest
 import torch
 
 import orchestrator
+from orchestrator.launch import variables
+from orchestrator.launch.scratch import Job, Scratch
+from orchestrator.plan.schedule import Need
 
+from .cases import plan
 from .product import MODELS, PROBES, TINY
 from .runtime.test_equivalence import plain_training
 
@@ -66,26 +70,38 @@ def test_the_saved_config_repeats_the_case_and_a_folder_is_never_reused(product)
 
 
 def test_a_long_compile_is_no_hang_and_the_cache_is_labelled(product):
+    points = [{"timeout_s": 8}, {"seed": 1}, {"seed": 2, "compile_timeout_s": 1}]
+    (product.folder / "slow.json").write_text(json.dumps({"include": points}))
     words = (f"model.path={MODELS / 'compiled.py'}:slow", "+model=file", "executor=compile")
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(product.folder / "cache")}
-    first = product.run(*words, "timeout_s=6", "phase=inference", DELAY_S="8", **cache).summary
-    assert first["first_step_s"] > first["compile_s"] > 8 and first["step_ms_max"] < 4000
+    run = product.run("suite=slow.json", *words, "phase=inference", **cache)
+    first, second, late = run.records
+    first = first["summary"]
+    assert first["first_step_s"] > first["compile_s"] > 10 and first["step_ms_max"] < 4000
     assert (first["compile_cache"], first["graphs"], first["recompiles"]) == ("cold", 1, 0)
-    assert product.run(*words, "phase=inference", **cache).summary["compile_cache"] == "warm"
-    cold = product.run(*words, "phase=inference", "executor.cache=cold", **cache)
-    assert cold.summary["compile_cache"] == "cold"
-    late = product.run(*words, "compile_timeout_s=1", DELAY_S="60", **cache).record
+    assert second["summary"]["compile_cache"] == "warm"
     assert (late["status"], late["failed_rank"]) == ("timeout", 0) and "compiling" in late["reason"]
+
+
+def test_a_cold_cache_is_an_empty_folder_for_one_case(tmp_path):
+    needs = [
+        Need.of(plan(f"model=gpt2 executor=compile executor.cache=cold seed={n}").case)
+        for n in (0, 1)
+    ]
+    environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": "/tmp/mine"}
+    added = variables.for_worker(Job(needs[0], "."), Scratch(tmp_path), environ)
+    assert needs[0] != needs[1] and added["TORCHINDUCTOR_CACHE_DIR"].startswith(str(tmp_path))
 
 
 def test_falling_back_to_eager_is_said(product):
     words = ("+model=file", "executor=compile", "executor.backend=aot_eager")
-    run = product.run(*words, f"model.path={MODELS / 'compiled.py'}:restless")
-    warnings = " ".join(run.record["warnings"])
-    assert run.summary["recompiles"] >= 7
+    paths = ",".join(f"{MODELS / 'compiled.py'}:{name}" for name in ("restless", "opaque"))
+    run = product.run("-m", *words, f"model.path={paths}")
+    restless, opaque = run.records
+    warnings = " ".join(restless["warnings"])
+    assert restless["summary"]["recompiles"] >= 7
     assert "recompile limit" in warnings and "fell into the timed steps" in warnings
-    run = product.run(*words, f"model.path={MODELS / 'compiled.py'}:opaque")
-    assert run.summary["graphs"] == 0 and "captured no graph" in run.stdout
+    assert opaque["summary"]["graphs"] == 0 and "captured no graph" in run.stdout
 
 
 def test_the_python_interface(tmp_path, capfd):

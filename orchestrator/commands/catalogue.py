@@ -7,7 +7,7 @@ from typing import Any
 
 from ..analysis.table import labelled
 from ..errors import RequestError, suggest
-from ..plan.compose import compose
+from ..plan.composer import Composer
 from ..plan.groups import GROUPS, WORKLOADS
 from ..plan.parse import complete, parse, schema_for
 from ..plan.settings import Setting, settings_of, show
@@ -21,7 +21,7 @@ from .terminal import display
 
 
 def list_all(config_dirs: Sequence[Path], as_json: bool) -> None:
-    compose([], config_dirs)
+    Composer(config_dirs, None).compose([])
     groups = {
         group: {name: description(path) for name, path in options(group, config_dirs).items()}
         for group in (*GROUPS, "suite")
@@ -55,8 +55,8 @@ def _describe(
 ) -> None:
     if group == "suite":
         return _describe_suite(name, path, as_json)
-    composed = compose(
-        [f"{group}={name}", *["op=add"] * (group == "timer"), *overrides], config_dirs
+    composed = Composer(config_dirs, None).compose(
+        [f"{group}={name}", *["op=add"] * (group == "timer"), *overrides]
     )
     values = complete(composed)[group]
     schema = schema_for(group, values)

@@ -27,8 +27,11 @@ def compose(
     loader = config_loader(config_dirs)
     primary = config_name or PRIMARY
     try:
-        defaults = loader.compute_defaults_list(primary, [], RunMode.MULTIRUN)
-        chosen = defaults.overrides.known_choices
+        # Our own primary config has every group in its defaults list.
+        chosen: Container[str] = GROUPS
+        if config_name is not None:
+            defaults = loader.compute_defaults_list(primary, [], RunMode.MULTIRUN)
+            chosen = defaults.overrides.known_choices
         groups = {*GROUPS, *(name for name in loader.list_groups("") if name != "hydra")}
         rewritten = [_rewrite(text, groups, chosen, config_dirs) for text in overrides]
         added = [text[1:].partition("=")[0] for text in rewritten if re.match(r"\+\w", text)]

@@ -1,6 +1,7 @@
 """Composes many configs quickly. Hydra needs tenths of a second for one."""
 
 import copy
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,9 +39,17 @@ class Composer:
 
     def _by_hydra(self, words: Sequence[str]) -> dict[Any, Any]:
         key = tuple(words)
+        if not self._config_dirs and self._config_name is None:
+            return copy.deepcopy(_from_built_in(key))
         if key not in self._trees:
             self._trees[key] = compose(words, self._config_dirs, self._config_name)
         return copy.deepcopy(self._trees[key])
+
+
+@functools.lru_cache(maxsize=1024)
+def _from_built_in(words: tuple[str, ...]) -> dict[Any, Any]:
+    """The package's own files do not change between the runs of a script, as a user's may."""
+    return compose(words)
 
 
 def put(tree: dict[Any, Any], key: str, value: Any) -> bool:

@@ -1,64 +1,57 @@
 """A rank that fails gives a record with the status, the rank and the cause."""
 
+import json
 import os
 import signal
-
-import pytest
 
 from ..product import PROBES, wait_until
 
 COMMON = (*PROBES, "world_size=2", "warmup=1", "steps=5")
 # One call counts the FLOPs, one is the first step and one is the warm-up.
-IN_TIMED_STEP_2 = {"rank": 1, "after": 4}
-FAULTS = {
-    "ddp": [
-        ("raise", "error", "ValueError: bad [bold]batch[/bold]"),
-        ("exit", "crashed", "exited with status 0"),
-        ("hang", "timeout", "in misbehave"),
-        ("sys.exit", "error", "SystemExit: set DATA_DIR"),
-    ],
-    "fsdp": [
-        ("segfault", "crashed", "SIGSEGV"),
-        ("oom", "oom", "ran out of memory"),
-        ("kill", "crashed", "SIGKILL"),
-        ("stop", "timeout", "stopped by a signal"),
-    ],
-}
+IN_TIMED_STEP_2 = {"after": 4}
+# The action, the rank that takes it, the strategy, and what is recorded.
+FAULTS = [
+    ("raise", 1, "ddp", "error", "ValueError: bad [bold]batch[/bold]"),
+    ("exit", 1, "ddp", "crashed", "exited with status 0"),
+    ("hang", 0, "ddp", "timeout", "in misbehave"),
+    ("segfault", 1, "fsdp", "crashed", "SIGSEGV"),
+    ("oom", 1, "fsdp", "oom", "ran out of memory"),
+    ("kill", 0, "fsdp", "crashed", "SIGKILL"),
+    ("stop", 1, "fsdp", "timeout", "stopped by a signal"),
+]
 
 
-@pytest.mark.parametrize("strategy", FAULTS)
-def test_a_sweep_outlives_every_fault_and_names_its_rank(product, device, strategy):
-    faults = FAULTS[strategy] + [("assert", "error", "device-side assert")] * (device == "cuda")
-    # Each fault is followed by a healthy case, which is in turn followed by a fault.
-    probe = {str(2 * n): IN_TIMED_STEP_2 | {"action": f[0]} for n, f in enumerate(faults)}
-    words = (f"seed=range({2 * len(faults)})", f"timeout_s={10 if device == 'cpu' else 25}")
-    run = product.run(
-        "-m", *COMMON, f"strategy={strategy}", *words, device=device, probe={"seeds": probe}
-    )
+def test_a_sweep_outlives_every_fault_and_names_its_rank(product, device):
+    faults = FAULTS + [("assert", 1, "ddp", "error", "device-side assert")] * (device == "cuda")
+    # Each fault is followed by a healthy case, whose workers then meet the next fault.
+    points = [{"seed": seed, "strategy": faults[seed // 2][2]} for seed in range(2 * len(faults))]
+    (product.folder / "faults.json").write_text(json.dumps({"include": points}))
+    seeds = {
+        2 * number: IN_TIMED_STEP_2
+        | {"action": action, "rank": rank, "in_backward": action == "hang"}
+        for number, (action, rank, *_) in enumerate(faults)
+    }
+    limit = f"timeout_s={10 if device == 'cpu' else 25}"
+    run = product.run("suite=faults.json", *COMMON, limit, device=device, probe={"seeds": seeds})
     assert run.status == 1 and "Traceback" not in run.stdout + run.stderr
-    for number, (_, status, cause) in enumerate(faults):
+    for number, (_, rank, _, status, cause) in enumerate(faults):
         record, healthy = run.by_seed[2 * number], run.by_seed[2 * number + 1]
-        assert (record["status"], record["failed_rank"]) == (status, 1), record["reason"]
-        assert record["reason"].startswith("Rank 1 ") and "timed step 2" in record["reason"]
-        assert cause in record["reason"] and cause in " ".join(run.stdout.split())
+        assert (record["status"], record["failed_rank"]) == (status, rank), record["reason"]
+        assert record["reason"].startswith(f"Rank {rank} ") and "timed step 2" in record["reason"]
         assert set(record["summary"].values()) == {None}
         assert (healthy["status"], healthy["reused_workers"]) == ("ok", False)
-    assert "rank1.log" in run.stdout and "in misbehave" in (run.out / "logs/rank1.log").read_text()
-
-
-def test_a_hang_shows_who_waited_for_whom(product):
-    probe = {"rank": 0, "after": 4, "action": "hang", "in_backward": True}
-    run = product.run(*COMMON, "+strategy=ddp", "timeout_s=8", probe=probe)
-    assert (run.record["status"], run.record["failed_rank"]) == ("timeout", 0)
-    hung, waiting = (rank["stack"] for rank in run.record["ranks"])
-    assert "in misbehave" in hung[0] and "backward" in waiting[0]
-    assert run.stdout.index("in misbehave\n") < run.stdout.index("rank 1 ")
+        # On a GPU, backward runs in a thread of its own, which only the log shows.
+        if (cause, device) != ("in misbehave", "cuda"):
+            assert cause in record["reason"] and cause in " ".join(run.stdout.split())
+    assert "backward" in run.by_seed[4]["ranks"][1]["stack"][0] and "      rank 1  " in run.stdout
+    assert "in misbehave" in (run.out / "logs/rank0.log").read_text()
 
 
 def hanging_run(product, *words):
-    probe = {"seeds": {"0": IN_TIMED_STEP_2 | {"action": "hang"}}}
+    hang = IN_TIMED_STEP_2 | {"action": "hang", "rank": 0}
+    probe = {"seeds": {"0": hang, "1": hang | {"action": "sys.exit"}}}
     process = product.start(*COMMON, "+strategy=ddp", *words, probe=probe)
-    log = process.out / "logs/rank1.log"
+    log = process.out / "logs/rank0.log"
     wait_until(lambda: log.exists() and "hanging" in log.read_text())
     return process
 
@@ -75,10 +68,10 @@ def test_ctrl_c_leaves_nothing_and_nothing_listened_beyond_loopback(product):
     assert not (run.out / "results.jsonl").exists()
 
 
-def test_a_killed_torchrun_costs_one_case(product):
-    process = hanging_run(product, "-m", "seed=0,1")
+def test_a_killed_torchrun_costs_one_case_and_sys_exit_is_no_success(product):
+    process = hanging_run(product, "-m", "seed=0,1", "world_size=1")
     agents = [p for p in product.processes() if "orchestrator.agent" in p.cmdline()]
     next(agent for agent in agents if agent.ppid() == process.pid).kill()
     killed, later = product.finish(process).records
     assert killed["status"] == "crashed" and "torchrun was killed" in killed["reason"]
-    assert later["status"] == "ok"
+    assert later["status"] == "error" and "SystemExit: set DATA_DIR" in later["reason"]

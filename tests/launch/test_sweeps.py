@@ -107,7 +107,7 @@ def test_the_smoke_suite(product, device):
 
 
 def test_four_runs_at_once_keep_apart_and_one_folder_has_one_winner(product):
-    words = (*PROBES, "+strategy=ddp", "steps=2")
+    words = (*PROBES, "+strategy=ddp", "world_size=1", "steps=2")
     outs = ["null", "null", "null", "one", "one"]
     started = [product.start(*words, f"out={out}", f"seed={n}") for n, out in enumerate(outs)]
     assert sorted(product.finish(process).status for process in started) == [0, 0, 0, 0, 2]

@@ -1,6 +1,5 @@
 """User models that try torch.compile's patience."""
 
-import os
 import time
 
 import torch
@@ -10,11 +9,11 @@ from torch import nn
 def slow():
     import torch._inductor.compile_fx as inductor
 
-    real = inductor.compile_fx
+    real, delay_s = inductor.compile_fx, (10, 0, 60)[torch.initial_seed()]
 
     def delayed(*args, **kwargs):
         inductor.compile_fx = real
-        time.sleep(float(os.environ.get("DELAY_S", 0)))
+        time.sleep(delay_s)
         return real(*args, **kwargs)
 
     inductor.compile_fx = delayed

@@ -76,6 +76,10 @@ def ranks(request, tmp_path_factory):
     folder, device = tmp_path_factory.mktemp("ranks"), request.param
     names = [*GRADIENTS, *LOSS_ONLY, *TRAINING, *LOW_PRECISION]
     cases = {name: [*COMMON, f"device={device}", *name.split()] for name in names}
+    if device == "cpu":
+        # Inductor takes the better part of a minute for each, so one has to do here.
+        for name in set(names) - {"strategy=fsdp_compile"}:
+            cases[name] += ["executor.backend=aot_eager"] * ("compile" in name)
     script = Path(__file__).with_name("train_on_ranks.py")
     torchrun = [
         sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d",

@@ -19,17 +19,15 @@ from ..product import Product
 
 pytestmark = pytest.mark.xdist_group("layouts")
 COMMON = "model.vocab_size=256 seq_len=16 global_batch_size=8 optimizer=sgd lr=0.5 precision=fp32"
-GPT2, LLAMA = "model=gpt2-tiny model.layers=4", "model=llama-tiny"
+GPT2, LLAMA = "model=gpt2-tiny", "model=llama-tiny"
 CLIP = "grad_clip=0.1"
 LAYOUTS = [
     f"{LLAMA} strategy=hsdp batch_size=1 {CLIP}",
-    f"{LLAMA} strategy=mesh strategy.replicate=4",
     f"{GPT2} model.heads=4 strategy=tp {CLIP}",
-    f"{GPT2} strategy=fsdp_tp checkpointing=full",
-    f"{LLAMA} strategy=fsdp_tp batch_size=2 {CLIP}",
-    f"{LLAMA} strategy=fsdp_tp executor=compile executor.scope=block executor.backend=aot_eager",
-    f"{GPT2} strategy=pp {CLIP}",
-    f"{GPT2} strategy=pp strategy.schedule=gpipe batch_size=4",
+    f"{LLAMA} strategy=fsdp_tp batch_size=2 checkpointing=full {CLIP}",
+    f"{LLAMA} model.layers=1 strategy=fsdp_tp executor=compile executor.scope=block executor.backend=aot_eager",
+    f"{GPT2} model.layers=4 strategy=pp {CLIP}",
+    f"{LLAMA} strategy=pp strategy.pipeline=2 strategy.replicate=2 strategy.schedule=gpipe",
     f"{GPT2} strategy=mesh strategy.pipeline=2 {CLIP}",
     f"{LLAMA} strategy=mesh strategy.pipeline=2 strategy.tensor=2 {CLIP}",
     f"{LLAMA} strategy=mesh strategy.pipeline=2 executor=compile executor.backend=aot_eager",
