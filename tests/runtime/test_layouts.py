@@ -20,17 +20,17 @@ from ..product import Product
 pytestmark = pytest.mark.xdist_group("layouts")
 COMMON = "model.vocab_size=256 seq_len=16 global_batch_size=8 optimizer=sgd lr=0.5 precision=fp32"
 GPT2, LLAMA = "model=gpt2-tiny", "model=llama-tiny"
-CLIP = "grad_clip=0.1"
+CLIP, COMPILE = "grad_clip=0.1", "executor=compile executor.backend=aot_eager"
 LAYOUTS = [
     f"{LLAMA} strategy=hsdp batch_size=1 {CLIP}",
     f"{GPT2} model.heads=4 strategy=tp {CLIP}",
     f"{LLAMA} strategy=fsdp_tp batch_size=2 checkpointing=full {CLIP}",
-    f"{LLAMA} model.layers=1 strategy=fsdp_tp executor=compile executor.scope=block executor.backend=aot_eager",
+    f"{LLAMA} model.layers=1 strategy=fsdp_tp {COMPILE} executor.scope=block",
     f"{GPT2} model.layers=4 strategy=pp {CLIP}",
     f"{LLAMA} strategy=pp strategy.pipeline=2 strategy.replicate=2 strategy.schedule=gpipe",
     f"{GPT2} strategy=mesh strategy.pipeline=2 {CLIP}",
     f"{LLAMA} strategy=mesh strategy.pipeline=2 strategy.tensor=2 {CLIP}",
-    f"{LLAMA} strategy=mesh strategy.pipeline=2 executor=compile executor.backend=aot_eager",
+    f"{LLAMA} strategy=mesh strategy.pipeline=2 {COMPILE}",
     "model=mixtral-tiny strategy=mesh strategy.pipeline=2 checkpointing=selective",
     f"{GPT2} strategy=fsdp1 {CLIP}",
     f"{LLAMA} strategy=fsdp1 strategy.sharding=grad_op strategy.wrap=size strategy.min_params=5000",
