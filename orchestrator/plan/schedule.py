@@ -19,6 +19,8 @@ class Need:
     env: tuple[tuple[str, str], ...] = ()
     # A user's file may change anything in the process that imports it.
     file: str | None = None
+    # Other packages stay in memory, and TorchBench's models set switches when they are imported.
+    package: str | None = None
     offloaded: bool = False
     # The id of a case that wants an empty compiler cache, and so workers of its own.
     cold: str | None = None
@@ -26,7 +28,9 @@ class Need:
 
     @classmethod
     def of(cls, case: Case, replicate: int = 0) -> "Need":
+        family = case.workload_args["family"]
         return cls(
+            package={"hf": family, "litgpt": family, "torchbench": case.id}.get(family),
             device=case.device,
             world_size=case.world_size,
             operator=case.is_operator,
