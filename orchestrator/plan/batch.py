@@ -12,9 +12,10 @@ def split_batch(
     """
     if total is None:
         return rows or usual_rows, micro_batches or 1
-    given = {"data-parallel ranks": ranks, "batch_size": rows, "grad_accum": micro_batches}
+    given = {"batch_size": rows, "grad_accum": micro_batches}
     product = ranks * (rows or 1) * (micro_batches or 1)
-    factors = " x ".join(f"{name}={value}" for name, value in given.items() if value is not None)
+    named = (f"{name}={value}" for name, value in given.items() if value is not None)
+    factors = " x ".join([f"{ranks} data-parallel rank{'s' * (ranks > 1)}", *named])
     if rows is not None and micro_batches is not None and product != total:
         raise Unfit(
             f"global_batch_size={total} contradicts {factors}, which is {product}. Leave one out."

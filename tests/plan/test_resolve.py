@@ -40,7 +40,7 @@ def test_more_ranks_than_gpus_share_them():
         ("executor=compile", machine(cpp_compiler=None), "compiler"),
         ("executor=compile", machine(1, versions={"triton": None}), "pip install triton"),
         ("strategy=ddp world_size=100000", machine(), "more workers"),
-        ("strategy=ddp global_batch_size=12", machine(gpus=8), "not a multiple of world_size=8"),
+        ("strategy=ddp global_batch_size=12", machine(gpus=8), "not a multiple of 8 data-parallel"),
         ("global_batch_size=8 batch_size=4 phase=forward", machine(), "cannot accumulate"),
     ],
 )
