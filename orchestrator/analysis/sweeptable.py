@@ -15,7 +15,12 @@ from .units import MISSING, number, plural
 
 Record = Mapping[str, Any]
 # Titles that would take more room than their values.
-_SHORT = {"batch_size": "batch", "world_size": "ranks", "checkpointing": "ckpt"}
+_SHORT = {
+    "batch_size": "batch",
+    "global_batch_size": "global",
+    "world_size": "ranks",
+    "checkpointing": "ckpt",
+}
 _SIZES = ("world_size", "batch_size", "seq_len", "precision")
 
 
@@ -124,6 +129,13 @@ def _settings(cases: Sequence[Record]) -> list[dict[str, str]]:
         for words in (without_flags(record.get("arguments") or ()) for record in cases)
     ]
     keys = dict.fromkeys(["model", *(key for own in written for key in own), *_SIZES])
+    # Rates compare only with the batch in sight, and a layout can change it unasked.
+    factors = {
+        case["global_batch_size"] / case["batch_size"] / case["world_size"]
+        for case in (record["case"] for record in cases if record["launches"])
+        if case["global_batch_size"]
+    }
+    keys |= {"global_batch_size": None} if len(factors) > 1 else {}
     settings = []
     for record, own in zip(cases, written, strict=True):
         case = record["case"]
