@@ -54,7 +54,10 @@ class Run:
 
     def finished(self) -> Outcome | None:
         """The outcome, if nothing is left to run."""
-        points, records = saved.load_plan(self.path, self.request), self.records()
+        return self.finished_by(saved.load_plan(self.path, self.request), self.records())
+
+    def finished_by(self, points: list[Point] | None, records: list[Record]) -> Outcome | None:
+        """As `finished`, for a caller that has read the plan and the records."""
         if points is None:
             return None
         if self.request.search is None:
@@ -75,9 +78,10 @@ class Run:
 
     def carry_out(self, open_site: OpenSite) -> Outcome:
         """However this call ends, no process that it started is left."""
-        if (outcome := self.finished()) is not None:
+        points, records = saved.load_plan(self.path, self.request), self.records()
+        if (outcome := self.finished_by(points, records)) is not None:
             return outcome
-        recorder = Recorder(self.part.journal(self.path), self.records())
+        recorder = Recorder(self.part.journal(self.path), records)
         configs = [ask.config for ask in self.request.asks]
         functions = {
             name
@@ -87,7 +91,10 @@ class Run:
         }
         self.listener.show(Stage.START_UP.label)
         with open_site(all(c.device == "cpu" for c in configs), sorted(functions)) as site:
-            points = saved.load_plan(self.path, self.request) or self._plan(site.allocation)
+            # Another job of an array may have made the plan while torch started.
+            points = (
+                points or saved.load_plan(self.path, self.request) or self._plan(site.allocation)
+            )
             tasks = self.tasks(points)
             left = tasks if self.request.search else schedule.missing(tasks, recorder.records)
             _refuse_unfit(left, site.allocation)

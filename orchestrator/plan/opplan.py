@@ -8,7 +8,7 @@ from ..records.case import Case
 from ..records.group import Group
 from ..records.machine import Machine
 from ..workloads.base import BACKWARD_PHASES
-from ..workloads.ops.packages import PACKAGES
+from ..workloads.ops.packages import PACKAGES, how_to_install
 from ..workloads.ops.specs import FileOpSpec
 from .opschema import OpConfig, Timer
 from .opshapes import choose_shapes
@@ -162,7 +162,7 @@ def _obstacle(name: str, config: OpConfig, machine: Machine | None) -> str | Non
     if machine is None:
         return None
     if package and not machine.versions.get(name):
-        return f"Install it: pip install {package.distribution}"
+        return f"Install it: {how_to_install(name)}"
     if name in ("compile", "flex") and config.device == "cpu" and machine.cpp_compiler is None:
         return "It needs a C++ compiler. Install g++, or set CXX."
     if name in ("compile", "flex") and config.device == "cuda" and not machine.versions["triton"]:

@@ -58,9 +58,7 @@ def read(path: Path) -> list[Record]:
 
 def gather(folder: Path, warn: bool = False) -> list[Record]:
     """What a folder has so far, with the shards that are not merged yet."""
-    # Shards first: one that is merged meanwhile is then found in the main file.
-    late = [record for shard in _shards(folder) for record in _read_if_there(shard, warn)]
-    return _joined(_read_if_there(folder / FILE_NAME, warn), late)
+    return _with_shards(folder, _shards(folder), warn)
 
 
 def merge(folder: Path, shards: Sequence[Path] | None = None) -> None:
@@ -69,8 +67,7 @@ def merge(folder: Path, shards: Sequence[Path] | None = None) -> None:
     The caller has made sure that nobody else writes to any of them.
     """
     shards = _shards(folder) if shards is None else shards
-    late = [record for shard in shards for record in _read_if_there(shard, False)]
-    _rewrite(folder / FILE_NAME, _joined(_read_if_there(folder / FILE_NAME, False), late))
+    _rewrite(folder / FILE_NAME, _with_shards(folder, shards, warn=False))
     for shard in shards:
         shard.unlink(missing_ok=True)
 
@@ -113,6 +110,12 @@ def _rewrite(file: Path, records: Sequence[Record]) -> None:
 
 def _shards(folder: Path) -> list[Path]:
     return sorted((folder / SHARDS).glob("*.jsonl"))
+
+
+def _with_shards(folder: Path, shards: Sequence[Path], warn: bool) -> list[Record]:
+    # Shards first: one that is merged meanwhile is then found in the main file.
+    late = [record for shard in shards for record in _read_if_there(shard, warn)]
+    return _joined(_read_if_there(folder / FILE_NAME, warn), late)
 
 
 def _joined(records: list[Record], late: Sequence[Record]) -> list[Record]:

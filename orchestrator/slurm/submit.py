@@ -69,7 +69,7 @@ def submit(run: Run) -> Job | None:
     """Submits the parts that have work left, if there are any. The caller holds the lock."""
     parts = parts_of(run.request)
     points, records = saved.load_plan(run.path, run.request), run.records()
-    if run.finished():
+    if run.finished_by(points, records):
         return None
     check()
     numbers = [

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..base import Batch, Model, Request, Structure, WorkloadError
@@ -10,6 +9,7 @@ from ..usercalls import as_batch, call_with_named, placed, seed_everything
 from ..userfiles import load_function, locate
 from .blocks import find_blocks
 from .specs import FileSpec
+from .weights import cast_floating
 
 
 def build(spec: FileSpec, request: Request) -> Model:
@@ -52,7 +52,7 @@ def adopt(
     module, batch = _unpack(made, name)
     module.to(request.device)
     if cast:
-        _cast_weights(module, request.dtype)
+        cast_floating((*module.parameters(), *module.buffers()), request.dtype)
     return Model(
         module=module,
         batches=(placed(batch, request.device, request.dtype if cast else None),)
@@ -77,10 +77,3 @@ def _unpack(made: Any, name: str) -> tuple[nn.Module, Batch]:
             f"{name}() left lazy layers without a shape; call the module once in it"
         )
     return module, as_batch(inputs, name)
-
-
-def _cast_weights(module: nn.Module, dtype: torch.dtype) -> None:
-    # Module.to(dtype) would also make complex tensors real.
-    for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(dtype)

@@ -1,7 +1,7 @@
 """Random weights that depend on a parameter's name alone, and modules that do not have any yet."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -38,6 +38,11 @@ def weightless() -> Iterator[None]:
 
 def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
     """Not the buffers: rotary frequencies must stay in float32."""
-    for parameter in module.parameters():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
+    cast_floating(module.parameters(), dtype)
+
+
+def cast_floating(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """In place. Module.to(dtype) would also make complex tensors real."""
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
