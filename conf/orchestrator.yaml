@@ -4,9 +4,11 @@ defaults:
   - _self_
   - model: null
   - op: null
+  - collective: null
   - launcher: local
   - search: null
   - timer: auto
+  - network: custom
   - precision: auto
   - executor: eager
   # Last, so that a preset such as fsdp_compile can choose the executor.

@@ -34,8 +34,12 @@ def main(scratch: Scratch, parent: int) -> None:
         del sys.argv[1:]
         # Collecting during the import of torch costs a tenth of its time, and finds nothing.
         gc.disable()
-        if job.need.operator:
+        if job.need.kind == "operator":
             from .operators.serve import serve
+        elif job.need.kind == "collective":
+            from .measure.collectives import serve
+        elif job.need.kind == "emulation":
+            from .measure.emulate import serve
         else:
             from .measure.serve import serve
         gc.freeze()

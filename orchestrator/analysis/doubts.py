@@ -18,14 +18,16 @@ def doubts(
     case: Case, ranks: Sequence[RankResult], summary: Summary, lag: Lag | None, cores: int
 ) -> list[str]:
     """`cores` are those of rank 0's host."""
+    # The ranks of an emulation run one after the other.
+    at_once = [[rank] for rank in ranks] if case.emulation else [list(ranks)]
     return [
-        *_about_hardware(case, ranks, summary, cores),
-        *_about_steps(case, ranks, summary, lag),
+        *dict.fromkeys(t for some in at_once for t in about_hardware(case, some, summary, cores)),
+        *_about_steps(case, ranks, lag),
         *_from_ranks(ranks),
     ]
 
 
-def _about_hardware(
+def about_hardware(
     case: Case, ranks: Sequence[RankResult], summary: Summary, cores: int
 ) -> Iterator[str]:
     if shares_device(ranks):
@@ -53,12 +55,9 @@ def _about_hardware(
         yield f"A GPU was throttled: {', '.join(sorted(reasons))}."
 
 
-def _about_steps(
-    case: Case, ranks: Sequence[RankResult], summary: Summary, lag: Lag | None
-) -> Iterator[str]:
-    assert summary.pace_rank is not None and summary.step_ms_mean and summary.step_ms_median
-    mean, median = summary.step_ms_mean, summary.step_ms_median
-    times = pd.Series(ranks[summary.pace_rank].step_ms)
+def _about_steps(case: Case, ranks: Sequence[RankResult], lag: Lag | None) -> Iterator[str]:
+    times = pd.Series(max((rank.step_ms for rank in ranks), key=sum))
+    mean, median = times.mean(), times.median()
     third = len(times) // 3
     if third >= 3:
         early, late = times.head(third).median(), times.tail(third).median()

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..records.case import kind_of
 from .intervals import mean_interval
 
 Record = Mapping[str, Any]
@@ -36,7 +37,8 @@ def _combined(launches: Sequence[Record]) -> dict[str, Any]:
             summary[name] = max(values)
         elif isinstance(first, float):
             summary[name] = statistics.fmean(values)
-    time = "step_ms_median" if good[0]["case"].get("timer") else "step_ms_mean"
+    times = {"operator": "step_ms_median", "emulation": "compute_ms"}
+    time = times.get(kind_of(good[0]["case"]), "step_ms_mean")
     half = mean_interval([record["summary"][time] for record in good])
     warnings = [text for record in good for text in record["warnings"]]
     warnings += [

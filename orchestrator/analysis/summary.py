@@ -11,6 +11,7 @@ from ..plan.precisions import PRECISIONS
 from ..records.case import Case
 from ..records.layout import Layout
 from ..records.result import RankResult, Summary
+from .breakdown import with_breakdown, with_forecast
 from .peaks import peak_tflops
 from .spread import spread
 from .straggler import Lag, bar_ms, find_lag
@@ -19,7 +20,7 @@ from .straggler import Lag, bar_ms, find_lag
 _WORST_OF_RANKS = (
     "peak_allocated_bytes", "peak_reserved_bytes", "peak_resident_bytes", "alloc_retries",
     "construct_s", "wrap_s", "first_step_s", "compile_s", "graphs", "graph_breaks", "recompiles",
-    "launch_ms",
+    "launch_ms", "parameter_bytes", "gradient_bytes", "optimizer_bytes", "activation_bytes",
 )  # fmt: skip
 
 
@@ -32,6 +33,14 @@ def summarise(
     case: Case, ranks: Sequence[RankResult], given_peak_tflops: float | None = None
 ) -> tuple[Summary, Lag | None]:
     """Ranks are never pooled: every time and rate is that of the rank with the longest window."""
+    peak = given_peak_tflops or _data_sheet_peak(case, ranks)
+    whole = Summary(
+        parameters=ranks[0].parameters,
+        compile_cache=max(ranks, key=lambda rank: rank.compile_s or 0.0).compile_cache,
+        **{name: _worst(ranks, name) for name in _WORST_OF_RANKS},
+    )
+    if case.emulation:
+        return with_forecast(with_breakdown(whole, case, ranks), case, ranks, peak), None
     step_ms = pd.DataFrame({rank.rank: rank.step_ms for rank in ranks})
     pace = int(step_ms.sum().argmax())
     mean_ms = float(step_ms[pace].mean())
@@ -47,21 +56,19 @@ def summarise(
     layout = Layout.of(case)
     last_stage = ranks[len(ranks) - len(ranks) // layout.pipeline :]
     losses = _total(last_stage, "final_loss")
-    slowest_compile = max(ranks, key=lambda rank: rank.compile_s or 0.0)
-    summary = Summary(
+    summary = replace(
+        whole,
         **spread(ranks[pace].step_ms),
         host_ms_median=float(pd.Series(ranks[pace].host_ms).median()),
         pace_rank=pace,
-        parameters=ranks[0].parameters,
         final_loss=losses / len(last_stage)
         if losses is not None and math.isfinite(losses)
         else None,
         straggler_rank=straggler.rank if straggler else None,
         straggler_excess_ms=straggler.excess_ms if straggler else None,
-        compile_cache=slowest_compile.compile_cache,
-        **{name: _worst(ranks, name) for name in _WORST_OF_RANKS},
     )
-    peak = given_peak_tflops or _data_sheet_peak(case, ranks)
+    if case.breakdown:
+        summary = with_breakdown(summary, case, ranks)
     # Ranks that work on the same rows all report them.
     each = ranks[: len(ranks) // layout.pipeline : layout.context * layout.tensor]
     return _with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
@@ -95,7 +102,8 @@ def _data_sheet_peak(case: Case, ranks: Sequence[RankResult]) -> float | None:
     names = {rank.device_name for rank in ranks}
     if case.device != "cuda" or len(names) > 1:
         return None
-    return peak_tflops(names.pop(), case.dtype, PRECISIONS[case.precision].tf32)
+    dtype = "float8_e4m3fn" if case.precision == "fp8" else case.dtype
+    return peak_tflops(names.pop(), dtype, PRECISIONS[case.precision].tf32)
 
 
 def _total(ranks: Sequence[RankResult], name: str) -> Any:

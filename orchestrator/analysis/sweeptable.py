@@ -7,11 +7,14 @@ from typing import Any
 
 from ..plan.render import without_flags
 from ..plan.settings import show
+from ..records.case import kind_of
+from .colltable import render_collective
 from .optable import WIDTH, render_operators, wrapped
 from .replicates import combine
 from .stacks import stack_rows
+from .steprows import between
 from .table import printable
-from .units import MISSING, number, plural
+from .units import MISSING, brief, number, plural
 
 Record = Mapping[str, Any]
 # Titles that would take more room than their values.
@@ -22,6 +25,8 @@ _SHORT = {
     "checkpointing": "ckpt",
 }
 _SIZES = ("world_size", "batch_size", "seq_len", "precision")
+_OWN_TABLE = ("operator", "collective")
+_WITHIN_A_TABLE = ("shape", "dtype", "variant", "executor")
 
 
 def render_sweep(
@@ -31,19 +36,22 @@ def render_sweep(
     over_limit: Container[str] = (),
 ) -> str:
     cases = combine(records)
-    models = [case for case in cases if not case["case"].get("timer")]
-    sections = ["\n".join(_models(models, over_limit))] if models else []
-    operators: dict[str, list[Record]] = {}
-    for record in (case for case in cases if case["case"].get("timer")):
-        own = {
-            k: v
-            for k, v in record["case"].items()
-            if k not in ("shape", "dtype", "variant", "executor")
-        }
-        operators.setdefault(repr(own), []).append(record)
-    sections += [render_operators(group, metrics) for group in operators.values()]
+    tables: dict[tuple[str, str], list[Record]] = {}
+    for record in cases:
+        case, kind = record["case"], kind_of(record["case"])
+        own = {key: value for key, value in case.items() if key not in _WITHIN_A_TABLE}
+        tables.setdefault((kind, repr(own) if kind in _OWN_TABLE else ""), []).append(record)
+    renderers: dict[str, Callable[[list[Record]], str]] = {
+        "operator": lambda group: render_operators(group, metrics),
+        "collective": render_collective,
+    }
+    sections = [
+        renderers[kind](group) if kind in renderers else "\n".join(_models(group, over_limit))
+        for (kind, _), group in sorted(tables.items(), key=lambda item: item[0][0] in _OWN_TABLE)
+    ]
     lines = [line for note in notes for line in wrapped("note: ", note)]
-    if len(models) + len(operators) > 1 or len(records) > len(cases):
+    models = sum(kind_of(record["case"]) not in _OWN_TABLE for record in cases)
+    if len(tables) > 1 or models > 1 or len(records) > len(cases):
         counts = Counter(record["status"] for record in records).most_common()
         tally = ", ".join(f"{count} {status}" for status, count in counts)
         lines += wrapped("", f"{plural(len(records), 'result')}: {tally}.")
@@ -79,6 +87,8 @@ def _models(cases: Sequence[Record], over_limit: Container[str]) -> Iterator[str
     }
     yield from wrapped("all     ", " ".join(common))
     yield from wrapped("device  ", ", ".join(devices))
+    if cases[0].get("emulated"):
+        yield from wrapped("ranks   ", "EMULATED on one device. Compute and memory are measured.")
     if any(record["launches"] > 1 for record in cases):
         yield "times   means over n launches, each in fresh processes"
     yield ""
@@ -167,16 +177,24 @@ def _figures(cases: Sequence[Record]) -> list[list[str]]:
         cpu = record["case"]["device"] == "cpu"
         return of("peak_resident_bytes", gib)(record) if cpu else MISSING
 
+    def forecast(name: str, show: Callable[[float], str]) -> Callable[[Record], str]:
+        return lambda r: between(r["summary"], name, show).replace(" to ", "-")
+
+    time = "compute" if cases[0].get("emulated") else "step"
     replicated = any(record["launches"] > 1 for record in cases)
-    unit = "tokens" if any(record["summary"]["tokens_per_s"] for record in cases) else "samples"
+    rates = ("tokens_per_s", "forecast_tokens_per_s_low")
+    unit = "tokens" if any(r["summary"].get(name) for r in cases for name in rates) else "samples"
     scaling = len({record["case"]["world_size"] for record in cases if record["launches"]}) > 1
     cells: list[tuple[str, str, Callable[[Record], str]]] = [
-        ("step", "ms", of("step_ms_mean")),
+        (time, "ms", of("compute_ms" if time == "compute" else "step_ms_mean")),
         ("", "+-95%", lambda r: MISSING if r["interval"] is None else f"{r['interval']:.1%}"),
         ("", "n", lambda r: str(r["launches"]) if replicated else MISSING),
         (unit, "/s", of(f"{unit}_per_s")),
         ("a", "device", of("tokens_per_s_per_device") if scaling else lambda r: MISSING),
         ("", "MFU", of("mfu", "{:.1%}".format)),
+        ("not", "hidden", of("exposed_ms", lambda ms: f"{number(max(ms, 0), 3)} ms")),
+        ("FORECAST", "step ms", forecast("step_ms", number)),
+        ("FORECAST", f"{unit}/s", forecast(f"{unit}_per_s", brief)),
         ("peak", "GiB", of("peak_allocated_bytes", gib)),
         ("host", "GiB", on_cpu),
     ]  # fmt: skip

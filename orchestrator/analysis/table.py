@@ -11,8 +11,11 @@ from rich.text import Text
 
 from ..plan.groups import GROUPS
 from ..plan.settings import settings_of, show
+from ..records.case import Case
+from ..records.layout import Layout
 from ..records.result import MIN_STRAGGLER_STEPS
 from .stacks import stack_rows
+from .steprows import forecast_rows, memory_rows, peak_of, time_rows
 from .units import MISSING, count, number, plural, size
 
 Record = Mapping[str, Any]
@@ -23,7 +26,8 @@ def render(record: Record, notes: Sequence[str] = ()) -> RenderableType:
     rows = [*_setting_rows(record), ("", "")]
     if record["status"] != "ok":
         return labelled([*rows, (record["status"], record["reason"]), *stack_rows(record)])
-    parts = [labelled([*rows, *_figure_rows(record)])]
+    figures = _emulated_rows(record) if record.get("emulated") else _figure_rows(record)
+    parts = [labelled([*rows, *figures, *_set_up_rows(record)])]
     remarks = [*(("warning", text) for text in record["warnings"]), *(("note", n) for n in notes)]
     if len(record["ranks"]) > 1:
         parts.append(_rank_table(record))
@@ -58,6 +62,7 @@ def _setting_rows(record: Record) -> Iterator[tuple[str, str]]:
     if "path" in case["workload_args"] and (blocks := record["ranks"][0]["blocks"]):
         yield "blocks", ", ".join(f"{amount} {name}" for name, amount in blocks.items())
     how = [_with_options(case, "strategy"), _with_options(case, "executor"), case["precision"]]
+    how[-1] += f" ({case['fp8_recipe']})" if case.get("fp8_recipe") else ""
     if case["checkpointing"] not in (None, "none"):
         how.append(f"{case['checkpointing']} checkpointing")
     if case["optimizer"]:
@@ -69,7 +74,12 @@ def _setting_rows(record: Record) -> Iterator[tuple[str, str]]:
     device = record["environment"]["device"] + (" (CPU)" if case["device"] == "cpu" else "")
     nodes = record["environment"]["topology"].get("nodes") or 1
     spread = f", over {nodes} nodes" if nodes > 1 else ""
-    yield "ranks", f"{case['world_size']} on {device}{spread}{shared}"
+    if record.get("emulated"):
+        layout = Layout.of(Case.from_json(case))
+        played = f"one of each stage, {layout.pipeline} in all," if layout.pipeline > 1 else "1"
+        yield "ranks", f"EMULATED: {played} of {case['world_size']} on {device}"
+    else:
+        yield "ranks", f"{case['world_size']} on {device}{spread}{shared}"
     if case.get("env"):
         yield "env", " ".join(f"{name}={value}" for name, value in case["env"].items())
     if case["batch_size"] and case["shape"]:
@@ -85,7 +95,7 @@ def _with_options(case: Record, group: str) -> str:
     changed = [
         f"{key}={show(value)}"
         for key, value in case[f"{group}_args"].items()
-        if value is not None and value != defaults[key].default
+        if value is not None and show(value) != show(defaults[key].default)
     ]
     return case[group] + (f" ({', '.join(changed)})" if changed else "")
 
@@ -106,10 +116,31 @@ def _figure_rows(record: Record) -> Iterator[tuple[str, str]]:
     if s["launch_ms"] is not None:
         yield "host", f"at most {number(s['launch_ms'])} ms to queue a step"
     yield "throughput", _throughput(record)
-    mfu = MISSING if s["mfu"] is None else f"{s['mfu']:.1%} of {s['peak_tflops']:g} TFLOP/s"
+    mfu = MISSING if s["mfu"] is None else f"{s['mfu']:.1%} of {peak_of(record)}"
     yield "compute", f"{number(s['tflops_per_s'])} TFLOP/s, MFU {mfu}"
+    yield from time_rows(record)
     yield "peak memory", _memory(case, s)
+    yield from memory_rows(record)
     yield "final loss", number(s["final_loss"], 6)
+    if check := record.get("check"):
+        error, limit = number(check["error"], 2), number(check["limit"], 2)
+        yield "check", f"as eager; nearest to its limit is {check['tensor']}: {error} of {limit}"
+
+
+def _emulated_rows(record: Record) -> Iterator[tuple[str, str]]:
+    case, s = record["case"], record["summary"]
+    steps = plural(case["steps"], "step")
+    yield "compute", f"{number(s['compute_ms'])} ms a step without communication ({steps})"
+    yield from time_rows(record)
+    yield "peak memory", _memory(case, s)
+    yield from memory_rows(record)
+    yield from forecast_rows(record)
+
+
+def _set_up_rows(record: Record) -> Iterator[tuple[str, str]]:
+    case, s = record["case"], record["summary"]
+    if stats := record["ranks"][0].get("executor_stats"):
+        yield "executor", _listed(stats)
     yield (
         "set-up",
         ", ".join(
@@ -126,13 +157,23 @@ def _figure_rows(record: Record) -> Iterator[tuple[str, str]]:
         nouns = {"graphs": "graph", "graph_breaks": "break", "recompiles": "recompile"}
         counts = ", ".join(plural(s[key], noun) for key, noun in nouns.items())
         yield "compile", f"{s['compile_s']:.2f} s{cache}, {counts}"
-    if case["world_size"] > 1:
+    if case["world_size"] > 1 and not record.get("emulated"):
         yield (
             "straggler",
             _straggler(case, s)
             if record["ranks"][0]["wait_ms"]
-            else f"{MISSING} (needs ddp, fsdp or hsdp)",
+            else f"{MISSING} (needs torch's ddp, fsdp or hsdp, uncaptured)",
         )
+
+
+def _listed(value: Any) -> str:
+    if isinstance(value, Mapping):
+        parts = (
+            f"{key} ({_listed(item)})" if isinstance(item, dict | list) else f"{key} {item}"
+            for key, item in value.items()
+        )
+        return ", ".join(parts)
+    return ", ".join(value)
 
 
 def _throughput(record: Record) -> str:
@@ -173,13 +214,13 @@ def _straggler(case: Record, s: Record) -> str:
 def _rank_table(record: Record) -> RenderableType:
     cuda = record["case"]["device"] == "cuda"
     memory = ("allocated", "reserved") if cuda else ("resident",)
+    waits = bool(record["ranks"][0]["wait_ms"])
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 1), collapse_padding=True)
     for title in (
         "rank",
         "device",
-        "step ms",
-        "work ms",
-        "wait ms",
+        "compute ms" if record.get("emulated") else "step ms",
+        *("work ms", "wait ms") * waits,
         *(f"peak {m}" for m in memory),
     ):
         table.add_column(title, justify="right", overflow="fold")
@@ -194,11 +235,7 @@ def _rank_table(record: Record) -> RenderableType:
     for rank in ranks:
         times = (
             statistics.fmean(rank["step_ms"]),
-            *(
-                (work_ms(rank), statistics.fmean(rank["wait_ms"]))
-                if rank["wait_ms"]
-                else (None, None)
-            ),
+            *((work_ms(rank), statistics.fmean(rank["wait_ms"])) if waits else ()),
         )
         sizes = (size(rank[f"peak_{name}_bytes"]) for name in memory)
         table.add_row(str(rank["rank"]), rank["device"], *map(number, times), *sizes)

@@ -24,6 +24,20 @@ def size(value_bytes: int | None) -> str:
     return f"{number(value_bytes / 2**20)} MiB"
 
 
+def amount(value_bytes: int) -> str:
+    """As `size`, for messages, which can be small."""
+    power = min(3, max(0, value_bytes.bit_length() - 1) // 10)
+    scaled = value_bytes / 1024**power
+    unit = ("B", "KiB", "MiB", "GiB")[power]
+    return f"{int(scaled) if scaled.is_integer() else number(scaled)} {unit}"
+
+
+def brief(value: float) -> str:
+    """Three digits, with k or M."""
+    scale, suffix = next((s for s in ((1e6, "M"), (1e3, "k")) if value >= s[0]), (1, ""))
+    return number(value / scale, 3) + suffix
+
+
 def count(value: int) -> str:
     for scale, suffix in ((1e9, "B"), (1e6, "M")):
         if value >= scale:

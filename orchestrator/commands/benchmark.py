@@ -15,6 +15,7 @@ from ..plan.amend import Amendment
 from ..plan.opschema import DEFAULT_METRICS
 from ..plan.request import Request
 from ..records import folder, journal
+from ..records.case import kind_of
 from ..records.files import to_json
 from ..records.outcome import Outcome
 from .progress import Progress
@@ -71,7 +72,7 @@ def _report(outcome: Outcome) -> None:
         print(printable(f"When the job has ended, `resume {path}` prints them or runs the rest."))
         return
     search = outcome.search
-    if len(records) == 1 and not records[0]["case"]["timer"] and not search:
+    if len(records) == 1 and kind_of(records[0]["case"]) in ("model", "emulation") and not search:
         print()
         display(render(records[0], outcome.notes))
     elif records:

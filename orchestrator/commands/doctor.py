@@ -76,6 +76,8 @@ def _abilities(machine: Machine) -> Iterator[tuple[str, str]]:
     for group in ("strategy", "executor", "precision"):
         usable = []
         for name in options(group, []):
+            if name == "file":
+                continue
             try:
                 resolve(_model_config(["model=gpt2-tiny", f"{group}={name}"]), machine)
                 usable.append(name)

@@ -14,7 +14,7 @@ from ..records.files import to_json
 from ..records.journal import Record
 from ..records.point import Task
 from ..records.result import FAILURES
-from .forecast import Forecast, duration
+from .remaining import Remaining, duration
 
 BAR_WIDTH = 20
 LOG_EVERY_S = 15.0
@@ -27,11 +27,11 @@ class Progress(Listener):
         self._terminal = sys.stderr.isatty()
         self._began = self._shown_at = time.monotonic()
         self._stage = self._line = ""
-        self._forecast: Forecast | None = None
+        self._remaining: Remaining | None = None
         self._done = self._total = self._failed = 0
 
     def planned(self, tasks: Sequence[Task], done: int) -> None:
-        self._forecast, self._done, self._total = Forecast(tasks), done, done + len(tasks)
+        self._remaining, self._done, self._total = Remaining(tasks), done, done + len(tasks)
         if done:
             self.say(f"{done} of {self._total} are done already.")
 
@@ -39,8 +39,8 @@ class Progress(Listener):
         behind = min((state.reading for state in states), key=lambda r: (r.stage, r.step))
         compiling = any(state.reading.compiling for state in states)
         stage = "compiling" if compiling else Stage(min(behind.stage, Stage.GATHERING)).label
-        if self._forecast is not None:
-            self._forecast.tick(starting=behind.stage == Stage.START_UP)
+        if self._remaining is not None:
+            self._remaining.tick(starting=behind.stage == Stage.START_UP)
         if self._total == 1 and not task.case.is_operator:
             totals: dict[int, int | None] = {
                 Stage.WARM_UP: task.case.warmup,
@@ -54,8 +54,8 @@ class Progress(Listener):
     def finished(self, task: Task, statuses: Sequence[str]) -> None:
         self._done += 1
         self._failed += any(status in FAILURES for status in statuses)
-        if self._forecast is not None:
-            self._forecast.finish(task)
+        if self._remaining is not None:
+            self._remaining.finish(task)
         if self._total != 1:
             self._count("")
 
@@ -92,16 +92,16 @@ class Progress(Listener):
         self._line = ""
 
     def _count(self, stage: str) -> None:
-        left_s = self._forecast.left_s() if self._forecast else None
+        left_s = self._remaining.left_s() if self._remaining else None
         remarks = [
-            "" if self._forecast else f"{self._done} done",
+            "" if self._remaining else f"{self._done} done",
             f"about {duration(left_s)} left" if left_s else "",
             f"{self._failed} failed" if self._failed else "",
             stage if self._terminal else "",
         ]
         remark = ", ".join(filter(None, remarks))
         self.show(
-            "done" if self._forecast else "trials",
+            "done" if self._remaining else "trials",
             self._done,
             self._total,
             remark and f", {remark}",

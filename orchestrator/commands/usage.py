@@ -11,21 +11,23 @@ from ..analysis.table import labelled
 from ..errors import RequestError, suggest
 from ..plan.compose import compose
 from ..plan.groups import GROUPS, WORKLOADS
-from ..plan.parse import complete, parse, root_schema
+from ..plan.parse import NOUNS, ROOTS, complete, parse, root_schema
 from ..plan.settings import settings_of
 from ..plan.sources import options
 from .catalogue import show_settings
 from .terminal import display
 
 USAGE = """\
-Benchmarks a PyTorch model under a parallel strategy, or the variants of an
-operator against each other.
+Benchmarks a PyTorch model under a parallel strategy, the variants of an
+operator against each other, or a collective.
 
 Usage:
   python -m orchestrator +model=gpt2 +strategy=fsdp [key=value ...]
   python -m orchestrator +model=file model.path=mine.py:make [key=value ...]
   python -m orchestrator +op=rms_norm 'shapes=[[4096,4096]]' [key=value ...]
   python -m orchestrator +op=file op.path=mine.py:make [key=value ...]
+  python -m orchestrator +collective=all_reduce  or +suite=preflight
+  python -m orchestrator +model=gpt2 +strategy=fsdp emulate=true world_size=64
   python -m orchestrator -m +model=gpt2 strategy=ddp,fsdp batch_size=8,16
   python -m orchestrator +suite=smoke            or +suite=FILE.yaml
   python -m orchestrator +model=gpt2 search=best
@@ -59,8 +61,8 @@ def show_help(overrides: Sequence[str], config_dirs: Sequence[Path], name: str |
         )
     )
     root = root_schema(composed)
-    kind, other = ("an operator", "+model=gpt2") if "op" in values else ("a model", "+op=mm")
-    print(f"\nSettings of {kind} (see also `{other} --help`):")
+    other = "+op=mm" if root is ROOTS["model"] else "+model=gpt2"
+    print(f"\nSettings of {NOUNS[root]} (see also `{other} --help`):")
     show_settings(settings_of(root).values(), values)
 
 

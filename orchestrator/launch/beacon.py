@@ -21,11 +21,13 @@ class Stage(IntEnum):
     FIRST_STEP = 3
     WARM_UP = 4
     TIMED_STEPS = 5
+    BREAKDOWN = 6
+    CHECK = 7
     # `step` then counts the groups of an operator.
-    OPERATOR = 6
-    GATHERING = 7
+    OPERATOR = 8
+    GATHERING = 9
     # `step` is then the number of the order that is done.
-    DONE = 8
+    DONE = 10
 
     @property
     def label(self) -> str:

@@ -17,6 +17,11 @@ from ..workloads.userfiles import locate
 from . import variables
 
 
+def own_files(case: Case) -> list[str]:
+    """The user's executor and workload, each as FILE.py:FUNCTION."""
+    return list(filter(None, [case.executor_args.get("path"), case.file]))
+
+
 def describe_code(case: Case) -> dict[str, Any]:
     """The user's commit and a hash of the code."""
     package = Path(__file__).parents[1]
@@ -27,8 +32,8 @@ def describe_code(case: Case) -> dict[str, Any]:
         if name.endswith(".py")
     )
     home = Path.cwd()
-    if case.file:
-        files.append(locate(case.file)[0])
+    for file in own_files(case):
+        files.append(locate(file)[0])
         home = files[-1].absolute().parent
     commit = _git(home, "rev-parse", "HEAD")
     changes = _git(home, "status", "--porcelain", "--untracked-files=no") if commit else None
@@ -62,7 +67,7 @@ def describe(
         "cores": machine.cores,
         "memory_bytes": machine.memory_bytes,
         "topology": {
-            "backend": "nccl" if cuda else "gloo",
+            "backend": "fake" if case.emulation else "nccl" if cuda else "gloo",
             "nodes": 1,
             "ranks_per_host": dict(Counter(rank.host for rank in ranks if rank.host)) or None,
             "gpus": [asdict(gpu) for gpu in machine.gpus],
@@ -79,21 +84,21 @@ class Changes:
     """Notices when the later results of a folder come from other code or hardware."""
 
     def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
-        self._first: dict[tuple[str, str | None], Mapping[str, Any]] = {}
+        self._first: dict[tuple[str, ...], Mapping[str, Any]] = {}
         self._nodes: dict[int, int] = {}
         for record in records:
             if record["status"] != "skipped":
                 case = Case.from_json(record["case"])
-                self._first.setdefault((case.device, case.file), record["environment"])
-                self._nodes.setdefault(case.world_size, record["environment"]["topology"]["nodes"])
+                self._first.setdefault((case.device, *own_files(case)), record["environment"])
+                self._nodes.setdefault(case.processes, record["environment"]["topology"]["nodes"])
 
     def since_first(self, case: Case, now: Mapping[str, Any]) -> list[str]:
-        then = self._first.setdefault((case.device, case.file), now)
+        then = self._first.setdefault((case.device, *own_files(case)), now)
         found = []
         if then["hardware_fingerprint"] != now["hardware_fingerprint"]:
             found.append(f"The hardware has changed from {_hardware(then)} to {_hardware(now)}.")
         nodes = now["topology"]["nodes"]
-        if (earlier := self._nodes.setdefault(case.world_size, nodes)) != nodes:
+        if (earlier := self._nodes.setdefault(case.processes, nodes)) != nodes:
             found.append(f"{case.world_size} ranks are now on {nodes} nodes, and not {earlier}.")
         before, after = ({**e["versions"], "driver": e["driver"]} for e in (then, now))
         found += [
@@ -102,7 +107,7 @@ class Changes:
             if before.get(name, version) != version
         ]
         if then["code_fingerprint"] != now["code_fingerprint"]:
-            whose = f"{locate(case.file)[0].name} or of " if case.file else ""
+            whose = "".join(f"{locate(file)[0].name} or of " for file in own_files(case))
             found.append(f"The code of {whose}orchestrator has changed.")
         elif case.file and then["git_commit"] != now["git_commit"]:
             found.append("Your code is at another git commit.")
@@ -110,7 +115,7 @@ class Changes:
 
 
 def _hardware(environment: Mapping[str, Any]) -> str:
-    gpus = len(environment["topology"]["gpus"]) * (environment["topology"]["backend"] == "nccl")
+    gpus = len(environment["topology"]["gpus"]) * (environment["device"] != environment["cpu"])
     cpu = f"{environment['cores']} cores of {environment['cpu']}"
     return f"{gpus} x {environment['device']} with {cpu}" if gpus else cpu
 

@@ -170,7 +170,7 @@ class Run:
 def _refuse_unfit(tasks: Sequence[Task], allocation: Allocation) -> None:
     """A plan that was made for other nodes is not bent to fit these."""
     needs = {
-        (task.case.device == "cuda", task.case.world_size, task.point.shared_device)
+        (task.case.device == "cuda", task.case.processes, task.point.shared_device)
         for task in tasks
         if not task.point.skip
     }

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Unfit
-from ..plan.render import with_arguments
+from ..plan.render import arguments_of
 from ..plan.schedule import Need
 from ..plan.seating import Allocation, Seat
 from ..records.case import Case
@@ -29,7 +29,7 @@ class Supervisor:
         self.recorder, self.listener = recorder, listener
         self._allocation, self._machine, self._pool = allocation, allocation.machine, pool
         self._changes = environment.Changes(recorder.records)
-        self._code: dict[tuple[int, str | None], dict[str, Any]] = {}
+        self._code: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._said: set[str] = set()
 
     def run(self, tasks: Sequence[Task]) -> None:
@@ -40,7 +40,9 @@ class Supervisor:
             elif first.case.is_operator:
                 self._run_groups([first, *rest])
             else:
-                self._run_model(first)
+                for task in (first, *rest):
+                    self._run_case(task)
+                    self._flush()
             self._flush()
 
     def dismiss_workers(self) -> None:
@@ -50,20 +52,27 @@ class Supervisor:
         assert task.point.skip is not None
         self._record(task, [self._failed(task.case, Failure("skipped", task.point.skip), now())])
 
-    def _run_model(self, task: Task) -> None:
-        case, point, gathered = task.case, task.point, list[dict[str, Any]]()
+    def _run_case(self, task: Task) -> None:
+        case, point, gathered = task.case, task.point, dict[str, Any]()
         need, started_at = Need.of(case, task.replicate), now()
 
         def update(states: Sequence[RankState], messages: Sequence[dict[str, Any]]) -> None:
-            gathered.extend(messages)
+            for message in messages:
+                gathered.update(message)
             self._code_of(case)
             self.listener.moved(task, states)
 
         limits = Limits(point.timeout_s, point.compile_timeout_s)
         failure = self._pool.carry_out(need, [task.group], limits, update)
-        if failure is None:
-            result = self._measured(task, gathered[-1], started_at)
+        if "ranks" in gathered and (failure is None or case.check):
+            # Not at the top: pandas takes half a second, which a refusal should not wait for.
+            from .results import Report, measured
+
+            report = Report(gathered, failure, started_at)
+            found = self._describe(case, report.ranks, gathered["variables"])
+            result = measured(task, report, self._machine.cores, found)
         else:
+            assert failure is not None
             result = self._failed(case, failure, started_at)
         shared = result.shared_device or self._seats(case)[0].shared_device
         self._record(task, [replace(result, shared_device=shared)])
@@ -88,27 +97,8 @@ class Supervisor:
                 queue.recover(failure)
                 self._flush()
 
-    def _measured(self, task: Task, gathered: Mapping[str, Any], started_at: str) -> Result:
-        # Not at the top: pandas takes half a second, which a refused request should not wait for.
-        from ..analysis.doubts import doubts
-        from ..analysis.summary import shares_device, summarise
-
-        case, ranks = task.case, [RankResult(**rank) for rank in gathered["ranks"]]
-        summary, lag = summarise(case, ranks, task.point.peak_tflops)
-        return Result(
-            id=case.id,
-            status="ok",
-            shared_device=shares_device(ranks),
-            started_at=started_at,
-            case=case,
-            ranks=ranks,
-            summary=summary,
-            warnings=doubts(case, ranks, summary, lag, self._machine.cores),
-            environment=self._describe(case, ranks, gathered["variables"]),
-        )
-
     def _failed(self, case: Case, failure: Failure, started_at: str) -> Result:
-        count = 0 if failure.status == "skipped" else case.world_size
+        count = 0 if failure.status == "skipped" else case.processes
         ranks = [RankResult(rank=rank, stack=failure.stacks.get(rank)) for rank in range(count)]
         return Result(
             id=case.id,
@@ -116,6 +106,7 @@ class Supervisor:
             reason=failure.reason,
             failed_rank=failure.rank,
             shared_device=False,
+            emulated=case.emulation is not None,
             started_at=started_at,
             case=case,
             ranks=ranks or [RankResult(rank=0)],
@@ -125,14 +116,9 @@ class Supervisor:
         )
 
     def _record(self, task: Task, results: Sequence[Result]) -> None:
-        case, arguments, group = task.case, task.point.arguments, None
+        case, arguments, group = task.case, arguments_of(task), None
         if case.is_operator:
             group = {"id": task.group.id, "members": [result.id for result in results]}
-            if case.shape is not None:
-                dtypes = None if case.dtype == "auto" else [case.dtype]
-                arguments = with_arguments(
-                    arguments, shapes=[case.shape], shapes_file=None, dtypes=dtypes
-                )
         changes = [] if task.point.skip else self._changes.since_first(case, results[0].environment)
         for text in changes:
             self._warn_once(text)
@@ -174,11 +160,11 @@ class Supervisor:
         return found
 
     def _seats(self, case: Case) -> list[Seat]:
-        return self._allocation.seats(case.device == "cuda", case.world_size)
+        return self._allocation.seats(case.device == "cuda", case.processes)
 
     def _code_of(self, case: Case) -> dict[str, Any]:
         """As it was when the workers started, since users go on editing."""
-        key = self._pool.starts, case.file
+        key = self._pool.starts, *environment.own_files(case)
         if key not in self._code:
             self._code[key] = environment.describe_code(case)
         return self._code[key]

@@ -72,6 +72,9 @@ def for_worker(job: Job, scratch: Scratch, environ: Mapping[str, str]) -> dict[s
         if job.need.device == "cuda":
             # NCCL's monitoring service would take one fixed port for every run on the machine.
             added |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+    if job.need.kind == "collective" and job.need.device == "cuda":
+        # Only NCCL's log says what it sends through.
+        added |= {"NCCL_DEBUG": "INFO"} if environ.get("NCCL_DEBUG") != "TRACE" else {}
     if job.shared_device:
         # NCCL refuses two ranks on one GPU, unless each seems to be on a host of its own.
         added |= {"NCCL_HOSTID": f"orchestrator-{environ['RANK']}", "NCCL_IB_DISABLE": "1"}

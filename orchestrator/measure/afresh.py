@@ -29,9 +29,14 @@ class Slate:
         self._parts: list[weakref.ref[nn.Module]] = []
 
     def keep_track_of(self, module: nn.Module) -> None:
-        self._parts = list(map(weakref.ref, module.modules()))
+        self._parts += map(weakref.ref, module.modules())
 
     def wipe(self, communicated: bool) -> None:
+        if left := self.clear(communicated):
+            raise Leftover(f"The last case {left}, so new workers take over.")
+
+    def clear(self, communicated: bool) -> str | None:
+        """Says what could not be removed, if anything."""
         internals.reset_compiler()
         for write, value in self._switches:
             write(value)
@@ -46,10 +51,11 @@ class Slate:
             internals.free_matmul_workspaces()
         torch.clear_autocast_cache()
         forget_memory(self._device)
-        if any(part() is not None for part in self._parts):
-            raise Leftover("The last case's model is still in use, so new workers take over.")
-        if (extra := self._allocated() - self._allocated_bytes) > SPARE_BYTES:
-            raise Leftover(f"The last case left {extra:,} bytes behind, so new workers take over.")
+        self._parts = [part for part in self._parts if part() is not None]
+        if self._parts:
+            return "has a model that is still in use"
+        extra = self._allocated() - self._allocated_bytes
+        return f"left {extra:,} bytes behind" if extra > SPARE_BYTES else None
 
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..launch.beacon import Beacon
@@ -19,12 +20,21 @@ class CompileWatch:
 
     def __init__(self, beacon: Beacon) -> None:
         self.seconds = 0.0
-        self._beacon, self._began = beacon, 0.0
+        self._beacon, self._began, self._unseen = beacon, 0.0, False
         internals.on_compilation(self._start, self._end)
 
     def reset(self) -> None:
         internals.reset_compiler()
         internals.on_compilation(self._start, self._end)
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Around a step in which a compiler works that torch does not tell of."""
+        self._unseen = True
+        self._beacon.set_compiling(True)
+        yield
+        self._unseen = False
+        self._beacon.set_compiling(False)
 
     def figures(self, asked: bool) -> dict[str, Any]:
         """Fields of a RankResult; none if nothing was compiled or asked to be."""
@@ -39,11 +49,13 @@ class CompileWatch:
             "recompiles": counts.recompiles,
         }
 
-    def warnings(self, asked: bool, seconds_before_timing: float) -> Iterator[str]:
+    def warnings(
+        self, asked: bool, seconds_before_timing: float, executor: str = ""
+    ) -> Iterator[str]:
         counts = internals.compiler_counts()
         if asked and not counts.graphs:
             yield "torch.compile captured no graph, so the model ran eagerly."
-        if counts.graphs and not asked:
+        if counts.graphs and not asked and executor not in ("thunder", "file"):
             yield "The model calls torch.compile itself, so these are not eager figures."
         if counts.recompile_limit_hits:
             yield (
@@ -64,4 +76,4 @@ class CompileWatch:
 
     def _end(self) -> None:
         self.seconds += time.perf_counter() - self._began
-        self._beacon.set_compiling(False)
+        self._beacon.set_compiling(self._unseen)

@@ -40,6 +40,11 @@ class Device:
             else [name for bit, name in THROTTLE_REASONS.items() if bits & bit],
         }
 
+    def processes(self) -> int | None:
+        """How many have a context on it. In a container their ids would be another namespace's."""
+        found = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses)
+        return len(found) if found else None
+
     def pci_bus_id(self) -> str | None:
         info = self._ask(pynvml.nvmlDeviceGetPciInfo)
         return None if info is None else str(info.busId)

@@ -3,10 +3,11 @@
 import gc
 import math
 import socket
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,18 +16,24 @@ import torch
 from ..launch.beacon import Beacon, Stage
 from ..records.case import Case
 from ..records.result import RankResult
+from ..runtime import capture
 from ..runtime.build import build_model
 from ..runtime.parallel import parallelise
 from ..runtime.phases import Passes, make_step
 from ..runtime.world import World
 from . import nvml
+from .breakdown import PartClock, compute_ms, take_stock
 from .clock import clock_for
 from .compilation import CompileWatch
+from .evidence import Evidence, has_loss, weight_sizes, witnessed
 from .loop import Loop
 from .memory import MemoryWatch, forget_memory
 from .probe import describe_device
 from .survey import Survey, step_flops, survey
 from .waits import Waits, has_marked_waits
+
+# Their first step compiles or tunes kernels, which must not be taken for a hang.
+FOREIGN_COMPILERS = ("liger", "flaggems", "thunder", "thunderfx")
 
 
 @dataclass
@@ -45,19 +52,43 @@ class Stopwatch:
         self.seconds += time.perf_counter() - began
 
 
+@dataclass(frozen=True)
+class Ready:
+    """A case that is set up. `result` has what is known so far."""
+
+    result: RankResult
+    passes: Passes
+    loop: Loop
+    evidence: Evidence | None
+    parts: PartClock | None
+
+
 def measure_rank(
     case: Case, world: World, beacon: Beacon, on_built: Callable[[torch.nn.Module], None]
-) -> RankResult:
-    assert case.warmup is not None and case.steps is not None
+) -> tuple[RankResult, Evidence | None]:
+    """The evidence is for the check against eager, if the case has one."""
     compiler = CompileWatch(beacon)
-    result, passes, loop = _set_up(case, world, beacon, on_built)
+    with capture.own_stream(case):
+        ready = _set_up(case, world, beacon, on_built)
+        with ready.passes.parallel.executor.context():
+            result = _time(ready, compiler, world, beacon)
+            return _look_closer(result, ready, world), ready.evidence
+
+
+def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) -> RankResult:
+    passes, loop, result = ready.passes, ready.loop, ready.result
+    case, executor = passes.case, passes.parallel.executor
+    assert case.warmup is not None and case.steps is not None
     cuda = world.device.type == "cuda"
     gpu = nvml.Device(str(result.device_uuid)) if cuda else None
 
     first_step = Stopwatch(world)
     world.barrier()
-    with first_step.running():
+    foreign = case.executor in FOREIGN_COMPILERS
+    with first_step.running(), compiler.unseen() if foreign else nullcontext():
         loop.run(Stage.FIRST_STEP, 1)
+    if executor.after_first_step is not None:
+        executor.after_first_step()
     # A full collection walks all of torch's objects, and would pause each rank at another step.
     gc.collect()
     gc.freeze()
@@ -75,10 +106,12 @@ def measure_rank(
     world.synchronize()
     peaks = memory.peaks()
 
-    has_loss = case.workload_args.get("part", "loss") == "loss"
-    loss = None if window.last_loss is None or not has_loss else window.last_loss.item()
-    warnings = [*result.warnings, *compiler.warnings(case.executor == "compile", compile_s)]
-    warnings += passes.parallel.executor.warnings()
+    loss = window.last_loss.item() if window.last_loss is not None and has_loss(case) else None
+    warnings = [
+        *result.warnings,
+        *compiler.warnings(executor.uses_dynamo, compile_s, case.executor),
+    ]
+    warnings += executor.warnings()
     if loss is not None and not math.isfinite(loss):
         warnings.append(f"The loss is {loss}. Kernels may run at another speed on such values.")
     if passes.scaler.get_scale() < scale.item():
@@ -102,15 +135,30 @@ def measure_rank(
         first_step_s=first_step.seconds,
         final_loss=loss,
         warnings=warnings,
+        executor_stats=executor.stats() | passes.parallel.stats or None,
         **clocks,
-        **compiler.figures(case.executor == "compile"),
-        launch_ms=loop.launch_ms(world) if cuda else None,
+        **compiler.figures(executor.uses_dynamo),
+        **(ready.parts.figures() if ready.parts else {}),
     )
+
+
+def _look_closer(result: RankResult, ready: Ready, world: World) -> RankResult:
+    """What takes steps of its own, after the timed ones."""
+    case, loop = ready.passes.case, ready.loop
+    if world.device.type == "cuda" and not case.emulation:
+        result = replace(result, launch_ms=loop.launch_ms(world))
+    if not case.breakdown:
+        return result
+    loop.beacon.enter(Stage.BREAKDOWN)
+    result = replace(result, **take_stock(loop.step, ready.passes, world))
+    if case.processes == 1:
+        return replace(result, compute_ms=statistics.fmean(result.step_ms))
+    return replace(result, compute_ms=compute_ms(loop, world, len(result.step_ms)))
 
 
 def _set_up(
     case: Case, world: World, beacon: Beacon, on_built: Callable[[torch.nn.Module], None]
-) -> tuple[RankResult, Passes, Loop]:
+) -> Ready:
     building, materialising, wrapping = Stopwatch(world), Stopwatch(world), Stopwatch(world)
     world.barrier()
     beacon.enter(Stage.CONSTRUCTION)
@@ -118,6 +166,7 @@ def _set_up(
         model = build_model(case, world)
     on_built(model.module)
     beacon.tick()
+    sizes = weight_sizes(model.module)
     parameters = sum(parameter.numel() for parameter in model.module.parameters())
     blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))
     construction_peak_bytes, found = (
@@ -142,7 +191,14 @@ def _set_up(
             waits.watch(parallel.module)
             backward = waits.backward
         passes = Passes(parallel, case, backward)
-        step = make_step(passes, world)
+        step, evidence, parts = make_step(passes, world), None, None
+    if case.captures_step:
+        step = capture.captured(step, passes)
+    if case.check:
+        step, evidence = witnessed(step, passes, sizes)
+    if case.breakdown:
+        parts = PartClock(passes, clock, case.steps or 0)
+        step = parts.around(step)
     beacon.tick()
 
     samples = None if model.rows is None else model.rows * case.grad_accum
@@ -161,4 +217,4 @@ def _set_up(
         flops_per_step=step_flops(found.flops, case),
         warnings=[*parallel.warnings, *found.warnings],
     )
-    return result, passes, Loop(step, clock, waits, beacon)
+    return Ready(result, passes, Loop(step, clock, waits, beacon), evidence, parts)

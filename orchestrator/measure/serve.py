@@ -1,6 +1,7 @@
 """A worker's part in a benchmark of models: it measures one case after the other."""
 
 import os
+from functools import partial
 
 from ..launch import variables
 from ..launch.beacon import Stage
@@ -8,6 +9,7 @@ from ..launch.orders import Desk
 from ..runtime.world import join, open_store
 from ..workloads.userfiles import load_function
 from .afresh import Slate
+from .check import Bench, check
 from .rank import measure_rank
 
 
@@ -29,10 +31,18 @@ def serve(desk: Desk) -> None:
                 desk.beacon.enter(Stage.CONSTRUCTION)
                 load_function(case.file)
             slate = Slate(world.device)
-        result = measure_rank(case, world, desk.beacon, slate.keep_track_of)
+        result, evidence = measure_rank(case, world, desk.beacon, slate.keep_track_of)
         desk.beacon.enter(Stage.GATHERING)
         ranks = world.gather(result)
         if world.rank == 0:
+            # Before the check, since eager may need more memory than there is.
             desk.report(ranks=ranks, variables=in_effect)
+        if evidence is not None:
+            world.barrier()
+            desk.beacon.enter(Stage.CHECK)
+            clear = partial(slate.clear, communicates)
+            verdict = check(case, evidence, Bench(world, desk.beacon, clear, slate.keep_track_of))
+            if world.rank == 0:
+                desk.report(**verdict)
         world.barrier()
     world.leave()

@@ -18,9 +18,9 @@ from .clock import Clock
 
 def has_marked_waits(case: Case) -> bool:
     """Only DDP and FSDP wait at known places. Other ranks wait inside every layer, or by design."""
-    return (
-        case.world_size > 1 and case.strategy != "fsdp1" and Layout.of(case).data == case.world_size
-    )
+    if case.strategy == "fsdp1" or case.executor == "thunder" or case.captures_step:
+        return False
+    return case.processes > 1 and Layout.of(case).data == case.world_size
 
 
 class Waits:

@@ -93,7 +93,7 @@ def _pipeline(config: Config, mesh: Mesh, stages: int, layers: int) -> Iterator[
         yield f"A pipeline interleaves its passes, so it has no phase={config.phase}."
     if config.precision.name == "fp16-mixed":
         yield "The stages of a pipeline cannot agree on a loss scale. Use precision=bf16-mixed."
-    if getattr(config.executor, "uses_cuda_graphs", False):
+    if config.executor.uses_cuda_graphs:
         yield "CUDA graphs would overwrite the outputs that a pipeline keeps for backward."
     if (
         mesh.schedule == "1f1b"

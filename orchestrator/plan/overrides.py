@@ -18,7 +18,8 @@ MAX_POINTS = 10_000
 _WORD = re.compile(r"(\+{0,2})([^=]+)=(.*)", re.DOTALL)
 # Hydra's grammar would stumble over the spaces, commas and brackets in these, or retype them.
 _TEXT_KEY = re.compile(
-    r"out|(model|op)\.path|model\.(id|revision)|shapes_file|op\.equation|timer\.kernels|env\..*|launcher\..*"
+    r"out|(model|op|executor)\.path|network\.results|model\.(id|revision)|shapes_file|"
+    r"op\.equation|timer\.kernels|env\..*|launcher\..*"
 )
 _TEXT_LISTS = ("launcher.sbatch_args", "launcher.setup", "launcher.srun_args", "launcher.container")
 _ITEM = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,]*)\s*(,|\Z)""", re.DOTALL)

@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import Misplaced, RequestError, nearest, suggest
+from .collschema import CollectiveConfig
 from .groups import GROUPS, WORKLOADS, groups_of
 from .opschema import OpConfig
 from .schema import Config
@@ -16,11 +17,20 @@ NO_WORKLOAD = (
     "Choose a workload, for example +model=gpt2 or +op=mm. `python -m orchestrator list` shows all."
 )
 # What the primary config chooses for every run, also for one that has no such group.
-_UNUSED = {"strategy": {"name": "single"}, "executor": {"name": "eager"}, "timer": {"name": "auto"}}
-_INSTEAD = {"executor": " Use variants=[compile].", "op": " Choose one of the two."}
+_UNUSED = {
+    "strategy": {"name": "single"}, "executor": {"name": "eager"}, "timer": {"name": "auto"},
+    "precision": {"name": "auto"}, "network": {"name": "custom"},
+}  # fmt: skip
+AnyConfig = Config | OpConfig | CollectiveConfig
+ROOTS: Mapping[str, type[AnyConfig]] = {
+    "model": Config,
+    "op": OpConfig,
+    "collective": CollectiveConfig,
+}
+NOUNS = {Config: "a model", OpConfig: "an operator", CollectiveConfig: "a collective"}
 
 
-def parse(composed: Mapping[Any, Any]) -> Config | OpConfig:
+def parse(composed: Mapping[Any, Any]) -> AnyConfig:
     """The config for `composed`, a plain tree whose interpolations are still unresolved."""
     tree, root = complete(composed), root_schema(composed)
     if not tree.keys() & set(WORKLOADS):
@@ -36,15 +46,16 @@ def parse_group(group: str, node: Any) -> Any:
     return schema(**_converted(_defaults(schema) | node, schema, f"{group}."))
 
 
-def root_schema(composed: Mapping[Any, Any]) -> type[Config | OpConfig]:
-    return OpConfig if "op" in composed and "model" not in composed else Config
+def root_schema(composed: Mapping[Any, Any]) -> type[AnyConfig]:
+    return next((root for group, root in ROOTS.items() if group in composed), Config)
 
 
 def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
     """`composed` with its keys checked, defaults filled in and interpolations resolved."""
     composed = {key: node for key, node in composed.items() if (key, node) != ("search", None)}
     root = root_schema(composed)
-    if not composed.keys() & set(WORKLOADS) and composed.keys() & _only_for(OpConfig):
+    foreign = (key for key in composed if _takers(key) and key not in settings_of(Config))
+    if not composed.keys() & set(WORKLOADS) and any(foreign):
         raise RequestError(NO_WORKLOAD)
     _check_keys(composed, root, "")
     tree: dict[str, Any] = {}
@@ -54,8 +65,9 @@ def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
             _check_keys(composed[group], schema, f"{group}.")
             tree[group] = _defaults(schema) | composed[group]
         elif composed[group] != _UNUSED.get(group):
-            kind = "an operator" if root is OpConfig else "a model"
-            raise Misplaced(f"{group} does not apply to {kind}.{_INSTEAD.get(group, '')}", group)
+            instead = " Choose one of the two." * (group in WORKLOADS)
+            instead += " Use variants=[compile]." * ((group, root) == ("executor", OpConfig))
+            raise Misplaced(f"{group} does not apply to {NOUNS[root]}.{instead}", group)
     tree |= _defaults(root) | {key: composed[key] for key in composed if key not in GROUPS}
     # OmegaConf takes milliseconds, which a sweep of thousands of points would feel.
     if "${" not in repr(tree):
@@ -91,8 +103,9 @@ def schema_for(group: str, node: Any) -> type[Any]:
     return kinds[kind]
 
 
-def _only_for(root: type[Any]) -> set[str]:
-    return settings_of(root).keys() - settings_of(Config if root is OpConfig else OpConfig).keys()
+def _takers(key: Any) -> list[str]:
+    """The kinds of workload that have this top-level key."""
+    return [f"{noun.split()[1]}s" for root, noun in NOUNS.items() if key in settings_of(root)]
 
 
 def _defaults(schema: type[Any]) -> dict[str, Any]:
@@ -119,9 +132,9 @@ def _check_keys(node: Mapping[Any, Any], schema: type[Any], prefix: str) -> None
 
 def _hint(key: str, valid: list[str], prefix: str) -> str:
     """Where the key belongs if it exists elsewhere, and otherwise the nearest one."""
-    if not prefix and key in _only_for(Config) | _only_for(OpConfig):
-        return f"It is only for {'models' if key in _only_for(Config) else 'operators'}."
-    if prefix and key in (*settings_of(Config), *settings_of(OpConfig)):
+    if not prefix and _takers(key):
+        return f"It is only for {' and '.join(_takers(key))}."
+    if prefix and _takers(key):
         return f"Did you mean {key}, without `{prefix}`?"
     elsewhere = {
         name: f"{group}.{name} (with {group}{'.family' * (group == 'op')}={kind})"

@@ -25,5 +25,7 @@ PRECISIONS: Mapping[str, Numerics] = MappingProxyType(
         "bf16-mixed": Numerics(autocast="bfloat16"),
         "fp16-mixed": Numerics(autocast="float16", loss_scaling=True),
         "bf16": Numerics(weights="bfloat16"),
+        # What runtime/fp8.py does not convert is as under bf16-mixed.
+        "fp8": Numerics(autocast="bfloat16"),
     }
 )

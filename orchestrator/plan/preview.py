@@ -6,8 +6,10 @@ from typing import Any
 from ..errors import Unfit
 from ..records.point import Point
 from . import rules, schedule
+from .collplan import plan_collective
+from .collschema import CollectiveConfig
 from .opplan import plan_operator
-from .render import case_line, one_line, without_flags
+from .render import arguments_of, case_line, collective_line, one_line, without_flags
 from .request import Request
 from .schema import Config
 
@@ -21,6 +23,9 @@ def preview(request: Request) -> tuple[list[str], list[str]]:
             if isinstance(ask.config, Config):
                 rules.check(ask.config)
                 lines.append((None, one_line(ask.config)))
+            elif isinstance(ask.config, CollectiveConfig):
+                cases = plan_collective(ask.config).cases
+                lines += ((ask.arguments, collective_line(ask.config, case)) for case in cases)
             else:
                 plan = plan_operator(ask.config)
                 lines += ((ask.arguments, case_line(case)) for case in plan.cases())
@@ -46,6 +51,6 @@ def preview_missing(
         for line in (
             map(case_line, task.group.cases())
             if task.case.is_operator
-            else [" ".join(without_flags(task.point.arguments))]
+            else [" ".join(without_flags(arguments_of(task)))]
         )
     ]

@@ -9,6 +9,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from ..records.case import Case
+from ..records.point import Task
+from .collschema import CollectiveConfig
 from .groups import RUN_KEYS, groups_of
 from .schema import Config, Shared
 from .settings import settings_of, show
@@ -42,7 +44,7 @@ def with_arguments(arguments: Sequence[str], **values: Any) -> tuple[str, ...]:
 def one_line(config: Config) -> str:
     """The case that `config` asks for. `auto` stays, as only the target machine can settle it."""
     groups = {group: getattr(config, group) for group in groups_of(Config) if group not in RUN_KEYS}
-    words = [f"{group}={node.name}" for group, node in groups.items()]
+    words = [f"{group}={node.name}" for group, node in groups.items() if group != "network"]
     for prefix, node in (("", config), *((f"{group}.", node) for group, node in groups.items())):
         for name, item in settings_of(type(node)).items():
             value = getattr(node, name)
@@ -60,6 +62,27 @@ def case_line(case: Case) -> str:
     }  # fmt: skip
     words = (f"{key}={show(value)}" for key, value in fields.items())
     return " ".join([*words, *_variables(case.env)])
+
+
+def collective_line(config: CollectiveConfig, case: Case) -> str:
+    """One planned size. A default that depends on the device is shown as on a GPU."""
+    fields = {
+        "collective": case.workload, "collective.span": config.collective.span,
+        "bytes": case.size_bytes, "dtype": case.dtype, "device": config.device,
+        "world_size": config.world_size,
+    }  # fmt: skip
+    return " ".join([*(f"{key}={value}" for key, value in fields.items()), *_variables(case.env)])
+
+
+def arguments_of(task: Task) -> tuple[str, ...]:
+    """Those of a command that runs this task alone, and not the rest of its point."""
+    case, arguments = task.case, task.point.arguments
+    dtypes = None if case.dtype == "auto" else [case.dtype]
+    if case.kind == "operator" and case.shape is not None:
+        return with_arguments(arguments, shapes=[case.shape], shapes_file=None, dtypes=dtypes)
+    if case.kind == "collective" and case.shape is not None:
+        return with_arguments(arguments, sizes=[case.size_bytes], dtypes=dtypes)
+    return arguments
 
 
 def _variables(env: Mapping[str, str] | None) -> list[str]:

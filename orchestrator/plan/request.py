@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Misplaced, RequestError, Unfit
+from ..workloads.models.specs import TransformerSpec
 from ..workloads.userfiles import user_path
-from . import rules
+from . import network, rules
+from .collplan import plan_collective
 from .composer import Composer
 from .groups import RUN_KEYS, WORKLOADS
 from .opplan import MAX_CASES, plan_operator
 from .opschema import OpConfig
 from .overrides import is_text, split, swept
-from .parse import parse
+from .parse import AnyConfig, parse
 from .render import to_tree
 from .runschema import Best, LargestBatch
 from .schema import Config
@@ -26,6 +28,8 @@ SEARCH_AXES = {
     "checkpointing": ("none", "selective", "full"),
     "executor": ("eager", "compile"),
 }
+# And for the tensor and pipeline degrees of an emulated job.
+LAYOUT_DEGREES = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Ask:
     """One point of a sweep. `arguments` are those of a command that runs it alone."""
 
     arguments: tuple[str, ...]
-    config: Config | OpConfig
+    config: AnyConfig
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Request:
     home: str
 
     @property
-    def shared(self) -> Config | OpConfig:
+    def shared(self) -> AnyConfig:
         """A config to read the settings of the whole run from."""
         return self.asks[0].config
 
@@ -102,7 +106,7 @@ def read_request(
 
 def read_config(
     words: Sequence[str], config_dirs: Sequence[Path] = (), config_name: str | None = None
-) -> Config | OpConfig:
+) -> AnyConfig:
     return read_request(words, config_dirs, config_name).shared
 
 
@@ -140,7 +144,7 @@ def _of_the_run(key: str) -> bool:
     return key.split(".")[0] in RUN_KEYS
 
 
-def _with_home_expanded(config: Config | OpConfig) -> Config | OpConfig:
+def _with_home_expanded(config: AnyConfig) -> AnyConfig:
     if config.out is None or not config.out.startswith("~"):
         return config
     out = str(user_path(config.out))
@@ -157,9 +161,14 @@ def _widened(point: Words, ask: Ask) -> list[Words]:
         "checkpointing": config.checkpointing == "none" and config.phase != "inference",
         "executor": config.executor.name == "eager",
     }
-    axes = {
+    axes: dict[str, tuple[str, ...]] = {
         key: values for key, values in SEARCH_AXES.items() if untouched[key] and key not in point
     }
+    if config.emulate and "strategy" in axes and isinstance(config.model, TransformerSpec):
+        node = network.describe(config.network, "auto", None)["ranks_per_node"]
+        axes["strategy"] = ("mesh",)
+        axes["strategy.tensor"] = tuple(str(n) for n in LAYOUT_DEGREES if n <= node)
+        axes["strategy.pipeline"] = tuple(map(str, LAYOUT_DEGREES))
     return Suite(settings=point).points(axes)
 
 
@@ -171,8 +180,10 @@ def check_request(request: Request) -> None:
                 rules.check_search(ask.config)
                 rules.check(ask.config)
                 count += 1
-            else:
+            elif isinstance(ask.config, OpConfig):
                 count += plan_operator(ask.config).count
+            else:
+                count += len(plan_collective(ask.config).cases)
         except Unfit as fault:
             faults.append(fault)
         if count * request.shared.replicates > MAX_CASES:

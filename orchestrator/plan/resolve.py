@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ..errors import RequestError, Unfit
+from ..errors import RequestError
 from ..records.case import Case
 from ..records.layout import Layout
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
-from . import degrees, rules
+from . import degrees, network, rules
 from .batch import split_batch
 from .precisions import PRECISIONS
 from .rules import given
@@ -28,6 +28,10 @@ GPU_DEFAULTS = Defaults(seq_len=1024, warmup=10, steps=50)
 CPU_DEFAULTS = Defaults(seq_len=64, warmup=2, steps=10)
 # A step of the 124M model takes seconds on a few cores.
 CPU_LARGE_MODEL_DEFAULTS = replace(CPU_DEFAULTS, warmup=1, steps=5)
+# An emulated job is a large one, whose steps take seconds.
+EMULATED_DEFAULTS = replace(GPU_DEFAULTS, warmup=2, steps=5)
+EMULATED_HUGE_MODEL_DEFAULTS = replace(GPU_DEFAULTS, warmup=1, steps=3)
+HUGE_PARAMETERS = 20_000_000_000
 CPU_ROWS = 2
 LARGE_PARAMETERS = 50_000_000
 MEMORY_SHARE = 0.6
@@ -46,6 +50,9 @@ class Plan:
 def resolve(config: Config, where: Machine | Allocation) -> Plan:
     allocation = where if isinstance(where, Allocation) else Allocation.of(where)
     machine = allocation.machine
+    if config.emulate:
+        # Before world_size=auto would become the number of devices here.
+        rules.check(config)
     config = _with_hardware(config, allocation)
     assert isinstance(config.world_size, int)
     rules.check(config)
@@ -53,13 +60,10 @@ def resolve(config: Config, where: Machine | Allocation) -> Plan:
         config = replace(config, strategy=degrees.settled(config.strategy, config.world_size))
     assert isinstance(config.world_size, int)
     nodes = len({member.node for member in allocation.members})
-    rules.check_on(machine, config, -(-config.world_size // nodes))
-    seat = allocation.seats(config.device == "cuda", config.world_size)[0]
-    if not config.oversubscribe and (
-        seat.shared_device if config.device == "cuda" else seat.local_ranks > machine.cores
-    ):
-        devices = "GPUs" if config.device == "cuda" else "cores"
-        raise Unfit(f"There are too few {devices} for that many ranks, and oversubscribe=false.")
+    processes, cuda = 1 if config.emulate else config.world_size, config.device == "cuda"
+    rules.check_on(machine, config, -(-processes // nodes))
+    allocation.refuse_crowding(cuda, processes, config.oversubscribe)
+    seat = allocation.seats(cuda, processes)[0]
 
     signature, model = signature_of(config.model), config.model
     taker = f"the function in {model.path}" if isinstance(model, FileSpec) else "the model"
@@ -71,7 +75,11 @@ def resolve(config: Config, where: Machine | Allocation) -> Plan:
     crowding = -(-seat.local_ranks // len(machine.gpus)) if seat.shared_device else 1
     config = _with_sizes(config, machine, signature, crowding)
     rules.check(config)
-    return Plan(config, _case(config), seat.shared_device, warnings)
+    case = _case(config)
+    if config.emulate:
+        emulation = network.describe(config.network, config.device, case.world_size)
+        case = replace(case, emulation=emulation)
+    return Plan(config, case, seat.shared_device, warnings)
 
 
 def sketch(config: Config, allocation: Allocation) -> Case:
@@ -98,6 +106,9 @@ def _with_hardware(config: Config, allocation: Allocation) -> Config:
         impl = "fused" if config.optimizer in rules.ALWAYS_FUSED else unfused  # type: ignore[assignment]
     large = (config.model.parameters or 0) > LARGE_PARAMETERS
     defaults = GPU_DEFAULTS if cuda else CPU_LARGE_MODEL_DEFAULTS if large else CPU_DEFAULTS
+    if config.emulate and cuda:
+        huge = (config.model.parameters or 0) > HUGE_PARAMETERS
+        defaults = EMULATED_HUGE_MODEL_DEFAULTS if huge else EMULATED_DEFAULTS
     return replace(
         config,
         device="cuda" if cuda else "cpu",
@@ -177,14 +188,17 @@ def _case(config: Config) -> Case:
     workload_args = _arguments(config.model)
     if workload_args.get("part") == "whole":
         del workload_args["part"]
-    train = config.phase == "train"
+    train, executor_args = config.phase == "train", _arguments(config.executor)
+    if executor_args.get("cudagraphs") is False:
+        del executor_args["cudagraphs"]
+    plain = config.executor.name == "eager" and config.precision.name != "fp8"
     return Case(
         workload=config.model.name or config.model.family,
         workload_args=workload_args,
         strategy=config.strategy.name,
         strategy_args=strategy_args,
         executor=config.executor.name,
-        executor_args=_arguments(config.executor),
+        executor_args=executor_args,
         phase=config.phase,
         device=config.device,
         world_size=ranks,
@@ -204,6 +218,10 @@ def _case(config: Config) -> Case:
         steps=config.steps,
         seed=config.seed,
         env=config.env,
+        fp8_recipe=getattr(config.precision, "recipe", None),
+        emulation={"ranks_per_node": None, "network": None} if config.emulate else None,
+        check=None if plain or config.emulate else config.check,
+        breakdown=config.breakdown or config.emulate or None,
     )
 
 

@@ -1,35 +1,40 @@
 """Refuses what cannot work, before any worker starts."""
 
 from collections.abc import Iterator
-from importlib.metadata import entry_points
 
-from ..errors import RequestError, Unfit, suggest
+from ..errors import RequestError, Unfit
 from ..records.machine import Machine
-from ..workloads.models.specs import FileSpec
 from ..workloads.ops.packages import how_to_install
-from ..workloads.userfiles import locate
-from . import degrees
+from . import degrees, execrules, network
 from .batch import split_batch
+from .netschema import Network
 from .precisions import PRECISIONS
 from .runschema import Best
-from .schema import Compile, Config, Fsdp, Fsdp1, Sharded, Single
+from .schema import Config, Fsdp, Fsdp1, Sharded, Single
 from .userfile import signature_of
 
 ACCUMULATING_PHASES = ("train", "forward_backward")
 # Their fused kernels work on every device, in every precision and on FSDP's shards.
 ALWAYS_FUSED = ("adam", "adamw")
-TORCH_BACKENDS = (
-    "inductor", "cudagraphs", "eager", "aot_eager", "aot_eager_decomp_partition",
-    "aot_eager_default_partitioner", "aot_ts", "ts", "openxla", "tvm",
-)  # fmt: skip
 # A worker that has imported torch holds about this much of its own.
 WORKER_BYTES = 200 * 2**20
+# torch lists the ranks of every group, which takes minutes beyond this.
+MAX_EMULATED_RANKS = 32_768
 
 
 def check(config: Config) -> None:
     """Refuses a config that is impossible on every machine."""
     signature_of(config.model)
-    for rule in (_model, _ranks, degrees.faults, _optimizer, _fsdp, _compile, _cpu):
+    for rule in (
+        _model,
+        _ranks,
+        degrees.faults,
+        _optimizer,
+        _fsdp,
+        execrules.faults,
+        _emulation,
+        _cpu,
+    ):
         for fault in rule(config):
             raise Unfit(fault)
     if config.global_batch_size is not None and (layout := degrees.layout_of(config)):
@@ -46,6 +51,15 @@ def check_search(config: Config) -> None:
     if config.search is None:
         return
     goal = config.search.objective if isinstance(config.search, Best) else "batch"
+    if (
+        config.emulate
+        and goal not in ("batch", "memory")
+        and not network.is_described(config.network)
+    ):
+        raise RequestError(
+            f"search.objective={goal} needs a forecast, and so a network. Add network.results=DIR, "
+            "or network.intra_gb_per_s and network.inter_gb_per_s."
+        )
     needs = {
         "step_ms": (),
         "memory": (),
@@ -137,31 +151,18 @@ def _fsdp(config: Config) -> Iterator[str]:
         )
 
 
-def _compile(config: Config) -> Iterator[str]:
-    executor = config.executor
-    if not isinstance(executor, Compile):
+def _emulation(config: Config) -> Iterator[str]:
+    if not config.emulate:
+        if config.network != Network():
+            yield "The network settings are for a forecast. Add emulate=true."
         return
-    if executor.backend not in TORCH_BACKENDS and not _named_in_model_file(
-        config, executor.backend
-    ):
-        known = [*TORCH_BACKENDS, *entry_points(group="torch_dynamo_backends").names]
-        if executor.backend not in known:
-            hint = suggest(executor.backend, known)
-            raise RequestError(f"executor.backend={executor.backend} is unknown. {hint}")
-    if executor.mode != "default" and executor.backend != "inductor":
-        yield f"executor.mode={executor.mode} is Inductor's; {executor.backend} would ignore it."
-    if executor.fullgraph and executor.scope == "model" and isinstance(config.strategy, Sharded):
-        yield (
-            "executor.fullgraph=true cannot hold for a whole model under FSDP, whose hooks break "
-            "the graph. Add executor.scope=block."
-        )
-
-
-def _named_in_model_file(config: Config, backend: str) -> bool:
-    """Whether the user's file may register this back end when it is imported."""
-    if not isinstance(config.model, FileSpec):
-        return False
-    return backend.encode() in locate(config.model.path)[0].read_bytes()
+    if isinstance(config.strategy, Single):
+        yield "emulate=true plays one rank of many. Add +strategy=fsdp, or another strategy."
+    if degrees.layout_of(config) is None:
+        yield "emulate=true needs the size of the job. Add world_size=N."
+    if (given(config.world_size) or 1) > MAX_EMULATED_RANKS:
+        yield f"An emulated job may have {MAX_EMULATED_RANKS:,} ranks, not {config.world_size:,}."
+    network.describe(config.network, config.device, given(config.world_size))
 
 
 def _cpu(config: Config) -> Iterator[str]:
@@ -171,12 +172,6 @@ def _cpu(config: Config) -> Iterator[str]:
         yield "precision=tf32 needs an NVIDIA GPU, and this run is on the CPU. Use precision=fp32."
     if isinstance(config.strategy, Sharded) and config.strategy.cpu_offload:
         yield "strategy.cpu_offload=true needs a GPU to offload from, and this run is on the CPU."
-    if isinstance(config.executor, Compile) and config.executor.uses_cuda_graphs:
-        yield (
-            f"executor.mode={config.executor.mode} with executor.backend={config.executor.backend} "
-            "uses CUDA graphs, and this run is on the CPU. Use the default mode and back end, or "
-            "executor.mode=max-autotune-no-cudagraphs."
-        )
 
 
 def _lacks(machine: Machine, config: Config, local_ranks: int) -> Iterator[str]:
@@ -193,11 +188,7 @@ def _lacks(machine: Machine, config: Config, local_ranks: int) -> Iterator[str]:
                 f"precision={config.precision.name} needs an Ampere GPU or a later one, not a "
                 f"{machine.gpus[0].name}. Use precision=fp16-mixed."
             )
-    if isinstance(config.executor, Compile) and config.executor.backend == "inductor":
-        if cuda and machine.versions["triton"] is None:
-            yield "executor=compile needs Triton on a GPU. Install it: pip install triton"
-        if not cuda and machine.cpp_compiler is None:
-            yield "executor=compile needs a C++ compiler on the CPU. Install g++, or set CXX."
+    yield from execrules.lacks(machine, config)
     if local_ranks * WORKER_BYTES > machine.memory_bytes:
         yield (
             f"world_size={local_ranks} would start more workers than the "

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..records.case import Case
+from ..records.case import Case, Kind
 from ..records.journal import key_of
 from ..records.point import Point, Task
 
@@ -15,12 +15,14 @@ class Need:
 
     device: str
     world_size: int
-    operator: bool = False
+    kind: Kind = "model"
     env: tuple[tuple[str, str], ...] = ()
     # A user's file may change anything in the process that imports it.
     file: str | None = None
     # Other packages stay in memory, and TorchBench's models set switches when they are imported.
     package: str | None = None
+    # So may the package or the file of an executor.
+    executor: str | None = None
     offloaded: bool = False
     # The id of a case that wants an empty compiler cache, and so workers of its own.
     cold: str | None = None
@@ -32,10 +34,13 @@ class Need:
         return cls(
             package={"hf": family, "litgpt": family, "torchbench": case.id}.get(family),
             device=case.device,
-            world_size=case.world_size,
-            operator=case.is_operator,
+            world_size=case.processes,
+            kind=case.kind,
             env=tuple((case.env or {}).items()),
             file=case.file,
+            executor=None
+            if case.executor in ("eager", "compile", "cudagraphs")
+            else case.executor_args.get("path", case.executor.removesuffix("fx")),
             offloaded=bool(case.strategy_args.get("cpu_offload")),
             cold=case.id if case.executor_args.get("cache") == "cold" else None,
             replicate=replicate,

@@ -7,6 +7,8 @@ from typing import Literal
 
 from ..workloads.base import setting
 from ..workloads.models.sizes import ModelSpec
+from .execschema import Eager, ExecutorSpec
+from .netschema import Network
 from .runschema import Best, LargestBatch, Launcher, Local
 
 Auto = Literal["auto"]
@@ -15,9 +17,8 @@ Optimizer = Literal[
     "adamw", "adam", "adamax", "adadelta", "adagrad", "asgd", "nadam", "radam", "rmsprop", "rprop",
     "sgd",
 ]  # fmt: skip
-CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 MeshName = Literal["mesh", "hsdp", "tp", "fsdp_tp", "cp", "pp"]
-PrecisionName = Literal["auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16"]
+PrecisionName = Literal["auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16", "fp8"]
 
 _SYNC = "Reduce gradients after every micro-batch, and not only after the last."
 
@@ -85,29 +86,16 @@ class Mesh(Fsdp):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eager:
-    name: Literal["eager"] = setting("eager", "The executor.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Compile:
-    name: Literal["compile"] = setting("compile", "The executor.")
-    scope: Literal["model", "block"] = setting("model", "Compile the model, or only its blocks.")
-    mode: CompileMode = setting("default", "Inductor's mode.")
-    backend: str = setting("inductor", "Any back end that torch.compile knows.")
-    fullgraph: bool = setting(False, "Fail at a graph break.")
-    cache: Literal["warm", "cold"] = setting(
-        "warm", "Use this node's compiler cache, or start from an empty one."
-    )
-
-    @property
-    def uses_cuda_graphs(self) -> bool:
-        return self.mode in ("reduce-overhead", "max-autotune") or self.backend == "cudagraphs"
-
-
-@dataclass(frozen=True, kw_only=True)
 class Precision:
     name: PrecisionName = setting("auto", "The precision.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8(Precision):
+    name: Literal["fp8"] = setting("fp8", "The precision.")
+    recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = setting(
+        "tensorwise", "torchao's choice of what shares a scale."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,8 +126,9 @@ class Shared:
 class Config(Shared):
     model: ModelSpec
     strategy: Single | Ddp | Fsdp | Fsdp1 = field(default_factory=Single)
-    executor: Eager | Compile = field(default_factory=Eager)
+    executor: ExecutorSpec = field(default_factory=Eager)
     precision: Precision = field(default_factory=Precision)
+    network: Network = field(default_factory=Network)
     search: LargestBatch | Best | None = None
 
     world_size: int | Auto = setting(
@@ -176,3 +165,6 @@ class Config(Shared):
     steps: int | Auto = setting(
         "auto", "Timed steps. auto: 50 on a GPU; on CPU 10, or 5 for a large model.", minimum=1
     )
+    check: bool = setting(True, "Compare an executor's or fp8's loss and gradients with eager's.")
+    breakdown: bool = setting(False, "Measure where a step's time and memory go, and its traffic.")
+    emulate: bool = setting(False, "Run only one rank's share of world_size, on one device.")

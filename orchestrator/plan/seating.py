@@ -79,6 +79,12 @@ class Allocation:
             for rank, member in enumerate(members)
         ]
 
+    def refuse_crowding(self, cuda: bool, ranks: int, allowed: bool) -> None:
+        seat = self.seats(cuda, ranks)[0]
+        if not allowed and (seat.shared_device if cuda else seat.local_ranks > self.machine.cores):
+            devices = "GPUs" if cuda else "cores"
+            raise Unfit(f"There are too few {devices} for {ranks} ranks, and oversubscribe=false.")
+
     def _counts(self, cuda: bool, ranks: int) -> list[int]:
         size = len(self.members)
         if self.one_each and ranks > size:

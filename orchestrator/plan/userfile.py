@@ -45,6 +45,12 @@ def op_parameters(spec: FileOpSpec) -> dict[str, bool]:
 
 
 def _parameters(target: str, offered: Sequence[str]) -> dict[str, ast.expr | None] | None:
+    definition = check_defined(target)
+    return None if definition is None else _defaults(definition, locate(target)[0], offered)
+
+
+def check_defined(target: str) -> ast.FunctionDef | None:
+    """The function's definition, or None if only running the file could tell what it is."""
     file, name = locate(target)
     tree = _syntax_tree(file)
     statements = list(_top_level(tree))
@@ -57,7 +63,7 @@ def _parameters(target: str, offered: Sequence[str]) -> dict[str, ast.expr | Non
         raise RequestError(f"{file} has no function called {name}. {hint}")
     if len(definitions) != 1 or name in bound or definitions[0].decorator_list:
         return None
-    return _defaults(definitions[0], file, offered)
+    return definitions[0]
 
 
 def _syntax_tree(path: Path) -> ast.Module:

@@ -4,7 +4,10 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+Kind = Literal["model", "emulation", "operator", "collective"]
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,30 @@ class Case:
     # Only an operator has one.
     timer: Mapping[str, Any] | None = None
     env: Mapping[str, str] | None = None
+    fp8_recipe: str | None = None
+    # If one device plays the job: its `ranks_per_node`, and the `network` of its forecast.
+    emulation: Mapping[str, Any] | None = None
+    # These add to what is found out about a measurement, and do not make it another one.
+    check: bool | None = None
+    breakdown: bool | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(vars(self))
+
+    @property
+    def processes(self) -> int:
+        """The ranks that really run."""
+        return 1 if self.emulation else self.world_size
+
+    @property
+    def size_bytes(self) -> int:
+        """Of a collective's buffer."""
+        return size_of(vars(self))
+
+    @property
+    def captures_step(self) -> bool:
+        return self.executor == "cudagraphs" or bool(self.executor_args.get("cudagraphs"))
 
     @property
     def is_operator(self) -> bool:
@@ -53,12 +80,25 @@ class Case:
     @property
     def id(self) -> str:
         """A hash of the settings. None is left out, so a new optional setting changes no id."""
-        return digest(_without_none(vars(self)))
+        return digest(_without_none(vars(self) | {"check": None, "breakdown": None}))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Case":
         shape = data["shape"]
         return cls(**{**data, "shape": None if shape is None else tuple(shape)})
+
+
+def kind_of(case: Mapping[str, Any]) -> Kind:
+    """Of a case as a record of any release holds it."""
+    if case.get("timer"):
+        return "operator"
+    if case["workload_args"]["family"] == "collective":
+        return "collective"
+    return "emulation" if case.get("emulation") else "model"
+
+
+def size_of(case: Mapping[str, Any]) -> int:
+    return case["shape"][0] * ITEM_BYTES[case["dtype"]]
 
 
 def digest(value: Any) -> str:

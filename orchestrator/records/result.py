@@ -51,6 +51,19 @@ class RankResult:
     graphs: int | None = None
     graph_breaks: int | None = None
     recompiles: int | None = None
+    executor_stats: dict[str, Any] | None = None
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    optimizer_ms: float | None = None
+    compute_ms: float | None = None
+    collectives: list[dict[str, Any]] | None = None
+    parameter_bytes: int | None = None
+    gradient_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    activation_bytes: int | None = None
+    group: int | None = None
+    transports: list[str] | None = None
+    gpu_processes: int | None = None
     parameters: int | None = None
     blocks: dict[str, int] | None = None
     samples_per_step: int | None = None
@@ -114,6 +127,28 @@ class Summary:
     graphs: int | None = None
     graph_breaks: int | None = None
     recompiles: int | None = None
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    optimizer_ms: float | None = None
+    compute_ms: float | None = None
+    bubble_ms: float | None = None
+    exposed_ms: float | None = None
+    collectives: dict[str, dict[str, int]] | None = None
+    parameter_bytes: int | None = None
+    gradient_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    activation_bytes: int | None = None
+    forecast_communication_ms: float | None = None
+    forecast_step_ms_low: float | None = None
+    forecast_step_ms_high: float | None = None
+    forecast_tokens_per_s_low: float | None = None
+    forecast_tokens_per_s_high: float | None = None
+    forecast_samples_per_s_low: float | None = None
+    forecast_samples_per_s_high: float | None = None
+    forecast_mfu_low: float | None = None
+    forecast_mfu_high: float | None = None
+    bus_gb_per_s: float | None = None
+    slow_ranks: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -137,6 +172,7 @@ class Result:
     reason: str | None = None
     failed_rank: int | None = None
     shared_device: bool
+    emulated: bool = False
     started_at: str
     arguments: Sequence[str] | None = None
     reused_workers: bool = False

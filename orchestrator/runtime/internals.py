@@ -1,7 +1,8 @@
 """Every use of torch's private interfaces. Tests with real ranks and compiles cover each."""
 
 import functools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -73,6 +74,63 @@ def release_collectives(device: torch.device) -> None:
     group._wait_for_pending_works()
     torch.distributed.all_reduce(torch.zeros(1, device=device))
     torch.cuda.synchronize(device)
+
+
+@contextmanager
+def intercepted_collectives(
+    names: Iterable[str],
+    handle: Callable[[str, dict[str, Any], Any], list[torch.Tensor] | None],
+) -> Iterator[None]:
+    """Calls `handle` with the name, arguments and group of each collective, in any thread.
+
+    If it returns tensors, they are the result and nothing is sent. DDP's reducer and compiled
+    graphs call collectives from C++, so the dispatcher is the only place that sees them all.
+    """
+    c10d: Any = torch._C._distributed_c10d
+    library, key = torch.library.Library("c10d", "IMPL"), torch._C.DispatchKey
+
+    def intercept(name: str) -> Callable[..., Any]:
+        operator = getattr(torch.ops.c10d, name).default
+        parameters = [argument.name for argument in operator._schema.arguments]
+
+        def kernel(keys: Any, *args: Any) -> Any:
+            arguments = dict(zip(parameters, args, strict=False))
+            group = torch.distributed.ProcessGroup.unbox(arguments["process_group"])
+            result = None if keys.has(key.Meta) else handle(name, arguments, group)
+            if result is None:
+                return operator._handle.redispatch_boxed(keys.remove(key.BackendSelect), *args)
+            future: torch.futures.Future[Any] = torch.futures.Future()
+            future.set_result(result)
+            work = c10d._create_work_from_future(future).boxed()
+            return (args[0], work) if len(operator._schema.returns) == 2 else work
+
+        return torch.compiler.disable(kernel)
+
+    with warnings.catch_warnings():
+        # An inner block replaces the outer one's kernels until it ends, as it should.
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in names:
+            library.impl(
+                name, intercept(name), "BackendSelect", with_keyset=True, allow_override=True
+            )
+    try:
+        yield
+    finally:
+        library._destroy()
+
+
+@contextmanager
+def fake_process_group(rank: int, size: int) -> Iterator[None]:
+    from torch.distributed.tensor import _redistribute, debug
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    yield
+    torch.distributed.destroy_process_group()
+    # They hold meshes that equal those of the next world, and name this one's groups.
+    debug._clear_sharding_prop_cache()
+    _redistribute.clear_redistribute_planner_cache()
+    _redistribute._gen_transform_infos.cache_clear()
 
 
 def enable_ring_attention() -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 def as_loss(output: Any) -> Tensor | None:
     """The output's `loss`, else its first scalar, else the sum of the means of its tensors."""
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    tensors = list(_floating(named if isinstance(named, Tensor) else output))
+    tensors = list(floating_tensors(named if isinstance(named, Tensor) else output))
     # The same choice with and without gradients, so that every phase reports the same loss.
     scalar = next((tensor for tensor in tensors if tensor.ndim == 0), None)
     if scalar is not None:
@@ -22,7 +22,7 @@ def as_loss(output: Any) -> Tensor | None:
     return sum(means[1:], means[0]) if means else None
 
 
-def _floating(value: Any) -> Iterator[Tensor]:
+def floating_tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if value.is_complex():
             yield torch.view_as_real(value)
@@ -35,4 +35,4 @@ def _floating(value: Any) -> Iterator[Tensor]:
         value = list(value.values())
     if isinstance(value, list | tuple):
         for item in value:
-            yield from _floating(item)
+            yield from floating_tensors(item)

@@ -13,4 +13,6 @@ def make_optimizer(module: nn.Module, case: Case) -> torch.optim.Optimizer:
     if not parameters:
         raise WorkloadError("The model has no trainable parameters. Use phase=inference.")
     choice = implementation(str(case.optimizer_impl))
+    if case.captures_step and case.optimizer != "sgd":
+        choice = {**choice, "capturable": True}
     return optimizer_class(str(case.optimizer))(parameters, lr=case.lr, **choice)

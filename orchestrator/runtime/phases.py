@@ -1,7 +1,9 @@
 """The five phases. Each says what one step is, and which part of it is timed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +14,9 @@ from . import numerics
 from .optimizers import make_optimizer
 from .parallel import Parallel
 from .world import World
+
+# "gradients" is the moment at which they are complete and reduced.
+Part = Literal["forward", "backward", "gradients", "optimizer", "other"]
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,34 @@ class Passes:
         self.parallel, self.batches, self.case = parallel, parallel.batches, case
         self.scaler = numerics.loss_scaler(case)
         self._backward = backward
-        self._leaves = [*parallel.module.parameters(), *_inputs_with_gradients(self.batches)]
+        self.to_loss = parallel.to_loss
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.inputs_with_gradients = _inputs_with_gradients(self.batches)
+        self._leaves = [*parallel.module.parameters(), *self.inputs_with_gradients]
         self._first = True
+        # Each is told whenever another part of a step begins.
+        self.observers: list[Callable[[Part], None]] = []
+        if parallel.pipeline is not None:
+            parallel.pipeline.announce_to(self.announce)
+
+    def announce(self, part: Part) -> None:
+        for observer in self.observers:
+            observer(part)
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        observers, self.observers = self.observers, []
+        yield
+        self.observers = observers
 
     def forward(self, batch: Batch) -> Tensor | None:
         if self.parallel.executor.before_call is not None:
             self.parallel.executor.before_call()
+        self.announce("forward")
         with numerics.autocast(self.case), self.parallel.scope():
-            return self.parallel.to_loss(self.parallel.module(*batch.args, **batch.kwargs))
+            loss = self.to_loss(self.parallel.module(*batch.args, **batch.kwargs))
+        self.announce("other")
+        return loss
 
     def backward(self, loss: Tensor | None) -> Tensor:
         """Backward from one micro-batch's share of the step's loss, which it returns."""
@@ -52,15 +77,21 @@ class Passes:
             )
         if len(self.batches) > 1:
             loss = loss / len(self.batches)
+        self.announce("backward")
         with self.parallel.scope():
             self._backward(self.scaler.scale(loss))
+        self.announce("other")
         return loss.detach()
 
     def accumulate(self) -> Tensor | None:
         """Forward and backward of every micro-batch. Returns their mean loss, if it has one."""
         loss = self._accumulate()
-        self.parallel.after_backward()
+        self.complete_gradients()
         return loss
+
+    def complete_gradients(self) -> None:
+        self.parallel.after_backward()
+        self.announce("gradients")
 
     def _accumulate(self) -> Tensor | None:
         if self.parallel.pipeline is not None:
@@ -122,7 +153,7 @@ def _backward(passes: Passes, world: World) -> Step:
 
     def run() -> Tensor:
         loss = passes.backward(pending.pop())
-        passes.parallel.after_backward()
+        passes.complete_gradients()
         return loss
 
     return Step(run, prepare)
@@ -130,18 +161,20 @@ def _backward(passes: Passes, world: World) -> Step:
 
 def _train(passes: Passes) -> Step:
     module, scaler, clip = passes.parallel.module, passes.scaler, passes.case.grad_clip
-    optimizer = make_optimizer(module, passes.case)
+    optimizer = passes.optimizer = make_optimizer(module, passes.case)
     parameters = optimizer.param_groups[0]["params"]
     passes.clear_gradients()
 
     def run() -> Tensor | None:
         loss = passes.accumulate()
+        passes.announce("optimizer")
         if clip is not None:
             scaler.unscale_(optimizer)
             passes.parallel.clip(parameters, clip)
         scaler.step(optimizer)
         scaler.update()
         passes.clear_gradients()
+        passes.announce("other")
         return loss
 
     return Step(run)

@@ -1,6 +1,7 @@
 """Pipeline parallelism: cuts a model into stages, and runs one of them on torch's schedules."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class Pipeline:
         self._first, self._last = number == 0, number == stages - 1
         self._tokens, self._targets = map(torch.cat, zip(*(b.args for b in batches), strict=True))
         loss = torch.empty((), device="meta", requires_grad=True)
-        stage = PipelineStage(
+        self._stage = stage = PipelineStage(
             module,
             number,
             stages,
@@ -68,6 +69,19 @@ class Pipeline:
         )
         share: Callable[..., Tensor] = lambda loss, _: loss / len(batches)  # noqa: E731
         self._schedule = SCHEDULES[schedule](stage, len(batches), share, scale_grads=False)
+
+    def announce_to(self, announce: Callable[[Any], None]) -> None:
+        """Has each micro-batch's forward and backward say when it begins and ends."""
+
+        def announced(part: str, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            announce(part)
+            result = inner(*args, **kwargs)
+            announce("other")
+            return result
+
+        for part in ("forward", "backward"):
+            name = f"{part}_one_chunk"
+            setattr(self._stage, name, partial(announced, part, getattr(self._stage, name)))
 
     def run(self) -> Tensor | None:
         """Forward and backward of all micro-batches. The last stage returns their mean loss."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -56,6 +57,12 @@ def _style(role: str, context: int) -> ParallelStyle:
 def local(output: Tensor) -> Tensor:
     """The loss, which every rank has whole, as a plain tensor."""
     return output.full_tensor() if isinstance(output, DTensor) else output
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor."""
+    plain: Any = tensor.detach()
+    return plain.to_local() if isinstance(plain, DTensor) else plain
 
 
 def sum_partial_gradients(module: nn.Module) -> None:

@@ -1,6 +1,8 @@
 """The ranks of a job, and the process groups between them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..plan.schedule import Need
 from ..records.layout import Layout
+from . import internals
 from .meshes import Meshes, make_meshes
+from .tap import tapped
 
 # The supervisor enforces the limits. A timeout here would blame the rank that waited.
 NO_TIMEOUT = timedelta(days=7)
@@ -65,6 +69,12 @@ class World:
         dist.gather_object(value, values, dst=0, group=self.control)
         return values
 
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
     def leave(self) -> None:
         dist.destroy_process_group()
 
@@ -79,17 +89,33 @@ def open_store(file: Path, prefix: str | None) -> dist.Store:
     return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NO_TIMEOUT))
 
 
+def own_device(need: Need) -> torch.device:
+    if need.device != "cuda":
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
 def join(need: Need, store: dist.Store) -> World:
     """Joins the other ranks that torchrun started."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device, backend = torch.device("cpu"), "gloo"
+    device, backend = own_device(need), "gloo"
     if need.device == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        torch.cuda.set_device(device)
         # Offloaded gradients are on the CPU when their norm is reduced.
         backend = "cpu:gloo,cuda:nccl" if need.offloaded else "nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
-    control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
-    assert dist.group.WORLD is not None and isinstance(control, dist.ProcessGroup)
+    return _world(device, dist.new_group(backend="gloo", timeout=NO_TIMEOUT))
+
+
+@contextmanager
+def pretend(rank: int, size: int, device: torch.device) -> Iterator[World]:
+    """A world in which this process is `rank`, and the others do not exist."""
+    with internals.fake_process_group(rank, size), tapped(mute=True):
+        yield _world(device, dist.group.WORLD)
+
+
+def _world(device: torch.device, control: Any) -> World:
+    assert dist.group.WORLD is not None
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("data",))
-    return World(rank, size, device, mesh, control)
+    return World(dist.get_rank(), dist.get_world_size(), device, mesh, control)

@@ -1,5 +1,6 @@
 """Runs one configuration for a search, and says whether it fits."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -9,7 +10,7 @@ from ..launch.supervisor import Supervisor
 from ..plan.points import settle_one
 from ..plan.render import with_arguments
 from ..plan.request import Ask, Request
-from ..plan.schema import Config, Precision, PrecisionName
+from ..plan.schema import Config, PrecisionName
 from ..plan.seating import Allocation
 from ..records.journal import Record
 from ..records.point import Point, Task
@@ -35,6 +36,20 @@ class Trial:
     def fits(self) -> bool:
         return self.record["status"] == "ok" and not self.too_large
 
+    def figure(self, objective: str) -> float | None:
+        """Of an emulated job, that at the middle of its forecast."""
+        summary, case = self.record["summary"], self.point.case
+        if objective == "memory":
+            return self.memory_bytes
+        if not case.emulation:
+            return summary["step_ms_mean" if objective == "step_ms" else objective]
+        name = objective.removesuffix("_per_device")
+        ends = [summary[f"forecast_{name}_{end}"] for end in ("low", "high")]
+        if None in ends:
+            return None
+        middle = statistics.fmean(ends) if name == "step_ms" else statistics.harmonic_mean(ends)
+        return middle / (1 if name == objective else case.world_size)
+
     @property
     def obstacle(self) -> str:
         """What is the matter with a trial that does not fit."""
@@ -48,7 +63,8 @@ class Trial:
 def _pinned(ask: Ask, point: Point) -> Ask:
     case = point.case
     settled: dict[str, Any] = {"device": case.device, "world_size": case.world_size}
-    settled["precision"] = Precision(name=cast(PrecisionName, case.precision))
+    assert isinstance(ask.config, Config)
+    settled["precision"] = replace(ask.config.precision, name=cast(PrecisionName, case.precision))
     return replace(ask, config=replace(ask.config, **settled))
 
 
@@ -120,5 +136,5 @@ class Trials:
             return int(self.settings.memory_limit_gib * 2**30)
         if point.case.device == "cuda":
             return None
-        ranks = self._allocation.seats(False, point.case.world_size)[0].local_ranks
+        ranks = self._allocation.seats(False, point.case.processes)[0].local_ranks
         return int(HOST_SHARE * self._allocation.machine.memory_bytes / ranks)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..analysis.intervals import differ, mean_interval
+from ..analysis.steprows import between
 from ..analysis.units import number, plural, size
 from ..plan.request import Ask
 from ..plan.rules import given
@@ -65,12 +66,13 @@ def _largest_of(trials: Trials, ask: Ask) -> tuple[list[dict[str, Any]], str]:
     if failed := sum(not trial.fits for trial in again):
         obstacle += f" It did not fit in {failed} of {len(again) + 1} launches."
     finding = f"batch_size={largest}, in {size(tried[largest].memory_bytes)}. {obstacle}"
-    rates = {n: t.record["summary"]["samples_per_s"] for n, t in tried.items() if t.fits}
-    fastest = max(rates, key=rates.__getitem__)
+    rates = {n: rate for n, t in tried.items() if t.fits and (rate := t.figure("samples_per_s"))}
+    fastest = max(rates, key=rates.__getitem__, default=largest)
     winners = [_winner("largest", point, finding)]
     if fastest != largest:
+        gave = "is forecast to give" if point.case.emulation else "gave"
         finding = (
-            f"batch_size={fastest} gave {number(rates[fastest])} samples/s, and the largest "
+            f"batch_size={fastest} {gave} {number(rates[fastest])} samples/s, and the largest "
             f"{number(rates[largest])}, in one launch each."
         )
         winners.append(_winner("fastest", tried[fastest].point, finding))
@@ -89,9 +91,7 @@ def _best(trials: Trials, settings: Best) -> tuple[list[dict[str, Any]], list[st
     sign = -1 if settings.objective in ("step_ms", "memory") else 1
 
     def figure(trial: Trial) -> float | None:
-        summary = trial.record["summary"]
-        figures = {**summary, "step_ms": summary["step_ms_mean"], "memory": trial.memory_bytes}
-        return figures[settings.objective] if trial.fits else None
+        return trial.figure(settings.objective) if trial.fits else None
 
     def score(candidate: Candidate) -> Score:
         point, before = trials.plan(*asks[candidate]), len(trials.done)
@@ -121,7 +121,9 @@ def _best(trials: Trials, settings: Best) -> tuple[list[dict[str, Any]], list[st
             steady.sort(key=lambda point: -sign * statistics.fmean(figures[point.case.id]))
             first, *rest = (figures[point.case.id] for point in steady)
             finding = _finding(settings, first, trials.run(steady[0]))
-            if close := sum(not differ(first, other) for other in rest):
+            if _is_forecast(settings, steady[0]):
+                finding += _rivals(settings, steady[0], trials)
+            elif close := sum(not differ(first, other) for other in rest):
                 finding += f" These launches cannot tell it from {plural(close, 'other finalist')}."
             return [_winner("best", steady[0], finding)], notes
     return [], [*notes, "None of them ran reliably within the memory limit."]
@@ -142,6 +144,10 @@ def _ladder(trials: Trials, ask: Ask) -> Sequence[int | None]:
 
 def _finding(settings: Best, figures: Sequence[float], trial: Trial) -> str:
     mean, half = statistics.fmean(figures), mean_interval(figures)
+    peak = f"with a peak of {size(trial.memory_bytes)}"
+    if _is_forecast(settings, trial.point):
+        name = settings.objective.removesuffix("_per_device")
+        return f"FORECAST {between(trial.record['summary'], name)} {_UNITS[name]}, {peak}."
     text = (
         size(int(mean))
         if settings.objective == "memory"
@@ -152,4 +158,23 @@ def _finding(settings: Best, figures: Sequence[float], trial: Trial) -> str:
         if half is None
         else f"+- {half / mean:.1%} over {len(figures)} new launches"
     )
-    return f"{text} {spread}, with a peak of {size(trial.memory_bytes)}."
+    return f"{text} {spread}, {peak}{' when emulated' * bool(trial.point.case.emulation)}."
+
+
+def _is_forecast(settings: Best, point: Point) -> bool:
+    return point.case.emulation is not None and settings.objective != "memory"
+
+
+def _rivals(settings: Best, point: Point, trials: Trials) -> str:
+    """How many of the others might be better, within their forecasts."""
+    name = settings.objective.removesuffix("_per_device")
+
+    def ends(trial: Trial) -> list[float]:
+        per = 1 if name == settings.objective else trial.point.case.world_size
+        return [trial.record["summary"][f"forecast_{name}_{end}"] / per for end in ("low", "high")]
+
+    low, high = ends(trials.run(point))
+    others = {t.record["id"]: ends(t) for t in trials.done.values() if t.fits}
+    close = sum(a <= high and b >= low for id_, (a, b) in others.items() if id_ != point.case.id)
+    overlap = f", which overlaps {plural(close, 'other forecast')}" if close else ""
+    return f" It is ranked by the middle of that range{overlap}."

@@ -1,4 +1,4 @@
-"""Launches taken together, and the table and forecast of a sweep."""
+"""Launches taken together, and the table and remaining of a sweep."""
 
 import copy
 import json
@@ -10,7 +10,7 @@ from scipy import stats
 from orchestrator.analysis.intervals import differ, mean_interval
 from orchestrator.analysis.replicates import combine
 from orchestrator.analysis.sweeptable import render_sweep
-from orchestrator.commands.forecast import Forecast
+from orchestrator.commands.remaining import Remaining
 from orchestrator.launch.environment import Changes
 from orchestrator.plan.schedule import tasks_of
 from orchestrator.records.case import Case
@@ -73,11 +73,11 @@ def test_other_hardware_or_versions_are_noticed():
 def test_time_left_goes_by_kind_and_counts_starts():
     tasks = tasks_of(points("model=gpt2 executor=eager,compile seed=1,2"), 2)
     now = [0.0]
-    forecast = Forecast(tasks, lambda: now[0])
-    assert forecast.left_s() is None
+    remaining = Remaining(tasks, lambda: now[0])
+    assert remaining.left_s() is None
     now[0] += 10
-    forecast.tick(starting=True)
+    remaining.tick(starting=True)
     for task, seconds in zip(tasks, (1, 1, 50), strict=False):
         now[0] += seconds
-        forecast.finish(task)
-    assert forecast.left_s() == 10 + 2 * 1 + 3 * 50
+        remaining.finish(task)
+    assert remaining.left_s() == 10 + 2 * 1 + 3 * 50

@@ -46,6 +46,7 @@ class Attention(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
         self.head_size, self.dropout = spec.head_size, spec.dropout
+        self.turns_whole_heads = spec.rotated == spec.head_size
         inner = spec.heads * spec.head_size
         self.query = nn.Linear(spec.width, inner, bias=spec.bias)
         self.key = nn.Linear(spec.width, spec.kv_width, bias=spec.bias)
@@ -60,7 +61,10 @@ class Attention(nn.Module):
             linear(x).unflatten(2, (-1, self.head_size)).transpose(1, 2)
             for linear in (self.query, self.key, self.value)
         )
-        return rotate(q, cos, sin), rotate(k, cos, sin), v
+        return *self.turn(q, k, cos, sin), v
+
+    def turn(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return rotate(q, cos, sin), rotate(k, cos, sin)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dropout, grouped = self.dropout if self.training else 0.0, q.shape[1] != k.shape[1]

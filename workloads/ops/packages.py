@@ -30,13 +30,25 @@ MODEL_PACKAGES: Mapping[str, Package] = MappingProxyType(
         "transformers": Package("transformers", "transformers", needs_gpu=False),
         "litgpt": Package("litgpt", "litgpt", needs_gpu=False),
         "torchbench": Package("torchbenchmark", "torchbench", needs_gpu=False),
+        "torchao": Package("torchao", "torchao"),
+        "thunder": Package("thunder", "lightning-thunder", needs_gpu=False),
+        "cudnn_frontend": Package("cudnn", "nvidia-cudnn-frontend"),
+        "nvfuser": Package("nvfuser", "nvfuser"),
+        "apex": Package("apex", "apex"),
+        "transformer_engine": Package("transformer_engine", "transformer-engine"),
     }
 )
 
 
 def how_to_install(name: str) -> str:
-    if name == "torchbench":
-        return "follow the README of github.com/pytorch/benchmark"
+    sources = {
+        "torchbench": "pytorch/benchmark",
+        "nvfuser": "NVIDIA/Fuser",
+        "apex": "NVIDIA/apex",
+        "transformer_engine": "NVIDIA/TransformerEngine",
+    }
+    if name in sources:
+        return f"follow the README of github.com/{sources[name]}"
     return f"pip install {({**PACKAGES, **MODEL_PACKAGES})[name].distribution}"
 
 

@@ -9,7 +9,7 @@ from ..plan.schedule import Need
 from ..records.point import Task
 
 
-class Forecast:
+class Remaining:
     def __init__(self, tasks: Sequence[Task], clock: Callable[[], float] = time.monotonic) -> None:
         real = [task for task in tasks if not task.point.skip]
         self._left = Counter(map(_kind, real))

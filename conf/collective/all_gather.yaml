@@ -1,0 +1,3 @@
+# Every rank gets every rank's part.
+family: collective
+kind: all_gather

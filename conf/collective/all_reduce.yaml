@@ -1,0 +1,3 @@
+# Every rank gets the sum of all buffers.
+family: collective
+kind: all_reduce

@@ -1,0 +1,3 @@
+# The first rank sends its buffer to all.
+family: collective
+kind: broadcast

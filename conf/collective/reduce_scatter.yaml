@@ -1,0 +1,3 @@
+# Every rank gets its part of the sum.
+family: collective
+kind: reduce_scatter

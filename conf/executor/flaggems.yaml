@@ -1,0 +1,2 @@
+# FlagGems' Triton kernels in place of torch's.
+name: flaggems

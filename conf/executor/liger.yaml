@@ -1,0 +1,2 @@
+# Liger's norms, activations, RoPE and fused loss.
+name: liger

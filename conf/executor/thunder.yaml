@@ -1,0 +1,2 @@
+# thunder.jit, with Thunder's own DDP and FSDP.
+name: thunder

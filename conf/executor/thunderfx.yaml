@@ -1,0 +1,2 @@
+# Thunder as the back end of torch.compile.
+name: thunderfx

@@ -1,0 +1,2 @@
+# What a forecast assumes: network.results=DIR, or bandwidth and latency by hand.
+name: custom

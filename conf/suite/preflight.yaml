@@ -1,0 +1,11 @@
+# Is this allocation healthy? Each device's speed, and bandwidth within and between nodes.
+settings:
+  oversubscribe: false
+include:
+  - {collective: device_matmul, steps: 100}
+  - {collective: device_copy}
+  - {collective: all_gather, collective.span: node}
+  - {collective: all_gather, collective.span: across}
+  - {collective: all_reduce}
+  - {collective: all_gather}
+  - {collective: reduce_scatter}

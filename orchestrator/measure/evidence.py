@@ -1,0 +1,111 @@
+"""Keeps enough of a case's first steps to compare them with another run's."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..records.case import Case
+from ..runtime.loss import floating_tensors
+from ..runtime.phases import Part, Passes, Step
+from ..runtime.tensors import own_part
+
+SAMPLE_ELEMENTS = 16_384
+MOST_STEPS = 11
+# What wrappers put into the names of parameters.
+_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_model")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Evenly spaced elements of a tensor, and the norm of all its `elements`."""
+
+    values: Tensor
+    norm: float
+    elements: int
+
+    @property
+    def size(self) -> float:
+        return self.norm / math.sqrt(self.elements)
+
+
+@dataclass
+class Evidence:
+    """The loss of each step, and from the first one its gradients, or else its outputs."""
+
+    losses: list[Tensor] = field(default_factory=list)
+    samples: dict[str, Sample] = field(default_factory=dict)
+
+
+def checked_steps(case: Case) -> int:
+    """The first step and some of the warm-up, so that the timed steps stay as they are."""
+    return min(1 + (case.warmup or 0), MOST_STEPS if case.phase == "train" else 2)
+
+
+def has_loss(case: Case) -> bool:
+    return case.workload_args.get("part", "loss") == "loss" and not case.emulation
+
+
+def weight_sizes(module: nn.Module) -> dict[str, int]:
+    """Before the model is divided, so that every kind of shard is sampled at the same places."""
+    return {name: parameter.numel() for name, parameter in named_weights(module).items()}
+
+
+def named_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        ".".join(part for part in name.split(".") if part not in _WRAPPERS): parameter
+        for name, parameter in module.named_parameters()
+    }
+
+
+def witnessed(step: Step, passes: Passes, sizes: Mapping[str, int]) -> tuple[Step, Evidence]:
+    evidence, case, to_loss = Evidence(), passes.case, passes.to_loss
+    left = [checked_steps(case)]
+
+    def keep_gradients(part: Part) -> None:
+        if part == "gradients" and not evidence.samples:
+            inputs = {f"input {n}": leaf for n, leaf in enumerate(passes.inputs_with_gradients)}
+            for name, leaf in {**named_weights(passes.parallel.module), **inputs}.items():
+                if leaf.grad is not None:
+                    stride = sizes.get(name, leaf.numel()) // case.world_size // SAMPLE_ELEMENTS
+                    _keep(evidence, f"the gradient of {name}", leaf.grad, stride)
+
+    def keep_outputs(output: Any) -> Tensor | None:
+        passes.to_loss = to_loss
+        for number, tensor in enumerate(floating_tensors(output)):
+            name = f"output {number} of shape {list(tensor.shape)}"
+            if tensor.ndim:
+                _keep(evidence, name, tensor, tensor.numel() // SAMPLE_ELEMENTS)
+        return to_loss(output)
+
+    def run() -> Tensor | None:
+        loss = step.run()
+        if left[0]:
+            left[0] -= 1
+            if keep_gradients in passes.observers:
+                passes.observers.remove(keep_gradients)
+            if loss is not None and has_loss(case):
+                evidence.losses.append(loss.detach().to("cpu", non_blocking=True, copy=True))
+        return loss
+
+    if case.phase in ("forward", "inference"):
+        passes.to_loss = keep_outputs
+    else:
+        passes.observers.append(keep_gradients)
+    return replace(step, run=run), evidence
+
+
+@torch.no_grad()
+def _keep(evidence: Evidence, name: str, tensor: Tensor, stride: int) -> None:
+    tensor = own_part(tensor)
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    if len(flat):
+        # An odd stride visits every column of a matrix whose width is a power of two.
+        values = flat[:: stride | 1].to("cpu", torch.float64, copy=True)
+        dtype = torch.promote_types(flat.dtype, torch.float32)
+        norm = torch.linalg.vector_norm(flat, dtype=dtype).item()
+        evidence.samples[name] = Sample(values, norm, len(flat))

@@ -1,0 +1,1 @@
+"""Executors: hooks that change how a model runs, whatever the strategy."""

@@ -1,0 +1,130 @@
+"""Liger's kernels in one model. Its weights and their names stay as they are."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...plan.execschema import Compile, Liger
+from ...workloads.base import Model, WorkloadError
+from ...workloads.models import decoder, gpt2, mlps
+from ...workloads.ops.packages import liger, load
+from .base import Executor
+from .compiled import compiled
+
+# Our names for the switches of Liger's patches for Transformers.
+_SWITCHES = {
+    "norm": ("rms_norm", "layer_norm"),
+    "activation": ("swiglu", "geglu"),
+    "rope": ("rope",),
+    "loss": ("fused_linear_cross_entropy",),
+}
+
+
+def patched(options: Liger) -> Executor:
+    base = compiled(Compile()) if options.compile else Executor()
+    replaced: Counter[str] = Counter()
+    undo: list[Callable[[], None]] = []
+
+    def rewrite(model: Model) -> None:
+        if not _patch_transformers(model.module, options.kernels, replaced, undo):
+            for module in model.module.modules():
+                replaced.update(name for name in options.kernels if _PATCHES[name](module))
+        if not replaced:
+            raise WorkloadError(
+                f"Liger has nothing to replace in this model among: {', '.join(options.kernels)}"
+            )
+        if base.rewrite is not None:
+            base.rewrite(model)
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        yield
+        while undo:
+            undo.pop()()
+
+    return replace(base, rewrite=rewrite, context=context, stats=lambda: dict(replaced))
+
+
+def _norm(module: Any) -> bool:
+    api = liger()
+    if type(module) not in (nn.RMSNorm, nn.LayerNorm) or len(module.normalized_shape) > 1:
+        return False
+    if type(module) is nn.RMSNorm and module.weight is not None:
+        vars(module)["forward"] = lambda x: api.liger_rms_norm(
+            x, module.weight, module.eps or torch.finfo(x.dtype).eps, in_place=False
+        )
+    elif getattr(module, "bias", None) is not None:
+        vars(module)["forward"] = lambda x: api.liger_layer_norm(
+            x, module.weight, module.bias, module.eps
+        )
+    return "forward" in vars(module)
+
+
+def _activation(module: Any) -> bool:
+    if isinstance(module, mlps.Gated | mlps.Experts):
+        gelu = getattr(module, "gelu", False)
+        function = liger().liger_geglu if gelu else liger().liger_swiglu
+        # Their backward writes into both inputs, which a benchmark of this part alone uses again.
+        vars(module)["activate"] = lambda *xs: function(
+            *(x.clone() if x.is_leaf else x for x in xs)
+        )
+    return "activate" in vars(module)
+
+
+def _rope(module: Any) -> bool:
+    rope = liger().liger_rope
+
+    def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return rope(q, k, *(torch.cat([half, half], -1)[None] for half in (cos, sin)))
+
+    if isinstance(module, decoder.Attention) and module.turns_whole_heads:
+        vars(module)["turn"] = turn
+    return "turn" in vars(module)
+
+
+def _loss(module: Any) -> bool:
+    fused = liger().liger_fused_linear_cross_entropy
+
+    def loss(x: Tensor, targets: Tensor) -> Tensor:
+        return fused(module.norm(x).flatten(0, 1), module.head.weight, targets.flatten())
+
+    if isinstance(module, decoder.Decoder | gpt2.Gpt2) and hasattr(module, "head"):
+        vars(module)["loss"] = loss
+    return "loss" in vars(module)
+
+
+_PATCHES = {"norm": _norm, "activation": _activation, "rope": _rope, "loss": _loss}
+
+
+def _patch_transformers(
+    module: nn.Module,
+    kernels: Sequence[str],
+    replaced: Counter[str],
+    undo: list[Callable[[], None]],
+) -> bool:
+    """Applies Liger's own patch, if it has one. That also changes Transformers' modules."""
+    kind = getattr(getattr(module, "config", None), "model_type", None)
+    patches = load("liger", ".transformers.monkey_patch") if kind else None
+    if patches is None or kind not in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        return False
+    homes = {type(part).__module__ for part in module.modules()}
+    owners: list[Any] = [sys.modules[name] for name in homes if name.startswith("transformers.")]
+    owners += [value for home in owners for value in vars(home).values() if isinstance(value, type)]
+    before = [(owner, dict(vars(owner))) for owner in dict.fromkeys(owners)]
+    forwards = {part: part.forward for part in module.modules()}
+    off = {switch: False for name in _SWITCHES.keys() - set(kernels) for switch in _SWITCHES[name]}
+    patches._apply_liger_kernel_to_instance(module, **off)
+    for owner, values in before:
+        for name, value in values.items():
+            if vars(owner).get(name) is not value:
+                undo.append(partial(setattr, owner, name, value))
+                replaced.update([] if isinstance(value, type) else [name])
+    replaced.update(type(part).__name__ for part, old in forwards.items() if part.forward != old)
+    return True

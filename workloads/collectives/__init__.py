@@ -1,0 +1,1 @@
+"""Collectives, and two tests of the devices between which they run."""

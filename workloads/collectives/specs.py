@@ -1,0 +1,25 @@
+"""The arguments of a collective benchmark. Importable without torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..base import REQUIRED, setting
+
+Kind = Literal[
+    "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv", "matmul",
+    "copy",
+]  # fmt: skip
+# Every rank runs these at the same time, and on its own.
+DEVICE_TESTS = ("matmul", "copy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveSpec:
+    family: Literal["collective"] = setting("collective", "The kind of workload.")
+    name: str | None = setting(None, "The name in results; by default that of the config file.")
+    kind: Kind = setting(REQUIRED, "What the ranks do.")
+    span: Literal["world", "node", "across"] = setting(
+        "world",
+        "Who talks: all ranks; those of each node; or those with the same place in every node. "
+        "All such groups run at once.",
+    )
