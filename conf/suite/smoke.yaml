@@ -1,15 +1,150 @@
-# Does everything start? Each strategy, the compiler and some operators, at tiny sizes.
+# Does everything start? Every model, strategy, executor, precision, operator and collective, tiny.
 settings:
   warmup: 1
-  steps: 3
+  steps: 2
   batch_size: 2
   seq_len: 16
+  sizes: [4KiB]
 include:
-  - {model: gpt2-tiny, strategy: single}
-  - {model: gpt2-tiny, strategy: single, executor: compile, phase: inference}
-  - {model: gpt2-tiny, strategy: ddp}
-  - {model: gpt2-tiny, strategy: fsdp}
-  - {model: gpt2-tiny, strategy: fsdp, checkpointing: full, grad_accum: 2}
-  - {op: mm, shapes: [[64, 64, 64]], variants: [eager]}
-  - {op: rms_norm, shapes: [[64, 64]], variants: [eager], phase: forward_backward}
-  - {op: sdpa, shapes: [[1, 2, 32, 32]], variants: [eager]}
+  - &gpt2 {model: gpt2-tiny, model.layers: 1, model.width: 64, model.heads: 4, model.vocab_size: 256}
+  - {<<: *gpt2, model: gpt2}
+  - {<<: *gpt2, model: gpt2-medium}
+  - {<<: *gpt2, model: gpt2-large}
+  - {<<: *gpt2, model: gpt2-xl}
+  - &llama {<<: *gpt2, model: llama-tiny, model.kv_heads: 2, model.mlp_width: 128}
+  - {<<: *llama, model: llama2-7b}
+  - {<<: *llama, model: llama2-13b}
+  - {<<: *llama, model: llama2-70b}
+  - {<<: *llama, model: llama3-1b}
+  - {<<: *llama, model: llama3-8b}
+  - {<<: *llama, model: llama3-70b}
+  - {<<: *llama, model: mistral-7b}
+  - {<<: *llama, model: gemma-7b}
+  - {<<: *llama, model: pythia-1b}
+  - {<<: *llama, model: mixtral-tiny}
+  - {<<: *llama, model: mixtral-8x7b}
+  - {<<: *llama, model.part: embedding}
+  - {<<: *llama, model.part: norm}
+  - {<<: *llama, model.part: attention}
+  - {<<: *llama, model.part: sdpa}
+  - {<<: *llama, model.part: qkv_rope}
+  - {<<: *llama, model.part: mlp}
+  - {<<: *llama, model.part: activation}
+  - {<<: *llama, model.part: block}
+  - {<<: *llama, model.part: blocks}
+  - {<<: *llama, model.part: loss}
+  - {model: resnet50, model.width: 8, model.image_size: 64}
+  - {model: hf, model.id: "${suite_dir}/smoke_files/config.json"}
+  - {model: hf, model.id: "${suite_dir}/smoke_files/config.json", model.lora_rank: 4}
+  - {model: litgpt, model.id: pythia-14m, model.layers: 1}
+  - {model: torchbench, model.id: lennard_jones}
+  - {model: file, model.path: "${suite_dir}/smoke_files/own.py:model"}
+
+  - {<<: *llama, strategy: ddp, world_size: 2}
+  - {<<: *llama, strategy: fsdp, world_size: 2, breakdown: true}
+  - {<<: *llama, strategy: fsdp, world_size: 2, checkpointing: full, grad_accum: 2}
+  - {<<: *llama, strategy: fsdp1, world_size: 2}
+  - {<<: *llama, strategy: ddp_compile, world_size: 2, executor.backend: aot_eager}
+  - {<<: *llama, strategy: fsdp_compile, world_size: 2, executor.backend: aot_eager}
+  - {<<: *llama, strategy: tp, world_size: 2}
+  - {<<: *llama, strategy: cp, world_size: 2, seq_len: 256}
+  - {<<: *llama, strategy: pp, world_size: 2, model.layers: 2}
+  - {<<: *llama, strategy: pp, world_size: 2, model.layers: 2, strategy.schedule: gpipe}
+  - {<<: *llama, strategy: hsdp, world_size: 4}
+  - {<<: *llama, strategy: fsdp_tp, world_size: 4}
+  - {<<: *llama, strategy: mesh, world_size: 4, model.layers: 2, strategy.pipeline: 2}
+  - {<<: *llama, strategy: fsdp, world_size: 8, emulate: true, network.intra_gb_per_s: 300}
+
+  - {<<: *llama, executor: compile, phase: inference}
+  - {<<: *llama, executor: cudagraphs}
+  - {<<: *llama, executor: liger}
+  - {<<: *llama, executor: flaggems, executor.include: [silu, silu_backward]}
+  - {<<: *llama, executor: thunder}
+  - {<<: *llama, executor: thunderfx}
+  - {<<: *llama, executor: file, executor.path: "${suite_dir}/smoke_files/own.py:executor"}
+  - {<<: *gpt2, precision: fp32, seed: 1}
+  - {<<: *gpt2, precision: tf32, seed: 1}
+  - {<<: *gpt2, precision: bf16-mixed, seed: 1}
+  - {<<: *gpt2, precision: fp16-mixed, seed: 1}
+  - {<<: *gpt2, precision: bf16, seed: 1}
+  - {<<: *gpt2, precision: fp8, seed: 1}
+
+  - {collective: all_gather, world_size: 2}
+  - {collective: all_reduce, world_size: 2}
+  - {collective: all_to_all, world_size: 2}
+  - {collective: broadcast, world_size: 2}
+  - {collective: device_copy, world_size: 2}
+  - {collective: device_matmul, world_size: 2}
+  - {collective: reduce_scatter, world_size: 2}
+  - {collective: send_recv, world_size: 2}
+
+  - {op: abs, shapes: [[48, 64]], variants: [eager]}
+  - {op: adadelta, shapes: [[48, 64]], variants: [single]}
+  - {op: adagrad, shapes: [[48, 64]], variants: [single]}
+  - {op: adam, shapes: [[48, 64]], variants: [single]}
+  - {op: adamax, shapes: [[48, 64]], variants: [single]}
+  - {op: adamw, shapes: [[48, 64]], variants: [single]}
+  - {op: add, shapes: [[48, 64]], variants: [eager]}
+  - {op: addmm, shapes: [[32, 48, 64]], variants: [eager]}
+  - {op: argmax, shapes: [[48, 64]], variants: [eager]}
+  - {op: asgd, shapes: [[48, 64]], variants: [single]}
+  - {op: bart_attention, shapes: [[2, 32, 128]], variants: [eager]}
+  - {op: batch_norm, shapes: [[4, 8, 16, 16]], variants: [eager]}
+  - {op: bitwise_and, shapes: [[48, 64]], variants: [eager]}
+  - {op: bmm, shapes: [[2, 32, 48, 64]], variants: [eager]}
+  - {op: cos, shapes: [[48, 64]], variants: [eager]}
+  - {op: cross_entropy, shapes: [[64, 512]], variants: [eager]}
+  - {op: cumsum, shapes: [[48, 64]], variants: [eager]}
+  - {op: decode_attention, shapes: [[1, 4, 128, 64]], variants: [eager]}
+  - {op: div, shapes: [[48, 64]], variants: [eager]}
+  - {op: einsum, shapes: [[2, 8, 16, 32]], variants: [eager]}
+  - {op: embedding, shapes: [[64, 512, 32]], variants: [eager]}
+  - {op: eq, shapes: [[48, 64]], variants: [eager]}
+  - {op: exp, shapes: [[48, 64]], variants: [eager]}
+  - {op: flex_attention, shapes: [[1, 4, 128, 128, 64]], variants: [eager]}
+  - {op: fp8_dequant, shapes: [[200, 384]], variants: [eager]}
+  - {op: fp8_mm, shapes: [[32, 48, 64]], variants: [eager]}
+  - {op: fp8_quant, shapes: [[200, 384]], variants: [eager]}
+  - {op: fp8_quant_block, shapes: [[200, 384]], variants: [eager]}
+  - {op: fp8_quant_token, shapes: [[200, 384]], variants: [eager]}
+  - {op: geglu, shapes: [[48, 128]], variants: [eager]}
+  - {op: gelu, shapes: [[48, 64]], variants: [eager]}
+  - {op: group_norm, shapes: [[4, 8, 16, 16]], variants: [eager]}
+  - {op: layer_norm, shapes: [[48, 128]], variants: [eager]}
+  - {op: linear_cross_entropy, shapes: [[64, 32, 512]], variants: [eager]}
+  - {op: log, shapes: [[48, 64]], variants: [eager]}
+  - {op: lora_linear, shapes: [[64, 32, 48]], variants: [eager, peft, nemo]}
+  - {op: margin_ranking_loss, shapes: [[48, 64]], variants: [eager]}
+  - {op: max, shapes: [[48, 64]], variants: [eager]}
+  - {op: mean, shapes: [[48, 64]], variants: [eager]}
+  - {op: mm, shapes: [[32, 48, 64]], variants: [eager]}
+  - {op: mul, shapes: [[48, 64]], variants: [eager]}
+  - {op: mv, shapes: [[48, 64]], variants: [eager]}
+  - {op: nadam, shapes: [[48, 64]], variants: [single]}
+  - {op: neg, shapes: [[48, 64]], variants: [eager]}
+  - {op: pow, shapes: [[48, 64]], variants: [eager]}
+  - {op: radam, shapes: [[48, 64]], variants: [single]}
+  - {op: reglu, shapes: [[48, 128]], variants: [eager]}
+  - {op: relu, shapes: [[48, 64]], variants: [eager]}
+  - {op: reshape_chain, shapes: [[48, 64]], variants: [eager]}
+  - {op: rms_norm, shapes: [[48, 128]], variants: [eager, liger, flaggems, flashinfer]}
+  - {op: rmsprop, shapes: [[48, 64]], variants: [single]}
+  - {op: rope, shapes: [[2, 4, 32, 64]], variants: [eager]}
+  - {op: routed_experts, shapes: [[64, 32, 48]], variants: [eager]}
+  - {op: rprop, shapes: [[48, 64]], variants: [single]}
+  - {op: rsqrt, shapes: [[48, 64]], variants: [eager]}
+  - {op: sdpa, shapes: [[1, 4, 128, 128, 64]], variants: [eager]}
+  - {op: sgd, shapes: [[48, 64]], variants: [single]}
+  - {op: sigmoid, shapes: [[48, 64]], variants: [eager]}
+  - {op: silu, shapes: [[48, 64]], variants: [eager]}
+  - {op: sin, shapes: [[48, 64]], variants: [eager]}
+  - {op: softmax, shapes: [[48, 64]], variants: [eager]}
+  - {op: sqrt, shapes: [[48, 64]], variants: [eager]}
+  - {op: stacked_add, shapes: [[48, 64]], variants: [eager]}
+  - {op: sub, shapes: [[48, 64]], variants: [eager]}
+  - {op: sum, shapes: [[48, 64]], variants: [eager]}
+  - {op: swiglu, shapes: [[48, 128]], variants: [eager]}
+  - {op: tanh, shapes: [[48, 64]], variants: [eager]}
+  - {op: view_chain, shapes: [[48, 64]], variants: [eager]}
+  - {op: torch, op.function: erf, shapes: [[48, 64]], variants: [eager]}
+  - {op: file, op.path: "${suite_dir}/smoke_files/own.py:operator", shapes: [[48, 64]]}

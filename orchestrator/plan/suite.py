@@ -78,9 +78,18 @@ def read_suite(path: Path) -> Suite:
     text = as_yaml(read_data(path, "suite"))
     try:
         check_limits(text, numbers=False)
-        return _suite(yaml.load(text, _TextLoader))
+        return _suite(_beside(yaml.load(text, _TextLoader), path.absolute().parent))
     except (ValueError, yaml.YAMLError) as error:
         raise cannot_read(path, error) from None
+
+
+def _beside(node: Any, folder: Path) -> Any:
+    """With `${suite_dir}` replaced, so that a suite can name the files that come with it."""
+    if isinstance(node, dict):
+        return {key: _beside(value, folder) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_beside(item, folder) for item in node]
+    return node.replace("${suite_dir}", str(folder)) if isinstance(node, str) else node
 
 
 def _suite(document: Any) -> Suite:

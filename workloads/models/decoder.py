@@ -47,6 +47,8 @@ class Attention(nn.Module):
         super().__init__()
         self.head_size, self.dropout = spec.head_size, spec.dropout
         self.turns_whole_heads = spec.rotated == spec.head_size
+        # For an executor whose attention knows no groups.
+        self.repeats_heads = False
         inner = spec.heads * spec.head_size
         self.query = nn.Linear(spec.width, inner, bias=spec.bias)
         self.key = nn.Linear(spec.width, spec.kv_width, bias=spec.bias)
@@ -69,12 +71,11 @@ class Attention(nn.Module):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dropout, grouped = self.dropout if self.training else 0.0, q.shape[1] != k.shape[1]
         # On a GPU only the half-precision kernels take groups, and the fall-back is quadratic.
-        if grouped and q.is_cuda and q.dtype == torch.float32:
+        if grouped and (self.repeats_heads or (q.is_cuda and q.dtype == torch.float32)):
             k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
             grouped = False
-        return F.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped
-        )
+        groups = {"enable_gqa": True} if grouped else {}
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, True, **groups)
 
 
 class Block(nn.Module):

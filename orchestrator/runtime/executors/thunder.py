@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...plan.execschema import Compile, Thunder, ThunderFx
 from ...records.case import Case
 from ...workloads.base import Model, WorkloadError
+from ...workloads.models import decoder
 from ..materialise import materialise
 from ..world import World
 from .base import Executor
@@ -54,9 +55,24 @@ def traced(options: ThunderFx, case: Case) -> Executor:
         text = f"Thunder left {splits()} operations that it does not support to Inductor."
         return [*base.warnings(), *_doubts(functions(), asked), *([text] if splits() else [])]
 
+    def rewrite(model: Model) -> None:
+        _repeat_heads(model)
+        assert base.rewrite is not None
+        base.rewrite(model)
+
     return replace(
-        base, stats=lambda: _stats(functions()) | {"splits": splits()}, warnings=warnings
+        base,
+        rewrite=rewrite,
+        stats=lambda: _stats(functions()) | {"splits": splits()},
+        warnings=warnings,
     )
+
+
+def _repeat_heads(model: Model) -> None:
+    """Thunder's attention does not take `enable_gqa`."""
+    for module in model.module.modules():
+        if isinstance(module, decoder.Attention):
+            module.repeats_heads = True
 
 
 def _imported() -> Any:
@@ -71,10 +87,18 @@ def _imported() -> Any:
 
 def _jit(options: Thunder, case: Case, settings: dict[str, Any]) -> Executor:
     jitted: list[Any] = []
+    timing: dict[str, float] = {}
 
     def jit(module: nn.Module, transforms: Sequence[Any] = ()) -> nn.Module:
         jitted.append(_imported().jit(module, transforms=list(transforms), **settings))
         return jitted[-1]
+
+    def note_compile_time() -> None:
+        stats = _imported().compile_stats(jitted[0])
+        spent_ns = stats.last_trace_construction_time() - (
+            stats.last_trace_host_execution_stop - stats.last_trace_host_execution_start
+        )
+        timing["compile_s"] = round(spent_ns / 1e9, 3)
 
     def distribute(model: Model, world: World) -> nn.Module:
         if case.strategy == "fsdp":
@@ -87,9 +111,11 @@ def _jit(options: Thunder, case: Case, settings: dict[str, Any]) -> Executor:
         return jit(model.module, [DDPTransform(dist.group.WORLD, size, broadcast_from=None)])
 
     return Executor(
+        rewrite=_repeat_heads,
+        after_first_step=note_compile_time,
         model=jit,
         distribute=None if case.strategy == "single" else distribute,
-        stats=lambda: _stats(jitted),
+        stats=lambda: _stats(jitted) | timing,
         warnings=lambda: _doubts(jitted, settings["executors"] or ()),
     )
 
