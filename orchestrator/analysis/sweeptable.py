@@ -89,6 +89,8 @@ def _models(cases: Sequence[Record], over_limit: Container[str]) -> Iterator[str
     yield from wrapped("device  ", ", ".join(devices))
     if cases[0].get("emulated"):
         yield from wrapped("ranks   ", "EMULATED on one device. Compute and memory are measured.")
+    if any(r["case"]["precision"] == "fp8" and r["summary"]["mfu"] for r in cases):
+        yield "MFU     under fp8 is a share of the fp8 peak, which is twice that of bf16"
     if any(record["launches"] > 1 for record in cases):
         yield "times   means over n launches, each in fresh processes"
     yield ""
@@ -112,7 +114,9 @@ def _models(cases: Sequence[Record], over_limit: Container[str]) -> Iterator[str
         cases, settings, labels[2:], figures[2:], marks, strict=True
     ):
         if stacked:
-            yield from wrapped("", " ".join(f"{key}={own[key]}" for key in varying if key in own))
+            said = {word.partition("=")[0] for word in record.get("arguments") or ()} | {*_SIZES}
+            shown = [key for key in varying if key in own and key in said | {"global_batch_size"}]
+            yield from wrapped("", " ".join(f"{key}={own[key]}" for key in shown))
         if record["status"] != "ok":
             yield from _failure(record, label)
         elif len(line := f"{label}  {cells}") + len(mark) <= WIDTH:

@@ -18,9 +18,9 @@ from ..runtime.world import World
 from ..workloads.seeds import derive_seed
 from .evidence import Evidence, Sample, checked_steps, named_weights, weight_sizes, witnessed
 
-# An error may be this many times the change that rounding the weights causes in eager.
-MULTIPLE = 4.0
 WOBBLES = 3
+# From this limit on, the check says little.
+WEAK = 0.5
 # A loss may differ by this share of how far eager's has come since the first step.
 DRIFT = 0.1
 # A gradient that is all but zero, as a key's bias has, is held to this share of the usual one.
@@ -32,11 +32,15 @@ RANDOM = (
 
 @dataclass(frozen=True)
 class Rounding:
-    """The errors that are always allowed, and the relative size of one rounding."""
+    """The errors that are always allowed, and the relative size of one rounding.
+
+    An error may also be `multiple` times the change that such rounding causes in eager.
+    """
 
     tensor: float
     loss: float
     unit: float
+    multiple: float = 4.0
 
 
 ROUNDINGS = {
@@ -44,7 +48,7 @@ ROUNDINGS = {
     "tf32": Rounding(1e-2, 1e-3, 2**-11),
     "float16": Rounding(1e-2, 2e-3, 2**-11),
     "bfloat16": Rounding(5e-2, 1e-2, 2**-8),
-    "fp8": Rounding(0.25, 1e-2, 2**-4),
+    "fp8": Rounding(0.25, 1e-2, 2**-4, multiple=1.5),
 }
 
 
@@ -93,7 +97,12 @@ def check(case: Case, got: Evidence, bench: Bench) -> dict[str, Any]:
     where = f" on rank {rank}" if world.size > 1 else ""
     figures = {"against": "eager", "tensor": worst.name, "limit": worst.limit}
     figures |= {"error": worst.error if math.isfinite(worst.error) else None}
+    weak = (
+        f"The check against eager is weak: rounding alone moves {worst.name} so far that an error "
+        f"of {worst.limit:.0%} would pass."
+    )
     return {
+        **({"warning": weak} if worst.excess <= 1 and worst.limit > WEAK else {}),
         "check": figures | {"steps": checked_steps(case)},
         "reason": None
         if worst.excess <= 1
@@ -117,7 +126,9 @@ def compare(
             continue
         size = max(want.size, smallest) or 1.0
         spread = max((_distance(w.samples.get(name), want) for w in wobbles), default=0.0)
-        limit = max(rounding.tensor, MULTIPLE * spread / size if math.isfinite(spread) else 0)
+        limit = max(
+            rounding.tensor, rounding.multiple * spread / size if math.isfinite(spread) else 0
+        )
         error = _distance(got.samples.get(name), want) / size
         text = f"is off by {error:.2g} of its norm, and {limit:.2g} is allowed"
         text = text if math.isfinite(error) else "is not finite"
@@ -129,7 +140,9 @@ def compare(
             break
         spread = max([spread, *(abs(other - true) for other in others if math.isfinite(other))])
         size = max(abs(true), abs(losses[1][0])) or 1.0
-        limit = rounding.loss + (DRIFT * abs(true - losses[1][0]) + MULTIPLE * spread) / size
+        limit = (
+            rounding.loss + (DRIFT * abs(true - losses[1][0]) + rounding.multiple * spread) / size
+        )
         error = abs(own - true) / size if math.isfinite(own) else math.inf
         yield Finding(f"the loss of step {step}", error, limit, f"is {own:.6g}, not {true:.6g}")
 

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from orchestrator.cli import main
+from orchestrator.plan.collschema import CollectiveConfig
 from orchestrator.plan.groups import GROUPS
 from orchestrator.plan.opschema import OpConfig
 from orchestrator.plan.schema import Config
@@ -109,7 +110,7 @@ def test_a_dry_run_of_an_operator_has_a_line_for_each_case(cli):
 
 def test_every_setting_is_in_the_manual():
     page = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    keys = [*settings_of(Config), *settings_of(OpConfig)]
+    keys = [*settings_of(Config), *settings_of(OpConfig), *settings_of(CollectiveConfig)]
     # The arguments of operators are left to `describe`.
     for group, spec in ((group, spec) for group, spec in GROUPS.items() if group != "op"):
         names = {name for kind in spec.kinds.values() for name in settings_of(kind)}

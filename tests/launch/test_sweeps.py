@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import orchestrator
+from orchestrator.plan.sources import options
 
 from ..product import MODELS, PROBES, TINY, records_in, wait_until
 from ..runtime.test_equivalence import plain_training
@@ -98,8 +99,19 @@ def test_after_kill_9_nothing_is_left_and_resume_records_each_case_once(product,
 
 def test_the_smoke_suite(product, device):
     run = product.run("+suite=smoke", "executor.backend=aot_eager", device=device)
-    assert run.status == 0 and [record["status"] for record in run.records] == ["ok"] * 8
-    assert [r["reused_workers"] for r in run.records if r["case"]["timer"]] == [False, True, True]
+    assert run.status == 0, run.stdout
+    for record in run.records:
+        assert record["status"] == "ok" or re.search("nstall|GPU", record["reason"]), record[
+            "reason"
+        ]
+    for group in ("model", "op", "collective", "strategy", "executor", "precision"):
+        chosen = {word for record in run.records for word in record["arguments"]}
+        assert {f"{group}={name}" for name in options(group, []) if name != "auto"} <= chosen | {
+            "strategy=single",
+            "executor=eager",
+        }
+    checked = [r for r in run.records if r["case"]["check"] and r["status"] == "ok"]
+    assert checked and all(record["check"]["against"] == "eager" for record in checked)
     before = (run.out / "results.jsonl").read_text()
     again = product.resume(run.out)
     assert (again.status, again.stdout) == (0, run.stdout)

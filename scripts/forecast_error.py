@@ -1,0 +1,76 @@
+"""Holds forecasts against two real CPU ranks whose collectives are delayed by known amounts.
+
+Usage: python scripts/forecast_error.py [STRATEGY ...]
+"""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import orchestrator
+
+GB_PER_S, LATENCY_US = 0.05, 5000
+STRATEGIES = ("ddp", "fsdp", "tp", "pp")
+MODEL = (
+    "model=llama-tiny", "model.width=256", "model.mlp_width=768", "model.layers=4",
+    "model.vocab_size=2048", "batch_size=4", "seq_len=128", "device=cpu", "world_size=2",
+    "env.OMP_NUM_THREADS=1", "strategy.bucket_cap_mb=1", "warmup=2",
+)  # fmt: skip
+
+
+class Row(NamedTuple):
+    strategy: str
+    manner: str
+    compute_ms: float
+    low_ms: float
+    high_ms: float
+    real_ms: float
+    undelayed_ms: float | None
+
+
+def compare(strategies: Sequence[str], folder: Path, steps: int, undelayed: bool) -> Iterator[Row]:
+    """ddp must be among them. It alone overlaps its collectives with work on the CPU."""
+
+    def run(name: str, chosen: Sequence[str], *words: str) -> dict[str, Any]:
+        sweep = ("-m", f"strategy={','.join(chosen)}", f"steps={steps}", f"out={folder / name}")
+        frame = orchestrator.run([*MODEL, *sweep, *words])
+        assert set(frame["status"]) == {"ok"}, list(frame["reason"])
+        return {row["strategy"]: row for row in frame.to_dict("records")}
+
+    network = f"network.intra_gb_per_s={GB_PER_S}", f"network.intra_latency_us={LATENCY_US}"
+    forecasts = run("emulated", strategies, "emulate=true", *network)
+    path = filter(None, [str(Path(__file__).with_name("slow_network")), os.getenv("PYTHONPATH")])
+    variables = {"PYTHONPATH": os.pathsep.join(path)}
+    plain = run("undelayed", strategies) if undelayed else {}
+    for manner, chosen in (("blocks", strategies), ("overlaps", ["ddp"])):
+        slow = f"env.SLOW_NETWORK={GB_PER_S} {LATENCY_US} {manner}"
+        with patch.dict(os.environ, variables):
+            reals = run(manner, chosen, slow)
+        for name, real in reals.items():
+            keys = ("compute_ms", "forecast_step_ms_low", "forecast_step_ms_high")
+            compute_ms, low_ms, high_ms = (forecasts[name][key] for key in keys)
+            before = plain[name]["step_ms_mean"] if plain else None
+            yield Row(name, manner, compute_ms, low_ms, high_ms, real["step_ms_mean"], before)
+
+
+def main() -> None:
+    print("| Strategy | Delays | Forecast ms | Real ms | Added, forecast | Added, real |")
+    print("|---|---|---|---|---|---|")
+    strategies = ["ddp", *(sys.argv[1:] or STRATEGIES[1:])]
+    with tempfile.TemporaryDirectory() as folder:
+        for row in compare(strategies, Path(folder), steps=20, undelayed=True):
+            assert row.undelayed_ms is not None
+            added = (row.low_ms - row.compute_ms, row.high_ms - row.compute_ms)
+            print(
+                f"| `{row.strategy}` | {row.manner} | {row.low_ms:.0f} to {row.high_ms:.0f} | "
+                f"{row.real_ms:.0f} | {added[0]:.0f} to {added[1]:.0f} | "
+                f"{row.real_ms - row.undelayed_ms:.0f} |"
+            )
+
+
+if __name__ == "__main__":
+    main()
