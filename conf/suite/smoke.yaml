@@ -3,10 +3,9 @@ settings:
   warmup: 1
   steps: 2
   batch_size: 2
-  seq_len: 16
   sizes: [4KiB]
 include:
-  - &gpt2 {model: gpt2-tiny, model.layers: 1, model.width: 64, model.heads: 4, model.vocab_size: 256}
+  - &gpt2 {model: gpt2-tiny, seq_len: 16, model.layers: 1, model.width: 64, model.heads: 4, model.vocab_size: 256}
   - {<<: *gpt2, model: gpt2}
   - {<<: *gpt2, model: gpt2-medium}
   - {<<: *gpt2, model: gpt2-large}
@@ -34,9 +33,9 @@ include:
   - {<<: *llama, model.part: blocks}
   - {<<: *llama, model.part: loss}
   - {model: resnet50, model.width: 8, model.image_size: 64}
-  - {model: hf, model.id: "${suite_dir}/smoke_files/config.json"}
-  - {model: hf, model.id: "${suite_dir}/smoke_files/config.json", model.lora_rank: 4}
-  - {model: litgpt, model.id: pythia-14m, model.layers: 1}
+  - {model: hf, model.id: "${suite_dir}/smoke_files/config.json", seq_len: 16}
+  - {model: hf, model.id: "${suite_dir}/smoke_files/config.json", seq_len: 16, model.lora_rank: 4}
+  - {model: litgpt, model.id: pythia-14m, seq_len: 16, model.layers: 1}
   - {model: torchbench, model.id: lennard_jones}
   - {model: file, model.path: "${suite_dir}/smoke_files/own.py:model"}
 
@@ -59,7 +58,7 @@ include:
   - {<<: *llama, executor: cudagraphs}
   - {<<: *llama, executor: liger}
   - {<<: *llama, executor: flaggems, executor.include: [silu, silu_backward]}
-  - {<<: *llama, executor: thunder}
+  - {<<: *llama, executor: thunder, precision: bf16}
   - {<<: *llama, executor: thunderfx}
   - {<<: *llama, executor: file, executor.path: "${suite_dir}/smoke_files/own.py:executor"}
   - {<<: *gpt2, precision: fp32, seed: 1}

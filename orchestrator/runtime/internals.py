@@ -120,7 +120,7 @@ def intercepted_collectives(
 
 
 @contextmanager
-def fake_process_group(rank: int, size: int) -> Iterator[None]:
+def fake_process_group(rank: int, size: int, device: torch.device) -> Iterator[None]:
     from torch.distributed.tensor import _redistribute, debug
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -129,6 +129,11 @@ def fake_process_group(rank: int, size: int) -> Iterator[None]:
     torch.distributed.destroy_process_group()
     # They hold meshes that equal those of the next world, and name this one's groups.
     debug._clear_sharding_prop_cache()
+    # Each thread has such a cache, and a GPU's backward runs in a thread of its own.
+    with torch.enable_grad():
+        inner = torch.zeros((), device=device, requires_grad=True).clone()
+        inner.register_hook(lambda _: debug._clear_sharding_prop_cache())
+        inner.backward()
     _redistribute.clear_redistribute_planner_cache()
     _redistribute._gen_transform_infos.cache_clear()
 
@@ -148,6 +153,10 @@ def free_matmul_workspaces() -> None:
 def allow_more_compiles(count: int) -> None:
     """Raises the number of versions of one function after which Dynamo falls back to eager."""
     torch._dynamo.config.recompile_limit += count
+
+
+def keep_graphs_whole_under_ddp() -> None:
+    torch._dynamo.config.optimize_ddp = False
 
 
 def on_compilation(start: Callable[[], None], end: Callable[[], None]) -> None:

@@ -111,7 +111,7 @@ def join(need: Need, store: dist.Store) -> World:
 @contextmanager
 def pretend(rank: int, size: int, device: torch.device) -> Iterator[World]:
     """A world in which this process is `rank`, and the others do not exist."""
-    with internals.fake_process_group(rank, size), tapped(mute=True):
+    with internals.fake_process_group(rank, size, device), tapped(mute=True):
         yield _world(device, dist.group.WORLD)
 
 

@@ -13,6 +13,7 @@ from ...plan.execschema import Compile, Thunder, ThunderFx
 from ...records.case import Case
 from ...workloads.base import Model, WorkloadError
 from ...workloads.models import decoder
+from .. import internals
 from ..materialise import materialise
 from ..world import World
 from .base import Executor
@@ -57,6 +58,8 @@ def traced(options: ThunderFx, case: Case) -> Executor:
 
     def rewrite(model: Model) -> None:
         _repeat_heads(model)
+        # What Thunder hands on to Inductor fails inside Dynamo's splits at DDP's buckets.
+        internals.keep_graphs_whole_under_ddp()
         assert base.rewrite is not None
         base.rewrite(model)
 
