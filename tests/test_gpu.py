@@ -2,7 +2,7 @@
 
 import pytest
 
-from .product import PROBES, TINY
+from .product import MODELS, PROBES, TINY
 
 pytestmark = pytest.mark.gpu
 SMALL = ("+model=gpt2-tiny", "batch_size=8", "seq_len=256", "warmup=3", "steps=5")
@@ -63,3 +63,23 @@ def test_a_device_side_assert_is_an_error(product):
     run = product.run(*PROBES, device="cuda", probe={"rank": 0, "action": "assert", "after": 3})
     assert (run.record["status"], run.record["failed_rank"]) == ("error", 0)
     assert "device-side assert" in run.record["reason"]
+
+
+def test_the_path_of_other_vendors_gives_what_cuda_does(product):
+    rows = (
+        "{model: gpt2-tiny, strategy: fsdp_compile, world_size: 1, executor.backend: aot_eager}",
+    )
+    rows += (f"{{model: file, model.path: '{MODELS / 'probes.py'}'}}",)
+    rows += ("{op: mm, shapes: [[8192, 8192, 8192]], variants: [eager], timer: wall}",)
+    (product.folder / "all.yaml").write_text("include:\n" + "".join(f"  - {row}\n" for row in rows))
+    run = product.run("suite=all.yaml", "device=accelerator,cuda", *SMALL[1:], device=None)
+    assert run.status == 0, run.stdout
+    for generic, cuda in zip(run.records[::2], run.records[1::2], strict=True):
+        assert (generic["case"]["device"], generic["ranks"][0]["device"]) == (
+            "accelerator",
+            "cuda:0",
+        )
+        for key in ("final_loss", "peak_allocated_bytes"):
+            assert generic["summary"][key] == pytest.approx(cuda["summary"][key], rel=1e-2)
+    # A clock that did not wait for the device would be far beyond its peak.
+    assert run.records[-2]["summary"]["tflops_per_s"] < 2500

@@ -52,3 +52,25 @@ def test_installed_copy(product, tmp_path_factory, source):
         return
     run = product.run(*TINY, "steps=2", PYTHONPATH=str(site))
     assert run.summary["parameters"] == (256 + 77 + 2 * 13 + 2) * 64 + 24 * 64**2
+
+
+def test_another_package_adds_a_model_and_an_executor(product, tmp_path_factory):
+    site = tmp_path_factory.mktemp("with space")
+    files = {
+        "theirs-1.dist-info/METADATA": "Name: theirs\nVersion: 1\n",
+        "theirs-1.dist-info/entry_points.txt": "[orchestrator.configs]\ntheirs = theirs.conf\n",
+        "theirs/__init__.py": "raise SystemExit('planning must not import this')",
+        "theirs/code.py": "def make(): ...\ndef wrap(module): ...\n",
+        "theirs/conf/model/net.yaml": "# A net.\nfamily: file\npath: ${here}/../../code.py:make\n",
+        "theirs/conf/executor/fast.yaml": "name: file\npath: ${here}/../../code.py:wrap\n",
+    }
+    for name, text in files.items():
+        (site / name).parent.mkdir(parents=True, exist_ok=True)
+        (site / name).write_text(text)
+    path = f"{site}:{product.environ()['PYTHONPATH']}"
+    run = product.run("+model=net", "executor=fast", "dry_run=true", PYTHONPATH=path)
+    assert run.status == 0, run.stderr
+    assert (
+        "model=net" in run.stdout
+        and f"{site}/theirs/conf/executor/../../code.py:wrap" in run.stdout
+    )

@@ -33,11 +33,11 @@ include:
   - {<<: *llama, model.part: blocks}
   - {<<: *llama, model.part: loss}
   - {model: resnet50, model.width: 8, model.image_size: 64}
-  - {model: hf, model.id: "${suite_dir}/smoke_files/config.json", seq_len: 16}
-  - {model: hf, model.id: "${suite_dir}/smoke_files/config.json", seq_len: 16, model.lora_rank: 4}
+  - {model: hf, model.id: "${here}/smoke_files/config.json", seq_len: 16}
+  - {model: hf, model.id: "${here}/smoke_files/config.json", seq_len: 16, model.lora_rank: 4}
   - {model: litgpt, model.id: pythia-14m, seq_len: 16, model.layers: 1}
   - {model: torchbench, model.id: lennard_jones}
-  - {model: file, model.path: "${suite_dir}/smoke_files/own.py:model"}
+  - {model: file, model.path: "${here}/smoke_files/own.py:model"}
 
   - {<<: *llama, strategy: ddp, world_size: 2}
   - {<<: *llama, strategy: fsdp, world_size: 2, breakdown: true}
@@ -60,7 +60,7 @@ include:
   - {<<: *llama, executor: flaggems, executor.include: [silu, silu_backward]}
   - {<<: *llama, executor: thunder, precision: bf16}
   - {<<: *llama, executor: thunderfx}
-  - {<<: *llama, executor: file, executor.path: "${suite_dir}/smoke_files/own.py:executor"}
+  - {<<: *llama, executor: file, executor.path: "${here}/smoke_files/own.py:executor"}
   - {<<: *gpt2, precision: fp32, seed: 1}
   - {<<: *gpt2, precision: tf32, seed: 1}
   - {<<: *gpt2, precision: bf16-mixed, seed: 1}
@@ -146,4 +146,4 @@ include:
   - {op: tanh, shapes: [[48, 64]], variants: [eager]}
   - {op: view_chain, shapes: [[48, 64]], variants: [eager]}
   - {op: torch, op.function: erf, shapes: [[48, 64]], variants: [eager]}
-  - {op: file, op.path: "${suite_dir}/smoke_files/own.py:operator", shapes: [[48, 64]]}
+  - {op: file, op.path: "${here}/smoke_files/own.py:operator", shapes: [[48, 64]]}

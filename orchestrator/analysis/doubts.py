@@ -10,7 +10,7 @@ from ..records.result import RankResult, Summary
 from .straggler import Lag
 from .summary import shares_device
 
-DRIFT = {"cuda": 0.05, "cpu": 0.25}
+DRIFT = {"cuda": 0.05, "accelerator": 0.05, "cpu": 0.25}
 UNEVEN = 0.15
 
 

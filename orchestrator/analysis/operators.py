@@ -78,7 +78,7 @@ def _summary(case: Case, one: Measured, ranked: Mapping[Any, float], context: Co
     if reference_ms := ranked.get(one.reference):
         summary = replace(summary, reference=one.reference, speedup=reference_ms / median_ms)
     # A filter or the host timer leaves part of the work out of the time, so no rate follows.
-    if timer.get("kernels") or (timer["name"] == "host" and case.device == "cuda"):
+    if timer.get("kernels") or (timer["name"] == "host" and case.device != "cpu"):
         return summary
     tflops = rank.flops_per_step and rank.flops_per_step / median_ms / 1e9
     gb_per_s = rank.bytes_per_step and rank.bytes_per_step / median_ms / 1e6

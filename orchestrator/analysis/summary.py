@@ -100,7 +100,7 @@ def _with_rates(
 
 def _data_sheet_peak(case: Case, ranks: Sequence[RankResult]) -> float | None:
     names = {rank.device_name for rank in ranks}
-    if case.device != "cuda" or len(names) > 1:
+    if case.device == "cpu" or len(names) > 1:
         return None
     dtype = "float8_e4m3fn" if case.precision == "fp8" else case.dtype
     return peak_tflops(names.pop(), dtype, PRECISIONS[case.precision].tf32)

@@ -162,7 +162,7 @@ def _set_up_rows(record: Record) -> Iterator[tuple[str, str]]:
             "straggler",
             _straggler(case, s)
             if record["ranks"][0]["wait_ms"]
-            else f"{MISSING} (needs torch's ddp, fsdp or hsdp, uncaptured)",
+            else f"{MISSING} (waits cannot be told from work here)",
         )
 
 
@@ -182,7 +182,7 @@ def _throughput(record: Record) -> str:
     if s["tokens_per_s"] is not None:
         each = ""
         if case["world_size"] > 1 and s["tokens_per_s_per_device"] is not None:
-            unit = "GPU" if case["device"] == "cuda" else "rank"
+            unit = "rank" if case["device"] == "cpu" else "GPU"
             each = f" ({number(s['tokens_per_s_per_device'])} a {unit})"
         parts.append(f"{number(s['tokens_per_s'])} tokens/s{each}")
     if s["samples_per_s"] is not None:
@@ -192,7 +192,7 @@ def _throughput(record: Record) -> str:
 
 def _memory(case: Record, s: Record) -> str:
     resident = f"{size(s['peak_resident_bytes'])} resident"
-    if case["device"] != "cuda":
+    if case["device"] == "cpu":
         return resident
     retries = plural(s["alloc_retries"], "retry", "retries")
     text = f"{size(s['peak_allocated_bytes'])} allocated, {size(s['peak_reserved_bytes'])} reserved"
@@ -212,8 +212,8 @@ def _straggler(case: Record, s: Record) -> str:
 
 
 def _rank_table(record: Record) -> RenderableType:
-    cuda = record["case"]["device"] == "cuda"
-    memory = ("allocated", "reserved") if cuda else ("resident",)
+    cpu = record["case"]["device"] == "cpu"
+    memory = ("resident",) if cpu else ("allocated", "reserved")
     waits = bool(record["ranks"][0]["wait_ms"])
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 1), collapse_padding=True)
     for title in (

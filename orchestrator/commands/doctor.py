@@ -59,6 +59,11 @@ def _hardware(machine: Machine) -> Iterator[tuple[str, str]]:
         yield f"gpu {index}", f"{gpu.name}, {size(gpu.memory_bytes)}, {known}"
     if not machine.gpus:
         yield "gpu", f"none: {machine.why_no_gpu}"
+    if machine.accelerators and not machine.gpus:
+        yield (
+            "other",
+            f"{len(machine.accelerators)} x {machine.accelerators[0]}: use device=accelerator",
+        )
     yield "slurm", shutil.which("sbatch") or "no sbatch on PATH"
 
 
@@ -76,7 +81,7 @@ def _abilities(machine: Machine) -> Iterator[tuple[str, str]]:
     for group in ("strategy", "executor", "precision"):
         usable = []
         for name in options(group, []):
-            if name == "file":
+            if (group, name) == ("executor", "file"):
                 continue
             try:
                 resolve(_model_config(["model=gpt2-tiny", f"{group}={name}"]), machine)

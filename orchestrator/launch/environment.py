@@ -16,6 +16,8 @@ from ..records.result import RankResult
 from ..workloads.userfiles import locate
 from . import variables
 
+BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
+
 
 def own_files(case: Case) -> list[str]:
     """The user's executor and workload, each as FILE.py:FUNCTION."""
@@ -52,22 +54,19 @@ def describe(
     worker_variables: Mapping[str, str] | None,
 ) -> dict[str, Any]:
     """`machine` is rank 0's node. Where rank 0 did not report its variables, ours stand in."""
-    cuda = case.device == "cuda"
-    hardware = (machine.cpu, machine.cores, [gpu.name for gpu in machine.gpus if cuda])
+    names = {"cuda": [gpu.name for gpu in machine.gpus], "accelerator": list(machine.accelerators)}
+    devices = names.get(case.device, [])
+    hardware = (machine.cpu, machine.cores, devices)
     return {
         "versions": {"orchestrator": __version__, **machine.versions},
-        "device": machine.gpus[0].name
-        if cuda and machine.gpus
-        else "no GPU"
-        if cuda
-        else machine.cpu,
+        "device": devices[0] if devices else machine.cpu if case.device == "cpu" else "no GPU",
         "driver": machine.driver,
         "host": machine.host,
         "cpu": machine.cpu,
         "cores": machine.cores,
         "memory_bytes": machine.memory_bytes,
         "topology": {
-            "backend": "fake" if case.emulation else "nccl" if cuda else "gloo",
+            "backend": "fake" if case.emulation else BACKENDS.get(case.device),
             "nodes": 1,
             "ranks_per_host": dict(Counter(rank.host for rank in ranks if rank.host)) or None,
             "gpus": [asdict(gpu) for gpu in machine.gpus],

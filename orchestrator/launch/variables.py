@@ -69,7 +69,7 @@ def for_worker(job: Job, scratch: Scratch, environ: Mapping[str, str]) -> dict[s
     added = _compiler_cache(job, scratch, environ)
     if environ["LOCAL_WORLD_SIZE"] == environ["WORLD_SIZE"]:
         added["GLOO_SOCKET_IFNAME"] = "lo"
-        if job.need.device == "cuda":
+        if job.need.device != "cpu":
             # NCCL's monitoring service would take one fixed port for every run on the machine.
             added |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
     if job.need.kind == "collective" and job.need.device == "cuda":

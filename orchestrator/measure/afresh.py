@@ -58,7 +58,7 @@ class Slate:
         return f"left {extra:,} bytes behind" if extra > SPARE_BYTES else None
 
     def _allocated(self) -> int:
-        return torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0
+        return 0 if self._device.type == "cpu" else torch.accelerator.memory_allocated(self._device)
 
 
 def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:

@@ -190,5 +190,7 @@ def _eager(case: Case, bench: Bench, unit: float = 0.0, number: int = 0) -> tupl
 
 def _random_state(device: torch.device) -> list[list[int]]:
     states = [torch.get_rng_state()]
-    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    states += (
+        [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    )
     return [state.tolist() for state in states]

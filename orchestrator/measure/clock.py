@@ -8,7 +8,7 @@ import torch
 
 class Clock(Protocol):
     def mark(self) -> Any:
-        """The moment at which the device finishes what it has been given so far. Never blocks."""
+        """The moment at which the device finishes what it has been given so far."""
 
     def between_ms(self, start: Any, end: Any) -> float:
         """The time between two marks that the device has passed."""
@@ -32,5 +32,15 @@ class CudaClock:
         return start.elapsed_time(end)
 
 
-def clock_for(device: torch.device) -> Clock:
-    return CudaClock() if device.type == "cuda" else HostClock()
+class WaitingClock(HostClock):
+    """For a device whose events we do not know. Only this clock blocks."""
+
+    def mark(self) -> int:
+        torch.accelerator.synchronize()
+        return super().mark()
+
+
+def clock_for(device: str) -> Clock:
+    """For a case's `device`."""
+    clocks: dict[str, type[Clock]] = {"cuda": CudaClock, "cpu": HostClock}
+    return clocks.get(device, WaitingClock)()

@@ -103,14 +103,14 @@ def _measure(
     def run() -> None:
         exchange.run()
 
-    clock = clock_for(world.device)
+    clock = clock_for(case.device)
     loop = Loop(Step(run), clock, Waits(clock, beacon), beacon)
     world.barrier()
     began = time.perf_counter()
     loop.run(Stage.WARM_UP, case.warmup)
     queue_ms = (time.perf_counter() - began) * 1e3 / case.warmup if case.warmup else 0.2
     world.barrier()
-    cuda = world.device.type == "cuda"
+    cuda = case.device == "cuda"
     if cuda:
         # The calls then wait in the queue, so their time is not the host's.
         internals.hold_stream(min(2 * case.steps * queue_ms + 1, LONGEST_HOLD_MS))

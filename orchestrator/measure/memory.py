@@ -22,18 +22,18 @@ class MemoryWatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        if device.type == "cuda":
-            self.earlier_peak_bytes = torch.cuda.max_memory_allocated(device)
-            torch.cuda.reset_peak_memory_stats(device)
-            self._retries = torch.cuda.memory_stats(device)["num_alloc_retries"]
+        if device.type != "cpu":
+            self.earlier_peak_bytes = torch.accelerator.max_memory_allocated(device)
+            torch.accelerator.reset_peak_memory_stats(device)
+            self._retries = torch.accelerator.memory_stats(device).get("num_alloc_retries", 0)
         else:
             self.earlier_peak_bytes = _peak_resident_bytes()
         self.resident_was_reset = _reset_peak_resident()
 
     def peaks(self) -> Peaks:
-        if self._device.type != "cuda":
+        if self._device.type == "cpu":
             return Peaks(None, None, _peak_resident_bytes(), None)
-        stats = torch.cuda.memory_stats(self._device)
+        stats = torch.accelerator.memory_stats(self._device)
         return Peaks(
             allocated_bytes=stats["allocated_bytes.all.peak"] + _idle_graph_bytes(self._device),
             reserved_bytes=stats["reserved_bytes.all.peak"],
@@ -45,8 +45,8 @@ class MemoryWatch:
 def forget_memory(device: torch.device) -> None:
     """Keeps what has run so far out of later figures: both allocators hold on to freed memory."""
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     MemoryWatch(device)
@@ -56,7 +56,7 @@ def _idle_graph_bytes(device: torch.device) -> int:
     """Memory that CUDA graphs use on replay, and that the allocator counts as free."""
     return sum(
         segment["total_size"] - segment["allocated_size"]
-        for segment in torch.cuda.memory_snapshot()
+        for segment in (torch.cuda.memory_snapshot() if device.type == "cuda" else ())
         if segment["device"] == device.index and tuple(segment["segment_pool_id"]) != (0, 0)
     )
 

@@ -48,6 +48,7 @@ def probe_machine() -> Machine:
             },
         },
         cpp_compiler=shutil.which(os.getenv("CXX", "g++")),
+        accelerators=tuple(map(_accelerator_name, range(torch.accelerator.device_count()))),
     )
 
 
@@ -72,13 +73,20 @@ def cpu_name() -> str:
 def describe_device(device: torch.device) -> dict[str, Any]:
     """Fields of a RankResult."""
     if device.type != "cuda":
-        return {"device": str(device), "device_name": cpu_name()}
+        name = cpu_name() if device.type == "cpu" else _accelerator_name(device.index)
+        return {"device": str(device), "device_name": name}
     properties = torch.cuda.get_device_properties(device)
     return {
         "device": str(device),
         "device_name": properties.name,
         "device_uuid": str(properties.uuid),
     }
+
+
+def _accelerator_name(index: int) -> str:
+    kind = torch.accelerator.current_accelerator()
+    name = getattr(torch.get_device_module(kind), "get_device_name", None)
+    return name(index) if name else str(kind)
 
 
 def _gpu(index: int) -> Gpu:

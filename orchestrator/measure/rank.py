@@ -79,8 +79,7 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
     passes, loop, result = ready.passes, ready.loop, ready.result
     case, executor = passes.case, passes.parallel.executor
     assert case.warmup is not None and case.steps is not None
-    cuda = world.device.type == "cuda"
-    gpu = nvml.Device(str(result.device_uuid)) if cuda else None
+    gpu = nvml.Device(str(result.device_uuid)) if case.device == "cuda" else None
 
     first_step = Stopwatch(world)
     world.barrier()
@@ -118,7 +117,7 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
         warnings.append(
             "Loss scaling skipped the optimizer in some timed steps. Raise warmup to let it settle."
         )
-    if not cuda and not memory.resident_was_reset:
+    if case.device == "cpu" and not memory.resident_was_reset:
         warnings.append(
             "This kernel cannot reset the peak of resident memory, so it covers set-up."
         )
@@ -145,7 +144,7 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
 def _look_closer(result: RankResult, ready: Ready, world: World) -> RankResult:
     """What takes steps of its own, after the timed ones."""
     case, loop = ready.passes.case, ready.loop
-    if world.device.type == "cuda" and not case.emulation:
+    if case.device == "cuda" and not case.emulation:
         result = replace(result, launch_ms=loop.launch_ms(world))
     if not case.breakdown:
         return result
@@ -181,7 +180,7 @@ def _set_up(
 
     beacon.enter(Stage.WRAPPING)
     world.barrier()
-    clock = clock_for(world.device)
+    clock = clock_for(case.device)
     waits = Waits(clock, beacon)
     with wrapping.running():
         parallel = parallelise(model, case, world, materialising.running)

@@ -72,9 +72,13 @@ def _restored(module: nn.Module, case: Case) -> Iterator[None]:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
-    devices = [torch.cuda.current_device()] if case.device == "cuda" else []
+    devices = [] if case.device == "cpu" else [torch.accelerator.current_device_index()]
+    kind = numerics.device_type(case.device) if devices else "cuda"
     try:
-        with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
+        with (
+            torch.random.fork_rng(devices, device_type=kind),
+            torch.compiler.set_stance("force_eager"),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -20,7 +20,12 @@ def has_marked_waits(case: Case) -> bool:
     """Only DDP and FSDP wait at known places. Other ranks wait inside every layer, or by design."""
     if case.strategy == "fsdp1" or case.executor == "thunder" or case.captures_step:
         return False
-    return case.processes > 1 and Layout.of(case).data == case.world_size
+    # The wall clock of another vendor's device would stop at every mark.
+    return (
+        case.device != "accelerator"
+        and case.processes > 1
+        and Layout.of(case).data == case.world_size
+    )
 
 
 class Waits:

@@ -33,7 +33,7 @@ def extra_bytes(call: Call, device: torch.device) -> tuple[int | None, int]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        passes = [_one_pass(call, device) for _ in range(2 if device.type == "cuda" else 1)]
+        passes = [_one_pass(call, device) for _ in range(1 if device.type == "cpu" else 2)]
     finally:
         if collecting:
             gc.enable()
@@ -41,16 +41,16 @@ def extra_bytes(call: Call, device: torch.device) -> tuple[int | None, int]:
 
 
 def _one_pass(call: Call, device: torch.device) -> tuple[int | None, int]:
-    cuda = device.type == "cuda"
+    gpu = device.type != "cpu"
     with call.ready() as run:
-        if cuda:
-            torch.cuda.synchronize()
+        if gpu:
+            torch.accelerator.synchronize()
             time.sleep(SETTLE_S if call.phase in BACKWARD_PHASES else 0)
-            torch.cuda.reset_peak_memory_stats(device)
-            before = torch.cuda.memory_allocated(device)
+            torch.accelerator.reset_peak_memory_stats(device)
+            before = torch.accelerator.memory_allocated(device)
         with internals.host_allocations() as changes:
             result = run()
-        on_device = torch.cuda.max_memory_allocated(device) - before if cuda else None
+        on_device = torch.accelerator.max_memory_allocated(device) - before if gpu else None
         del result
     level = peak = 0
     for change in changes:
@@ -60,9 +60,11 @@ def _one_pass(call: Call, device: torch.device) -> tuple[int | None, int]:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
+            device
+        )
+        return torch.accelerator.get_memory_info(device)[0] + cached
     free = psutil.virtual_memory().available
     for limit in memory_limits():
         free = min(free, limit - psutil.Process().memory_info().rss)

@@ -160,11 +160,11 @@ def _plausible(got: Tensor, expected: Expected) -> bool:
 @contextmanager
 def _same_randomness(device: torch.device) -> Iterator[list[bool]]:
     """Leaves the generator as it was. What it yields then says whether numbers were drawn."""
-    cuda = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
-    state, drew = generator.get_state(), [False]
+    own: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+    place = () if device.type == "cpu" else (device,)
+    state, drew = own.get_rng_state(*place), [False]
     try:
         yield drew
     finally:
-        drew[0] = not torch.equal(state, generator.get_state())
-        generator.set_state(state)
+        drew[0] = not torch.equal(state, own.get_rng_state(*place))
+        own.set_rng_state(state, *place)

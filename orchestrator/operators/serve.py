@@ -8,6 +8,7 @@ import torch
 from ..launch import variables
 from ..launch.beacon import Stage
 from ..launch.orders import Desk
+from ..runtime.world import own_device
 from ..workloads.userfiles import load_function
 from .footprint import cap_host_memory
 from .groups import measure_group
@@ -16,9 +17,8 @@ from .rig import Rig
 
 def serve(desk: Desk) -> None:
     need = desk.job.need
-    device = torch.device("cuda", 0) if need.device == "cuda" else torch.device("cpu")
-    if device.type == "cuda":
-        torch.zeros(1, device=device)
+    device = own_device(need)
+    torch.zeros(1, device=device)
     rig = Rig(device, desk.beacon)
     desk.beacon.enter(Stage.CONSTRUCTION)
     if need.file:

@@ -39,7 +39,7 @@ class Timers:
     ) -> None:
         self.settings, self.samples = settings, defaultdict[Call, Samples](Samples)
         self._device, self._cache, self._tick = device, cache, tick
-        self._cuda, self._cold = device.type == "cuda", settings.cache == "cold"
+        self._queues, self._cold = device.type != "cpu", settings.cache == "cold"
         self._round = 0
 
     def take(self, calls: Sequence[Call], rounds: int) -> None:
@@ -70,13 +70,13 @@ class Timers:
         with call.ready() as run:
             if cold:
                 self._cache.flush()
-            if self._cuda:
-                torch.cuda.synchronize()
+            if self._queues:
+                torch.accelerator.synchronize()
             began = time.perf_counter_ns()
             result = run()
             finished = returned = time.perf_counter_ns()
-            if self._cuda:
-                torch.cuda.synchronize()
+            if self._queues:
+                torch.accelerator.synchronize()
                 finished = time.perf_counter_ns()
             del result
         samples = self.samples[call]

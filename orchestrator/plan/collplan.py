@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import RequestError, Unfit
 from ..records.case import ITEM_BYTES, Case
@@ -93,17 +94,17 @@ def sketch(config: CollectiveConfig, allocation: Allocation) -> Case:
 
 
 def _with_hardware(config: CollectiveConfig, allocation: Allocation) -> CollectiveConfig:
-    cuda = config.device == "cuda" or (config.device == "auto" and bool(allocation.machine.gpus))
+    device: Any = allocation.device_for(config.device)
     fewest = 1 if config.collective.kind in DEVICE_TESTS or allocation.one_each else 2
-    ranks = given(config.world_size) or max(fewest, allocation.usual_ranks(cuda))
-    return replace(config, device="cuda" if cuda else "cpu", world_size=ranks)
+    ranks = given(config.world_size) or max(fewest, allocation.usual_ranks(device))
+    return replace(config, device=device, world_size=ranks)
 
 
 def _seated(config: CollectiveConfig, allocation: Allocation) -> tuple[Case, bool]:
     """The case with the `ranks` and `nodes` of one group, and whether ranks share a GPU."""
     case, span, cuda = blank_case(config), config.collective.span, config.device == "cuda"
     seats = allocation.seats(cuda, case.world_size)
-    allocation.refuse_crowding(cuda, case.world_size, config.oversubscribe)
+    allocation.refuse_crowding(config.device, case.world_size, config.oversubscribe)
     counts = list(Counter(seat.node for seat in seats).values())
     if span != "world" and len(set(counts)) > 1:
         raise Unfit(f"collective.span={span} needs the same number of ranks on every node.")

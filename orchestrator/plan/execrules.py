@@ -68,7 +68,7 @@ def lacks(machine: Machine, config: Config) -> Iterator[str]:
     if isinstance(executor, Compile) and executor.backend == "inductor":
         if cuda and machine.versions["triton"] is None:
             yield "executor=compile needs Triton on a GPU. Install it: pip install triton"
-        if not cuda and machine.cpp_compiler is None:
+        if config.device == "cpu" and machine.cpp_compiler is None:
             yield "executor=compile needs a C++ compiler on the CPU. Install g++, or set CXX."
 
 

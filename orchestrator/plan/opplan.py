@@ -13,6 +13,7 @@ from ..workloads.ops.specs import FileOpSpec
 from .opschema import OpConfig, Timer
 from .opshapes import choose_shapes
 from .rules import given
+from .seating import refuse_without_accelerators
 from .userfile import op_parameters
 
 MAX_CASES = 100_000
@@ -47,9 +48,10 @@ def plan_operator(config: OpConfig, machine: Machine | None = None) -> OpPlan:
     if machine is not None:
         if config.device == "cuda" and not machine.gpus:
             raise Unfit(f"device=cuda needs a GPU, and {machine.why_no_gpu}. Use device=cpu.")
-        config = replace(
-            config, device="cuda" if machine.gpus and config.device != "cpu" else "cpu"
-        )
+        if config.device == "accelerator":
+            refuse_without_accelerators(machine, 1)
+        elif config.device == "auto":
+            config = replace(config, device="cuda" if machine.gpus else "cpu")
     config = replace(config, timer=resolve_timer(config.timer, config.device, given(config.steps)))
     for fault in _faults(config):
         raise Unfit(fault)
@@ -98,6 +100,8 @@ def resolve_timer(timer: Timer, device: str, steps: int | None) -> Timer:
         )
     if device == "cpu" and timer.name in GPU_TIMERS:
         raise Unfit(f"timer={timer.name} needs a GPU, and this run is on the CPU. Use timer=wall.")
+    if device == "accelerator" and (timer.name in GPU_TIMERS or timer.cache == "cold"):
+        raise Unfit("device=accelerator has only timer=wall and timer=host, with a hot cache.")
     if timer.name == "auto" and device != "auto":
         timer = replace(timer, name="kernel" if device == "cuda" else "wall")
     if timer.kernels is not None and timer.name not in ("auto", "kernel"):
@@ -112,6 +116,8 @@ def _faults(config: OpConfig) -> Iterator[str]:
         yield f"precision={config.precision.name} is for models. An operator takes dtypes=[...]."
     if config.precision.name == "tf32" and config.device == "cpu":
         yield "precision=tf32 needs an NVIDIA GPU, and this run is on the CPU."
+    if config.precision.name == "tf32" and config.device == "accelerator":
+        yield "precision=tf32 needs device=cuda."
     if config.phase in BACKWARD_PHASES and not config.op.differentiable:
         yield f"{config.op.name} has no backward with these arguments. Use phase=forward."
 
@@ -123,7 +129,7 @@ def _default_dtype(config: OpConfig, machine: Machine | None) -> str:
     if getattr(config.op, "function", "").startswith("bitwise"):
         return "int32"
     if config.device != "cuda":
-        return "float32" if config.device == "cpu" else "auto"
+        return {"cpu": "float32", "accelerator": "bfloat16"}.get(config.device, "auto")
     old = machine is not None and machine.gpus[0].capability < (8, 0)
     return "float32" if config.precision.name == "tf32" else "float16" if old else "bfloat16"
 
@@ -157,8 +163,9 @@ def _obstacle(name: str, config: OpConfig, machine: Machine | None) -> str | Non
     if name not in config.op.variants:
         return f"There is no {name} variant of {config.op.name}."
     package = PACKAGES.get(name)
-    if config.device == "cpu" and (name in GPU_BACKENDS or (package and package.needs_gpu)):
-        return "It needs a GPU."
+    needs_cuda = name in GPU_BACKENDS or (package and package.needs_gpu)
+    if needs_cuda and config.device in ("cpu", "accelerator"):
+        return "It needs a GPU." if config.device == "cpu" else "It needs device=cuda."
     if machine is None:
         return None
     if package and not machine.versions.get(name):

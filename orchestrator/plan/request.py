@@ -164,11 +164,13 @@ def _widened(point: Words, ask: Ask) -> list[Words]:
     axes: dict[str, tuple[str, ...]] = {
         key: values for key, values in SEARCH_AXES.items() if untouched[key] and key not in point
     }
-    if config.emulate and "strategy" in axes and isinstance(config.model, TransformerSpec):
+    open_layout = "strategy" in axes or config.strategy.name == "mesh"
+    if config.emulate and open_layout and isinstance(config.model, TransformerSpec):
         node = network.describe(config.network, "auto", None)["ranks_per_node"]
-        axes["strategy"] = ("mesh",)
-        axes["strategy.tensor"] = tuple(str(n) for n in LAYOUT_DEGREES if n <= node)
-        axes["strategy.pipeline"] = tuple(map(str, LAYOUT_DEGREES))
+        axes |= {"strategy": ("mesh",)} if "strategy" in axes else {}
+        for name, most in (("tensor", node), ("pipeline", max(LAYOUT_DEGREES))):
+            if f"strategy.{name}" not in point and getattr(config.strategy, name, 1) == 1:
+                axes[f"strategy.{name}"] = tuple(str(n) for n in LAYOUT_DEGREES if n <= most)
     return Suite(settings=point).points(axes)
 
 

@@ -62,7 +62,7 @@ def resolve(config: Config, where: Machine | Allocation) -> Plan:
     nodes = len({member.node for member in allocation.members})
     processes, cuda = 1 if config.emulate else config.world_size, config.device == "cuda"
     rules.check_on(machine, config, -(-processes // nodes))
-    allocation.refuse_crowding(cuda, processes, config.oversubscribe)
+    allocation.refuse_crowding(config.device, processes, config.oversubscribe)
     seat = allocation.seats(cuda, processes)[0]
 
     signature, model = signature_of(config.model), config.model
@@ -91,27 +91,28 @@ def sketch(config: Config, allocation: Allocation) -> Case:
 
 def _with_hardware(config: Config, allocation: Allocation) -> Config:
     machine = allocation.machine
-    cuda = config.device == "cuda" or (config.device == "auto" and bool(machine.gpus))
-    ranks = 1 if isinstance(config.strategy, Single) else allocation.usual_ranks(cuda)
+    device: Any = allocation.device_for(config.device)
+    gpu = device != "cpu"
+    ranks = 1 if isinstance(config.strategy, Single) else allocation.usual_ranks(device)
     if isinstance(config.strategy, Mesh):
-        ranks = degrees.usual_ranks(config.strategy, ranks, cuda or allocation.one_each)
+        ranks = degrees.usual_ranks(config.strategy, ranks, gpu or allocation.one_each)
     precision = config.precision
     if precision.name == "auto":
-        ampere = all(gpu.capability >= (8, 0) for gpu in machine.gpus)
-        precision = Precision(name=("bf16-mixed" if ampere else "fp16-mixed") if cuda else "fp32")
+        ampere = all(each.capability >= (8, 0) for each in machine.gpus)
+        precision = Precision(name=("bf16-mixed" if ampere else "fp16-mixed") if gpu else "fp32")
     impl = config.optimizer_impl
     if impl == "auto":
         offloaded = isinstance(config.strategy, Sharded) and config.strategy.cpu_offload
-        unfused = "foreach" if cuda and not offloaded else "single"
+        unfused = "foreach" if gpu and not offloaded else "single"
         impl = "fused" if config.optimizer in rules.ALWAYS_FUSED else unfused  # type: ignore[assignment]
     large = (config.model.parameters or 0) > LARGE_PARAMETERS
-    defaults = GPU_DEFAULTS if cuda else CPU_LARGE_MODEL_DEFAULTS if large else CPU_DEFAULTS
-    if config.emulate and cuda:
+    defaults = GPU_DEFAULTS if gpu else CPU_LARGE_MODEL_DEFAULTS if large else CPU_DEFAULTS
+    if config.emulate and gpu:
         huge = (config.model.parameters or 0) > HUGE_PARAMETERS
         defaults = EMULATED_HUGE_MODEL_DEFAULTS if huge else EMULATED_DEFAULTS
     return replace(
         config,
-        device="cuda" if cuda else "cpu",
+        device=device,
         world_size=given(config.world_size) or ranks,
         precision=precision,
         # With nothing to update, a training step is its forward and backward.
@@ -128,7 +129,7 @@ def _with_sizes(config: Config, machine: Machine, signature: Signature, crowding
     """Sizes that the model does not take are left on `auto`. `crowding` ranks share a GPU."""
     layout = degrees.layout_of(config)
     assert layout is not None
-    defaults = GPU_DEFAULTS if config.device == "cuda" else CPU_DEFAULTS
+    defaults = CPU_DEFAULTS if config.device == "cpu" else GPU_DEFAULTS
     seq_len = given(config.seq_len) or signature.sizes.get("seq_len") or defaults.seq_len
     seq_len = min(seq_len, config.model.longest() or seq_len)
     config = replace(config, seq_len=seq_len if "seq_len" in signature.sizes else "auto")
@@ -159,7 +160,7 @@ def _with_sizes(config: Config, machine: Machine, signature: Signature, crowding
 
 def _usual_rows(config: Config, machine: Machine, seq_len: int, crowding: int) -> int:
     """The default batch. It ignores strategy, executor and precision, so that they compare."""
-    if config.device == "cpu":
+    if config.device != "cuda":
         return CPU_ROWS
     room = MEMORY_SHARE * min(gpu.memory_bytes for gpu in machine.gpus) / crowding
     rows = config.model.usual_rows

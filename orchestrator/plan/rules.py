@@ -34,6 +34,7 @@ def check(config: Config) -> None:
         execrules.faults,
         _emulation,
         _cpu,
+        _accelerator,
     ):
         for fault in rule(config):
             raise Unfit(fault)
@@ -172,6 +173,21 @@ def _cpu(config: Config) -> Iterator[str]:
         yield "precision=tf32 needs an NVIDIA GPU, and this run is on the CPU. Use precision=fp32."
     if isinstance(config.strategy, Sharded) and config.strategy.cpu_offload:
         yield "strategy.cpu_offload=true needs a GPU to offload from, and this run is on the CPU."
+
+
+def _accelerator(config: Config) -> Iterator[str]:
+    only_on_cuda = {
+        f"executor={config.executor.name}": config.executor.needs_gpu
+        or config.executor.uses_cuda_graphs,
+        f"precision={config.precision.name}": config.precision.name in ("tf32", "fp8"),
+        "strategy.context": getattr(config.strategy, "context", 1) != 1,
+        "strategy.cpu_offload": getattr(config.strategy, "cpu_offload", False),
+        "breakdown=true": config.breakdown,
+        "emulate=true": config.emulate,
+    }
+    for name in only_on_cuda if config.device == "accelerator" else ():
+        if only_on_cuda[name]:
+            yield f"{name} does not go with device=accelerator. Use device=cuda."
 
 
 def _lacks(machine: Machine, config: Config, local_ranks: int) -> Iterator[str]:

@@ -102,7 +102,9 @@ class Fp8(Precision):
 class Shared:
     """The settings that every kind of benchmark has."""
 
-    device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto takes a GPU if there is one.")
+    device: Literal["auto", "cuda", "cpu", "accelerator"] = setting(
+        "auto", "auto takes a CUDA GPU if there is one. accelerator: any vendor's, by wall clock."
+    )
     seed: int = setting(0, "Seed of the weights and the data.", minimum=0, maximum=2**32 - 1)
     timeout_s: float | None = setting(
         None,

@@ -48,10 +48,15 @@ class Allocation:
         cores = min(sum(bindings.values()), len(set().union(*bindings)))
         return first.machine if len(bindings) == 1 else replace(first.machine, cores=cores)
 
-    def usual_ranks(self, cuda: bool) -> int:
+    def device_for(self, asked: str) -> str:
+        return asked if asked != "auto" else "cuda" if self.machine.gpus else "cpu"
+
+    def usual_ranks(self, device: str) -> int:
         if self.one_each:
             return len(self.members)
-        if cuda:
+        if device == "accelerator":
+            return sum(len(member.machine.accelerators) for member in self.members) or 1
+        if device == "cuda":
             return sum(len(member.machine.gpus) for member in self.members) or 1
         return CPU_RANKS if len(self.members) == 1 else len(self.members)
 
@@ -79,9 +84,14 @@ class Allocation:
             for rank, member in enumerate(members)
         ]
 
-    def refuse_crowding(self, cuda: bool, ranks: int, allowed: bool) -> None:
+    def refuse_crowding(self, device: str, ranks: int, allowed: bool) -> None:
+        cuda = device == "cuda"
         seat = self.seats(cuda, ranks)[0]
-        if not allowed and (seat.shared_device if cuda else seat.local_ranks > self.machine.cores):
+        if device == "accelerator":
+            refuse_without_accelerators(self.machine, seat.local_ranks)
+        elif not allowed and (
+            seat.shared_device if cuda else seat.local_ranks > self.machine.cores
+        ):
             devices = "GPUs" if cuda else "cores"
             raise Unfit(f"There are too few {devices} for {ranks} ranks, and oversubscribe=false.")
 
@@ -99,6 +109,14 @@ class Allocation:
             counts.append(min(room, ranks))
             ranks -= counts[-1]
         return counts
+
+
+def refuse_without_accelerators(machine: Machine, ranks: int) -> None:
+    if (count := len(machine.accelerators)) < ranks:
+        raise Unfit(
+            f"device=accelerator needs a device for each rank, so {ranks} on {machine.host}, and "
+            f"torch.accelerator has {count}."
+        )
 
 
 def _gpu(member: Member, local_rank: int) -> object:

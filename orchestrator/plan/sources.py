@@ -1,9 +1,13 @@
-"""Where configs come from: the built-in conf/ folder and the user's own."""
+"""Where configs come from: the built-in conf/ folder, the user's own, and other packages'."""
 
+import functools
+import importlib.util
 import io
 import re
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra import version
@@ -22,6 +26,8 @@ from ..records.text import read_text
 from .groups import GROUPS
 
 BUILT_IN = Path(__file__).parents[1] / "conf"
+ENTRY_POINTS = "orchestrator.configs"
+HERE = "${here}"
 SUFFIXES = (".yaml", ".yml")
 HYDRA_KEYS_UNUSED = (
     "would have no effect: Hydra only composes the config here. Use out= for the results folder, "
@@ -47,6 +53,11 @@ class TextConfigSource(FileConfigSource):
         try:
             text = read_text(path)
             config = OmegaConf.load(io.StringIO(_CLOCK_TIME.sub(r'\1"\2"', text)))
+            config = (
+                OmegaConf.create(placed(OmegaConf.to_container(config), path))
+                if HERE in text
+                else config
+            )
             header = self._get_header_dict(text.lstrip().removeprefix("---").lstrip())
         except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
             cause = " ".join(str(error).replace('in "<file>", ', "at ").split())
@@ -64,8 +75,36 @@ class TextConfigSource(FileConfigSource):
         return next((path for path in paths if path.is_file()), None)
 
 
+def placed(node: Any, file: Path) -> Any:
+    """With `${here}` as the folder of `file`, so that it can name the files that come with it."""
+    if isinstance(node, dict):
+        return {key: placed(value, file) for key, value in node.items()}
+    if isinstance(node, list):
+        return [placed(item, file) for item in node]
+    return node.replace(HERE, str(file.absolute().parent)) if isinstance(node, str) else node
+
+
+@functools.cache
+def installed_dirs() -> tuple[Path, ...]:
+    """The config folders of other packages. None of those is imported, as it may import torch."""
+    folders = []
+    for point in sorted(entry_points(group=ENTRY_POINTS), key=lambda point: point.name):
+        package, *rest = point.module.split(".")
+        spec = importlib.util.find_spec(package)
+        homes = (spec.submodule_search_locations or ()) if spec else ()
+        found = [folder for home in homes if (folder := Path(home, *rest)).is_dir()]
+        if not found:
+            raise RequestError(
+                f"The entry point {point.name} in {ENTRY_POINTS} names {point.value}, which is not "
+                "a folder of an installed package."
+            )
+        folders += found
+    return tuple(folders)
+
+
 def config_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
     """A Hydra loader of its own, so that a caller's Hydra application is left alone."""
+    config_dirs = [*config_dirs, *installed_dirs()]
     for folder in config_dirs:
         if not folder.is_dir():
             raise RequestError(f"--config-dir {folder} is not a folder.")
@@ -84,14 +123,14 @@ def config_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
 def options(group: str, config_dirs: Sequence[Path]) -> dict[str, Path]:
     """The file of each option of `group`, the built-in ones first."""
     found: dict[str, Path] = {}
-    for folder in (BUILT_IN, *config_dirs):
+    for folder in (BUILT_IN, *config_dirs, *installed_dirs()):
         for name, path in _files(folder / group).items():
             found.setdefault(name, path)
     return found
 
 
 def group_names(config_dirs: Sequence[Path]) -> set[str]:
-    folders = (BUILT_IN, *config_dirs)
+    folders = (BUILT_IN, *config_dirs, *installed_dirs())
     return {path.name for folder in folders for path in folder.glob("*") if path.is_dir()}
 
 

@@ -14,7 +14,7 @@ from ..errors import RequestError, suggest
 from ..workloads.userfiles import user_path
 from .datafile import as_yaml, cannot_read, check_limits, read_data
 from .overrides import MAX_POINTS, is_text, quoted
-from .sources import SUFFIXES, options
+from .sources import SUFFIXES, options, placed
 
 # Keys with their values as they would be typed on the command line.
 Words = dict[str, str]
@@ -78,18 +78,9 @@ def read_suite(path: Path) -> Suite:
     text = as_yaml(read_data(path, "suite"))
     try:
         check_limits(text, numbers=False)
-        return _suite(_beside(yaml.load(text, _TextLoader), path.absolute().parent))
+        return _suite(placed(yaml.load(text, _TextLoader), path))
     except (ValueError, yaml.YAMLError) as error:
         raise cannot_read(path, error) from None
-
-
-def _beside(node: Any, folder: Path) -> Any:
-    """With `${suite_dir}` replaced, so that a suite can name the files that come with it."""
-    if isinstance(node, dict):
-        return {key: _beside(value, folder) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_beside(item, folder) for item in node]
-    return node.replace("${suite_dir}", str(folder)) if isinstance(node, str) else node
 
 
 def _suite(document: Any) -> Suite:

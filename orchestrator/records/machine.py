@@ -29,8 +29,10 @@ class Machine:
     # python, torch, cuda, cudnn, nccl, triton and the optional packages; None for what is absent.
     versions: Mapping[str, str | None]
     cpp_compiler: str | None
+    # The names of the devices that torch.accelerator has, of whichever vendor.
+    accelerators: tuple[str, ...] = ()
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Machine":
         gpus = (Gpu(**{**gpu, "capability": tuple(gpu["capability"])}) for gpu in data["gpus"])
-        return cls(**{**data, "gpus": tuple(gpus)})
+        return cls(**{**data, "gpus": tuple(gpus), "accelerators": tuple(data["accelerators"])})

@@ -6,6 +6,11 @@ from ..plan.precisions import PRECISIONS
 from ..records.case import Case
 
 
+def device_type(device: str) -> str:
+    """torch's name for a case's `device`."""
+    return str(torch.accelerator.current_accelerator()) if device == "accelerator" else device
+
+
 def weights_dtype(case: Case) -> torch.dtype:
     return getattr(torch, PRECISIONS[case.precision].weights)
 
@@ -20,9 +25,11 @@ def set_tf32(case: Case) -> None:
 def autocast(case: Case) -> torch.autocast:
     name = PRECISIONS[case.precision].autocast
     dtype = None if name is None else getattr(torch, name)
-    return torch.autocast(case.device, dtype, enabled=dtype is not None)
+    return torch.autocast(device_type(case.device), dtype, enabled=dtype is not None)
 
 
 def loss_scaler(case: Case) -> torch.amp.GradScaler:
     """A scaler that does nothing unless the precision needs one."""
-    return torch.amp.GradScaler(case.device, enabled=PRECISIONS[case.precision].loss_scaling)
+    return torch.amp.GradScaler(
+        device_type(case.device), enabled=PRECISIONS[case.precision].loss_scaling
+    )

@@ -16,6 +16,7 @@ from ..plan.schedule import Need
 from ..records.layout import Layout
 from . import internals
 from .meshes import Meshes, make_meshes
+from .numerics import device_type
 from .tap import tapped
 
 # The supervisor enforces the limits. A timeout here would blame the rank that waited.
@@ -60,8 +61,8 @@ class World:
             dist.all_reduce(probe)
 
     def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
     def gather(self, value: Any) -> list[Any] | None:
         """Every rank's `value` on rank 0, and None on the others."""
@@ -90,20 +91,21 @@ def open_store(file: Path, prefix: str | None) -> dist.Store:
 
 
 def own_device(need: Need) -> torch.device:
-    if need.device != "cuda":
+    if need.device == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
+    index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+    torch.accelerator.set_device_index(index)
+    return torch.device(device_type(need.device), index)
 
 
 def join(need: Need, store: dist.Store) -> World:
     """Joins the other ranks that torchrun started."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device, backend = own_device(need), "gloo"
-    if need.device == "cuda":
-        # Offloaded gradients are on the CPU when their norm is reduced.
-        backend = "cpu:gloo,cuda:nccl" if need.offloaded else "nccl"
+    device = own_device(need)
+    # Offloaded gradients are on the CPU when their norm is reduced.
+    backend = (
+        "cpu:gloo,cuda:nccl" if need.offloaded else dist.get_default_backend_for_device(device)
+    )
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
     return _world(device, dist.new_group(backend="gloo", timeout=NO_TIMEOUT))
 

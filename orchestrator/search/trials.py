@@ -122,10 +122,10 @@ class Trials:
         """The peak of any rank at any time, since a job must also get through its set-up."""
         if record["status"] != "ok":
             return None
-        if record["case"]["device"] == "cuda" and self.settings.memory == "reserved":
+        if record["case"]["device"] != "cpu" and self.settings.memory == "reserved":
             return record["summary"]["peak_reserved_bytes"]
         timed = (
-            "peak_allocated_bytes" if record["case"]["device"] == "cuda" else "peak_resident_bytes"
+            "peak_allocated_bytes" if record["case"]["device"] != "cpu" else "peak_resident_bytes"
         )
         return max(
             rank[name] or 0 for rank in record["ranks"] for name in (timed, "setup_peak_bytes")
@@ -134,7 +134,7 @@ class Trials:
     def _limit(self, point: Point) -> int | None:
         if self.settings.memory_limit_gib is not None:
             return int(self.settings.memory_limit_gib * 2**30)
-        if point.case.device == "cuda":
+        if point.case.device != "cpu":
             return None
         ranks = self._allocation.seats(False, point.case.processes)[0].local_ranks
         return int(HOST_SHARE * self._allocation.machine.memory_bytes / ranks)

@@ -16,7 +16,7 @@ from .largest import find_largest
 from .trials import Trial, Trials
 
 MAX_BATCH_SIZE = 4096
-BEST_MAX_BATCH_SIZE = {"cuda": 512, "cpu": 32}
+BEST_MAX_BATCH_SIZE = {"cuda": 512, "accelerator": 512, "cpu": 32}
 FINAL_LAUNCHES = 3
 _UNITS = {
     "tokens_per_s": "tokens/s", "samples_per_s": "samples/s",

@@ -10,7 +10,12 @@ from ..product import Product
 
 LAYOUTS = {
     2: ["ddp", "fsdp", "fsdp, grad_accum: 2, checkpointing: full", "fsdp1", "tp", "pp", "cp"],
-    4: ["fsdp", "hsdp", "fsdp_tp", "mesh, strategy.pipeline: 2, strategy.tensor: 2, strategy.schedule: gpipe"],
+    4: [
+        "fsdp",
+        "hsdp",
+        "fsdp_tp",
+        "mesh, strategy.pipeline: 2, strategy.tensor: 2, strategy.schedule: gpipe",
+    ],
 }
 NAMES = [f"{layout}, world_size: {ranks}" for ranks, own in LAYOUTS.items() for layout in own]
 SIZES = {

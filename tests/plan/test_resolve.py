@@ -37,6 +37,13 @@ def test_more_ranks_than_gpus_share_them():
         ("device=cuda", machine(), "no NVIDIA driver"),
         ("precision=tf32", machine(), "needs an NVIDIA GPU"),
         ("precision=bf16", machine(1, 16, (7, 0)), "Ampere"),
+        ("device=accelerator", machine(), "torch.accelerator has 0"),
+        (
+            "device=accelerator strategy=ddp world_size=2",
+            machine(accelerators=("X",)),
+            "so 2 on node",
+        ),
+        ("device=accelerator executor=cudagraphs", machine(accelerators=("X",)), "device=cuda"),
         ("executor=compile", machine(cpp_compiler=None), "compiler"),
         ("executor=compile", machine(1, versions={"triton": None}), "pip install triton"),
         ("strategy=ddp world_size=100000", machine(), "more workers"),

@@ -244,7 +244,7 @@ def test_tasks_that_each_see_one_gpu_and_their_own_cores():
         return Member(node, own, tuple(range(4 * local, 4 * local + 4)))
 
     allocation = Allocation(tuple(task(n, k) for n in range(2) for k in range(2)), one_each=True)
-    seats = allocation.seats(True, allocation.usual_ranks(True))
+    seats = allocation.seats(True, allocation.usual_ranks("cuda"))
     assert [(s.local_rank, s.threads, s.shared_device) for s in seats] == [
         (0, 4, False), (1, 4, False),
     ] * 2  # fmt: skip

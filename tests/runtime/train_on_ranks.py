@@ -40,7 +40,7 @@ def step_case(case):
     graphs = internals.compiler_counts().graphs
     model = build_model(case, world)
     parallel = parallelise(model, case, world)
-    waits = Waits(clock_for(world.device), Beacon())
+    waits = Waits(clock_for(world.device.type), Beacon())
     waits.watch(parallel.module)
     step = make_step(Passes(parallel, case, waits.backward), world)
     # Several steps, so that gradients left over from an earlier one would show.
