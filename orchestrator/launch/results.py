@@ -36,7 +36,7 @@ def measured(task: Task, report: Report, cores: int, environment: dict[str, Any]
         warnings = doubts(case, ranks, summary, lag, cores)
     if "warning" in said:
         warnings.append(said["warning"])
-    elif report.failure is not None and case.check and "check" not in said:
+    elif report.failure is not None and case.checked and "check" not in said:
         advice = " A smaller batch gets it checked." * (report.failure.status == "oom")
         warnings.append(f"It was not checked, since eager failed.{advice} {report.failure.reason}")
     return Result(

@@ -64,7 +64,7 @@ class Supervisor:
 
         limits = Limits(point.timeout_s, point.compile_timeout_s)
         failure = self._pool.carry_out(need, [task.group], limits, update)
-        if "ranks" in gathered and (failure is None or case.check):
+        if "ranks" in gathered and (failure is None or case.checked):
             # Not at the top: pandas takes half a second, which a refusal should not wait for.
             from .results import Report, measured
 

@@ -1,7 +1,9 @@
 """Keeps enough of a case's first steps to compare them with another run's."""
 
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -98,7 +100,17 @@ def witnessed(step: Step, passes: Passes, sizes: Mapping[str, int]) -> tuple[Ste
     return replace(step, run=run), evidence
 
 
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """FlagGems' log says which of its kernels the model ran, and ours are not the model's."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.DEBUG))
+    yield
+    logging.disable(before)
+
+
 @torch.no_grad()
+@_unlogged()
 def _keep(evidence: Evidence, name: str, tensor: Tensor, stride: int) -> None:
     tensor = own_part(tensor)
     tensor = tensor.to_dense() if tensor.is_sparse else tensor

@@ -193,7 +193,7 @@ def _set_up(
         step, evidence, parts = make_step(passes, world), None, None
     if case.captures_step:
         step = capture.captured(step, passes)
-    if case.check:
+    if case.checked:
         step, evidence = witnessed(step, passes, sizes)
     if case.breakdown:
         parts = PartClock(passes, clock, case.steps or 0)

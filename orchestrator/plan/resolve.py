@@ -221,7 +221,7 @@ def _case(config: Config) -> Case:
         env=config.env,
         fp8_recipe=getattr(config.precision, "recipe", None),
         emulation={"ranks_per_node": None, "network": None} if config.emulate else None,
-        check=None if plain or config.emulate else config.check,
+        checked=None if plain or config.emulate else config.check,
         breakdown=config.breakdown or config.emulate or None,
     )
 

@@ -47,7 +47,7 @@ class Case:
     # If one device plays the job: its `ranks_per_node`, and the `network` of its forecast.
     emulation: Mapping[str, Any] | None = None
     # These add to what is found out about a measurement, and do not make it another one.
-    check: bool | None = None
+    checked: bool | None = None
     breakdown: bool | None = None
 
     @property
@@ -80,7 +80,7 @@ class Case:
     @property
     def id(self) -> str:
         """A hash of the settings. None is left out, so a new optional setting changes no id."""
-        return digest(_without_none(vars(self) | {"check": None, "breakdown": None}))
+        return digest(_without_none(vars(self) | {"checked": None, "breakdown": None}))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Case":

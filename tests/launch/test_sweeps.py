@@ -110,7 +110,7 @@ def test_the_smoke_suite(product, device):
             "strategy=single",
             "executor=eager",
         }
-    checked = [r for r in run.records if r["case"]["check"] and r["status"] == "ok"]
+    checked = [r for r in run.records if r["case"]["checked"] and r["status"] == "ok"]
     assert checked and all(record["check"]["against"] == "eager" for record in checked)
     before = (run.out / "results.jsonl").read_text()
     again = product.resume(run.out)

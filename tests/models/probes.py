@@ -43,7 +43,8 @@ def misbehave(action, device):
     elif action == "assert":
         torch.zeros(1, device=device)[torch.tensor([7], device=device)].item()
     elif action == "hang":
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # Through libc, since a GPU's backward does not run in the main thread.
+        ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_IGN))
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         print("hanging", flush=True)
         time.sleep(600)

@@ -82,3 +82,8 @@ def test_every_field_is_documented():
     page = (ROOT / "docs/results.md").read_text()
     names = [field.name for kind in (Result, Case, RankResult, Summary) for field in fields(kind)]
     assert [name for name in names if f"`{name}`" not in page] == []
+
+
+def test_no_column_of_a_frame_hides_another():
+    names = [field.name for kind in (Result, Case, Summary) for field in fields(kind)]
+    assert len(set(names)) == len(names)

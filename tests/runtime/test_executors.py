@@ -25,7 +25,7 @@ def needs(module):
 
 def checked(run):
     assert run.status == 0, run.stdout
-    assert all(r["check"]["against"] == "eager" for r in run.records if r["case"]["check"])
+    assert all(r["check"]["against"] == "eager" for r in run.records if r["case"]["checked"])
     return run.records
 
 
