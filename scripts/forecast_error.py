@@ -1,12 +1,11 @@
 """Holds forecasts against two real CPU ranks whose collectives are delayed by known amounts.
 
-Usage: python scripts/forecast_error.py [STRATEGY ...]
+Usage: python scripts/forecast_error.py
 """
 
 import os
-import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -14,7 +13,7 @@ from unittest.mock import patch
 import orchestrator
 
 GB_PER_S, LATENCY_US = 0.05, 5000
-STRATEGIES = ("ddp", "fsdp", "tp", "pp")
+MANNERS = {"blocks": ("ddp", "fsdp", "tp", "pp"), "overlaps": ("ddp",)}
 MODEL = (
     "model=llama-tiny", "model.width=256", "model.mlp_width=768", "model.layers=4",
     "model.vocab_size=2048", "batch_size=4", "seq_len=128", "device=cpu", "world_size=2",
@@ -32,8 +31,14 @@ class Row(NamedTuple):
     undelayed_ms: float | None
 
 
-def compare(strategies: Sequence[str], folder: Path, steps: int, undelayed: bool) -> Iterator[Row]:
-    """ddp must be among them. It alone overlaps its collectives with work on the CPU."""
+def compare(
+    manners: Mapping[str, Sequence[str]], folder: Path, steps: int, undelayed: bool
+) -> Iterator[Row]:
+    """`manners` has the strategies to run with delays that block, or that overlap.
+
+    On the CPU only DDP's all-reduce can overlap. Every other collective blocks either way.
+    """
+    strategies = list(dict.fromkeys(name for names in manners.values() for name in names))
 
     def run(name: str, chosen: Sequence[str], *words: str) -> dict[str, Any]:
         sweep = ("-m", f"strategy={','.join(chosen)}", f"steps={steps}", f"out={folder / name}")
@@ -46,7 +51,7 @@ def compare(strategies: Sequence[str], folder: Path, steps: int, undelayed: bool
     path = filter(None, [str(Path(__file__).with_name("slow_network")), os.getenv("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(path)}
     plain = run("undelayed", strategies) if undelayed else {}
-    for manner, chosen in (("blocks", strategies), ("overlaps", ["ddp"])):
+    for manner, chosen in manners.items():
         slow = f"env.SLOW_NETWORK={GB_PER_S} {LATENCY_US} {manner}"
         with patch.dict(os.environ, variables):
             reals = run(manner, chosen, slow)
@@ -60,9 +65,8 @@ def compare(strategies: Sequence[str], folder: Path, steps: int, undelayed: bool
 def main() -> None:
     print("| Strategy | Delays | Forecast ms | Real ms | Added, forecast | Added, real |")
     print("|---|---|---|---|---|---|")
-    strategies = ["ddp", *(sys.argv[1:] or STRATEGIES[1:])]
     with tempfile.TemporaryDirectory() as folder:
-        for row in compare(strategies, Path(folder), steps=20, undelayed=True):
+        for row in compare(MANNERS, Path(folder), steps=20, undelayed=True):
             assert row.undelayed_ms is not None
             added = (row.low_ms - row.compute_ms, row.high_ms - row.compute_ms)
             print(

@@ -18,6 +18,9 @@ LAYOUTS = {
     ],
 }
 NAMES = [f"{layout}, world_size: {ranks}" for ranks, own in LAYOUTS.items() for layout in own]
+# Context parallelism has no CPU path. The others are left out there for the time that they take.
+ONLY_ON_A_GPU = [f"{name}, world_size: 2" for name in ("cp", "tp", "fsdp1")]
+ONLY_ON_A_GPU += [f"{name}, world_size: 4" for name in ("fsdp", "fsdp_tp")]
 SIZES = {
     "cpu": "model.width=128 model.vocab_size=256 batch_size=2 seq_len=64",
     # Large enough for the 64 MiB of cuBLAS's workspaces to be a small part of the peak.
@@ -29,7 +32,12 @@ SIZES = {
 def pairs(request, tmp_path_factory):
     """For each layout, its real record and its emulated one."""
     product = Product(tmp_path_factory.mktemp("emulation"))
-    rows = "".join(f"  - {{strategy: {name}, seed: {n}}}\n" for n, name in enumerate(NAMES))
+    chosen = [
+        (n, name)
+        for n, name in enumerate(NAMES)
+        if request.param == "cuda" or name not in ONLY_ON_A_GPU
+    ]
+    rows = "".join(f"  - {{strategy: {name}, seed: {n}}}\n" for n, name in chosen)
     (product.folder / "all.yaml").write_text(f"include:\n{rows}")
     words = ("model=llama-tiny", *SIZES[request.param].split(), "warmup=1", "steps=1")
     run = product.run(
@@ -38,15 +46,15 @@ def pairs(request, tmp_path_factory):
     assert run.status == 0, run.stdout
     assert "EMULATED" in run.stdout
     by_seed = {(record["case"]["seed"], record["emulated"]): record for record in run.records}
-    return {name: (by_seed[seed, False], by_seed[seed, True]) for seed, name in enumerate(NAMES)}
+    return {name: (by_seed[seed, False], by_seed[seed, True]) for seed, name in chosen}
 
 
 @pytest.mark.xdist_group("emulation")
 @pytest.mark.parametrize("name", NAMES)
 def test_traffic_and_memory_are_those_of_real_ranks(pairs, name):
+    if name not in pairs:
+        pytest.skip("no GPU")
     real, emulated = pairs[name]
-    if real["status"] == "skipped":
-        pytest.skip(real["reason"])
     assert len(emulated["ranks"]) == real["case"]["strategy_args"].get("pipeline", 1)
     for played in emulated["ranks"]:
         rank = real["ranks"][played["rank"]]
@@ -113,10 +121,13 @@ def test_a_search_over_layouts_names_the_best_forecast(tmp_path):
 
 @pytest.mark.alone
 def test_forecasts_hold_for_real_ranks_with_known_delays(tmp_path):
-    rows = list(forecast_error.compare(["ddp", "fsdp"], tmp_path, steps=3, undelayed=False))
+    rows = list(
+        forecast_error.compare({"overlaps": ["ddp", "fsdp"]}, tmp_path, steps=3, undelayed=False)
+    )
+    assert len(rows) == 2
     for row in rows:
         assert row.high_ms > 1.3 * row.compute_ms, "the delays are too small to matter"
-        if row.manner == "blocks":
+        if row.strategy == "fsdp":
             assert row.real_ms == pytest.approx(row.high_ms, rel=0.3)
         else:
             assert 0.9 * row.low_ms < row.real_ms < 1.2 * row.high_ms

@@ -167,7 +167,8 @@ def test_a_faulty_suite(tmp_path, old, new, message):
         sweep(f"suite={tmp_path}/mine.yaml")
 
 
-@pytest.mark.parametrize("name", options("suite", []))
+# The smoke suite has a test that really runs it.
+@pytest.mark.parametrize("name", sorted(options("suite", []).keys() - {"smoke"}))
 def test_every_point_of_a_built_in_suite_can_run(name):
     node = Member(0, machine(8))
     nodes = Allocation(tuple(replace(node, node=number) for number in range(8)))
@@ -182,7 +183,20 @@ def test_a_search_opens_only_the_keys_that_are_left_open():
 
 
 def test_a_request_and_its_plan_come_back_from_their_files(tmp_path):
-    words = ["suite=smoke", r"env.A=\${x} \\", "launcher=slurm", "launcher.setup=echo ${HOME:-/}"]
+    rows = (
+        "model: gpt2, strategy: fsdp",
+        "op: mm",
+        "collective: broadcast",
+        "model: gpt2, executor: liger",
+    )
+    rows += ("model: gpt2, strategy: ddp, emulate: true, world_size: 8, network.intra_gb_per_s: 9",)
+    (tmp_path / "all.yaml").write_text("include:\n" + "".join(f"  - {{{row}}}\n" for row in rows))
+    words = [
+        f"suite={tmp_path / 'all.yaml'}",
+        r"env.A=\${x} \\",
+        "launcher=slurm",
+        "launcher.setup=echo ${HOME:-/}",
+    ]
     request = read_request(words)
     assert request.shared.launcher.setup == ("echo ${HOME:-/}",)
     assert Request.from_json(json.loads(saved.request_text(request))) == request

@@ -78,7 +78,9 @@ def ranks(request, tmp_path_factory):
     cases = {name: [*COMMON, f"device={device}", *name.split()] for name in names}
     if device == "cpu":
         # Inductor takes the better part of a minute for each, so one has to do here.
-        for name in set(names) - {"strategy=fsdp_compile"}:
+        for name in set(names) - {
+            "strategy=fsdp_compile executor.scope=block executor.fullgraph=true"
+        }:
             cases[name] += ["executor.backend=aot_eager"] * ("compile" in name)
     script = Path(__file__).with_name("train_on_ranks.py")
     torchrun = [
