@@ -126,7 +126,7 @@ include:
   - {op: reglu, shapes: [[48, 128]], variants: [eager]}
   - {op: relu, shapes: [[48, 64]], variants: [eager]}
   - {op: reshape_chain, shapes: [[48, 64]], variants: [eager]}
-  - {op: rms_norm, shapes: [[48, 128]], variants: [eager, liger, flaggems, flashinfer]}
+  - {op: rms_norm, shapes: [[48, 128]], variants: [eager, liger, flaggems, flashinfer, thunder]}
   - {op: rmsprop, shapes: [[48, 64]], variants: [single]}
   - {op: rope, shapes: [[2, 4, 32, 64]], variants: [eager]}
   - {op: routed_experts, shapes: [[64, 32, 48]], variants: [eager]}

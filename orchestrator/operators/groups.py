@@ -12,6 +12,7 @@ from ..runtime import internals
 from ..runtime.numerics import set_tf32
 from ..workloads.ops.base import Operator, OpRequest
 from ..workloads.ops.file import describe_inputs
+from ..workloads.ops.packages import under_thunder
 from ..workloads.ops.specs import FAMILIES
 from .calls import CallFailed
 from .contest import Contest
@@ -32,7 +33,7 @@ def measure_group(
     _start_afresh(rig)
     try:
         refuse_too_large(spec, request)
-        operator = spec.build(request)
+        operator = _with_thunder(spec.build(request))
         set_tf32(case)
         if case.dtype == "auto":
             case = replace(case, dtype=describe_inputs(operator.inputs)[1])
@@ -57,6 +58,14 @@ def measure_group(
         else Measured(name, "skipped", f"The reference, {reference}, failed.", rig.blank)
         for name in affected
     ]
+
+
+def _with_thunder(operator: Operator) -> Operator:
+    reference = next(iter(operator.variants.values()))
+    if "thunder" in operator.variants:
+        return operator
+    thunder = {"thunder": lambda: under_thunder(reference())}
+    return replace(operator, on_request={**operator.on_request, **thunder})
 
 
 def _choose(operator: Operator, group: Group) -> tuple[list[str], dict[str, str]]:

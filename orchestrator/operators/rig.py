@@ -52,7 +52,7 @@ class Rig:
     @contextmanager
     def first_call(self, variant: str) -> Iterator[None]:
         """A package builds and tunes its kernels in the first call, which is no hang."""
-        self.beacon.set_compiling(variant in PACKAGES)
+        self.beacon.set_compiling(variant in (*PACKAGES, "thunder"))
         try:
             yield
         finally:

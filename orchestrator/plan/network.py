@@ -14,6 +14,7 @@ from ..workloads.userfiles import user_path
 from .netschema import Network
 
 RANKS_PER_NODE = 8
+FULL_SPEED_BYTES = 15 * 2**20
 # The kinds that say how fast a link is, the most telling first.
 _RINGS = ("all_gather", "reduce_scatter", "all_reduce", "send_recv")
 
@@ -49,6 +50,16 @@ def describe(network: Network, device: str, world_size: int | None) -> dict[str,
     _refuse_gaps(links, per_node, world_size or 1)
     found = Links(links["intra"], links["inter"], tuple(kept))
     return {"ranks_per_node": per_node, "network": asdict(found)}
+
+
+def cautions(network: Network, device: str) -> tuple[str, ...]:
+    curves = _measured(network.results, device)[0] if network.results else []
+    largest = min((curve.bytes[-1] for curve in curves), default=FULL_SPEED_BYTES)
+    text = (
+        f"network.results has a collective that goes only to {largest:,} bytes, where latency "
+        "counts for much. The forecast of larger ones is too slow."
+    )
+    return (text,) if largest < FULL_SPEED_BYTES else ()
 
 
 def _uses(curve: Curve, link: str) -> bool:

@@ -20,7 +20,7 @@ MAX_CASES = 100_000
 GPU_TIMERS = ("kernel", "events", "graph")
 GPU_BACKENDS = ("efficient", "cudnn")
 # Names that are no typo, although no operator has such a variant.
-RESERVED_VARIANTS = ("triton", "apex", "thunder")
+RESERVED_VARIANTS = ("triton", "apex")
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def _variants(
     asked = [name.lower() for name in config.variants or offered]
     left_out = [name.lower() for name in config.skip_variants]
     for name in (*asked, *left_out):
-        if name not in (*offered, *PACKAGES, *RESERVED_VARIANTS):
+        if name not in (*offered, *PACKAGES, "thunder", *RESERVED_VARIANTS):
             raise RequestError(f"{config.op.name} has no variant {name}. {suggest(name, offered)}")
     wanted = [name for name in dict.fromkeys(asked) if name not in left_out]
     if not wanted:
@@ -160,6 +160,9 @@ def _variants(
 
 
 def _obstacle(name: str, config: OpConfig, machine: Machine | None) -> str | None:
+    if name == "thunder" and "compile" in config.op.variants:
+        absent = machine is not None and not machine.versions.get(name)
+        return f"Install it: {how_to_install(name)}" if absent else None
     if name not in config.op.variants:
         return f"There is no {name} variant of {config.op.name}."
     package = PACKAGES.get(name)

@@ -79,6 +79,7 @@ def resolve(config: Config, where: Machine | Allocation) -> Plan:
     if config.emulate:
         emulation = network.describe(config.network, config.device, case.world_size)
         case = replace(case, emulation=emulation)
+        warnings += network.cautions(config.network, config.device)
     return Plan(config, case, seat.shared_device, warnings)
 
 

@@ -94,6 +94,15 @@ def test_thunder(product, device, executor):
         assert ("sdpa" in stats["calls_by_executor"]) == (device == "cuda")
 
 
+@needs("thunder")
+def test_thunder_as_a_variant_of_an_operator(product, device):
+    words = ("op=swiglu", "shapes=64x128", "variants=[eager,thunder]", "phase=forward_backward")
+    _, thunder = product.run(*words, device=device).records
+    if thunder["status"] == "skipped":
+        pytest.skip(thunder["reason"])
+    assert thunder["status"] == "ok" and thunder["summary"]["speedup"] > 0
+
+
 @pytest.mark.gpu
 @needs("torchao")
 def test_fp8(product):

@@ -2,11 +2,12 @@
 
 import importlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from .base import Managed, Unsupported
+from .base import Managed, Unsupported, Variant
 
 
 class Package(NamedTuple):
@@ -24,7 +25,7 @@ PACKAGES: Mapping[str, Package] = MappingProxyType(
         "nemo": Package("nemo_automodel", "nemo-automodel", needs_gpu=False),
     }
 )
-# Those that only models need.
+# Those that no operator takes by default.
 MODEL_PACKAGES: Mapping[str, Package] = MappingProxyType(
     {
         "transformers": Package("transformers", "transformers", needs_gpu=False),
@@ -53,10 +54,10 @@ def how_to_install(name: str) -> str:
 
 
 def load(variant: str, submodule: str = "") -> Any:
-    package = PACKAGES[variant]
+    package = {**PACKAGES, **MODEL_PACKAGES}[variant]
     try:
         return importlib.import_module(package.module + submodule)
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:
         raise Unsupported(
             f"{package.distribution} is installed but does not import: {error}"
         ) from None
@@ -64,6 +65,11 @@ def load(variant: str, submodule: str = "") -> Any:
 
 def liger() -> Any:
     return load("liger", ".transformers.functional")
+
+
+def under_thunder(plain: Variant) -> Variant:
+    """Any function can be given to `thunder.jit`, so this variant runs only on request."""
+    return replace(plain, function=load("thunder").jit(plain.function))
 
 
 def under_flaggems(
