@@ -45,10 +45,15 @@ def with_forecast(
     if case.emulation["network"] is None:
         return summary
     links = Links.from_json(case.emulation["network"])
-    lanes = [(_compute_ms(stage), lanes_ms(stage.collectives or (), links)) for stage in stages]
-    low, high = (
-        _step_ms(case, stages, [join([own, *rest]) for own, rest in lanes]) for join in (max, sum)
-    )
+    sent = [stage.collectives or [] for stage in stages]
+    lanes = [lanes_ms(messages, links) for messages in sent]
+    repeated = [lanes_ms([m for m in messages if not m["once"]], links) for messages in sent]
+    both = list(zip(map(_compute_ms, stages), repeated, strict=True))
+    # What is sent once a step, as gradients are, does not pass from stage to stage.
+    low = _step_ms(case, stages, [max([own, *rest]) for own, rest in both])
+    low = max([low, *(ms for each in lanes for ms in each)])
+    high = _step_ms(case, stages, [own + sum(rest) for own, rest in both])
+    high += max(sum(each) - sum(rest) for each, rest in zip(lanes, repeated, strict=True))
     amounts = {
         "tokens_per_s": first.tokens_per_step and first.tokens_per_step * data,
         "samples_per_s": first.samples_per_step and first.samples_per_step * data,
@@ -61,7 +66,7 @@ def with_forecast(
     }
     return replace(
         summary,
-        forecast_communication_ms=max(sum(rest, 0.0) for _, rest in lanes),
+        forecast_communication_ms=max(sum(each, 0.0) for each in lanes),
         forecast_step_ms_low=low,
         forecast_step_ms_high=high,
         peak_tflops=peak_tflops if amounts["mfu"] else None,

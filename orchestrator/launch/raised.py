@@ -22,11 +22,20 @@ _COMMUNICATION = re.compile(
 def describe_exception(error: BaseException) -> Raised:
     chain = list(_chain(error))
     exhausted = next((link for link in chain if _is_out_of_memory(link)), None)
-    shown = exhausted or error
+    # A pipeline's stage puts an error of its own around the cause, and lists its inputs in it.
+    wrapped = len(chain) > 1 and re.search(
+        "failed to run (forward|backward|stage backward)", str(error), re.I
+    )
+    shown = exhausted or (chain[1] if wrapped else error)
     # What follows the figures in torch's message is the same advice every time.
     message = " ".join(str(shown).split("\n\n")[0].split(" Including non-PyTorch")[0].split())
     if "find_unused_parameters=True" in message:
         message = "DDP met weights without a gradient. Add strategy.find_unused_parameters=true."
+    if "tensors_saved_with_vc_check" in message and "DeviceMesh" in message:
+        message = (
+            "This torch cannot compile fully recomputed blocks under tensor parallelism. Use "
+            "checkpointing=selective."
+        )
     if len(message) > MAX_CHARACTERS:
         message = message[:MAX_CHARACTERS].rsplit(" ", 1)[0] + " ..."
     own = isinstance(shown, WorkloadError)

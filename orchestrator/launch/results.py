@@ -34,9 +34,8 @@ def measured(task: Task, report: Report, cores: int, environment: dict[str, Any]
     else:
         summary, lag = summarise(case, ranks, task.point.peak_tflops)
         warnings = doubts(case, ranks, summary, lag, cores)
-    if "warning" in said:
-        warnings.append(said["warning"])
-    elif report.failure is not None and case.checked and "check" not in said:
+    warnings += said.get("warnings", ())
+    if report.failure is not None and case.checked and not said.keys() & {"check", "warnings"}:
         advice = " A smaller batch gets it checked." * (report.failure.status == "oom")
         warnings.append(f"It was not checked, since eager failed.{advice} {report.failure.reason}")
     return Result(

@@ -54,21 +54,25 @@ class PartClock:
 
 def take_stock(step: Step, passes: Passes, world: World) -> dict[str, Any]:
     """Fields of a RankResult, from one more step. That step's time means nothing."""
-    case, calls = passes.case, Counter[Call]()
+    case, calls = passes.case, Counter[tuple[Call, bool]]()
     census = _Census(passes, world.device)
     passes.observers.append(census.observe)
     if step.prepare is not None:
         step.prepare()
-    with tapped(mute=bool(case.emulation), on_call=lambda call: calls.update([call])):
+    with tapped(
+        mute=bool(case.emulation), on_call=lambda call: calls.update([(call, census.in_a_pass)])
+    ):
         step.run()
     passes.observers.remove(census.observe)
     per_node = case.emulation["ranks_per_node"] if case.emulation else None
     messages: Counter[tuple[Any, ...]] = Counter()
-    for call, count in calls.items():
+    for (call, in_a_pass), count in calls.items():
         nodes = per_node and len({rank // per_node for rank in call.ranks})
         stride = call.ranks[1] - call.ranks[0]
-        messages[call.kind, len(call.ranks), stride, nodes, call.size_bytes] += count
-    names = ("kind", "ranks", "stride", "nodes", "bytes", "count")
+        # A pipeline sends between its passes, for each micro-batch or else for a tied weight.
+        once = count < case.grad_accum if call.kind in ("send", "recv") else not in_a_pass
+        messages[call.kind, len(call.ranks), stride, nodes, call.size_bytes, once] += count
+    names = ("kind", "ranks", "stride", "nodes", "bytes", "once", "count")
     rows = [dict(zip(names, (*key, n), strict=True)) for key, n in sorted(messages.items())]
     return {"collectives": rows, **census.figures()}
 
@@ -94,6 +98,10 @@ class _Census:
         self._before = self._waiting = self._most_waiting = 0
         self._gradient_bytes: int | None = None
         self._kept: list[int] = []
+
+    @property
+    def in_a_pass(self) -> bool:
+        return self._part in ("forward", "backward")
 
     def observe(self, part: Part) -> None:
         if self._part == "forward" and self._in_use is not None:

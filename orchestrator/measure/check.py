@@ -1,10 +1,12 @@
 """Holds an executor's loss and gradients against eager's. docs/executors.md gives the rule."""
 
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -16,15 +18,32 @@ from ..runtime.phases import Passes, make_step
 from ..runtime.tensors import own_part
 from ..runtime.world import World
 from ..workloads.seeds import derive_seed
-from .evidence import Evidence, Sample, checked_steps, named_weights, weight_sizes, witnessed
+from .evidence import (
+    Evidence,
+    Sample,
+    checked_steps,
+    has_loss,
+    named_weights,
+    weight_sizes,
+    witnessed,
+)
 
 WOBBLES = 3
 # From this limit on, the check says little.
-WEAK = 0.5
+WEAK_LIMIT = 0.5
 # A loss may differ by this share of how far eager's has come since the first step.
 DRIFT = 0.1
 # A gradient that is all but zero, as a key's bias has, is held to this share of the usual one.
 SMALLEST = 0.01
+WEAK = (
+    "The check against eager is weak: rounding alone moves {} so far that an error of {:.0%} "
+    "would pass."
+)
+UNREPEATABLE = "It was not checked against eager, since two eager runs differ in {}."
+NO_REPLAY = (
+    "Only the step before the capture was checked against eager. A replay is checked by its loss "
+    "in a warm-up step, which this case lacks."
+)
 RANDOM = (
     "It was not checked against eager, since the model draws random numbers. Set its dropout to 0."
 )
@@ -77,38 +96,40 @@ class Bench:
 
 
 def check(case: Case, got: Evidence, bench: Bench) -> dict[str, Any]:
-    """The `check` of the record with the `reason` if it failed, or else a `warning`."""
-    world = bench.world
-    rounding = ROUNDINGS.get(case.precision) or ROUNDINGS[case.dtype]
-    expected, random = _eager(case, bench)
-    if any(world.share(random)):
-        return {"warning": RANDOM}
-    wobbles: list[Evidence] = []
-    while True:
-        findings = list(compare(got, expected, wobbles, rounding, case.precision == "fp16-mixed"))
+    """The `check` of the record, the `reason` and `rank` if it failed, and any `warnings`."""
+    world, rounding = bench.world, ROUNDINGS.get(case.precision) or ROUNDINGS[case.dtype]
+    expected, drew = _eager(case, bench)
+    if any(world.share(drew)):
+        return {"warnings": [RANDOM]}
+
+    def worst_of(run: Evidence, wobbles: Sequence[Evidence]) -> tuple[Finding, int] | None:
+        findings = compare(run, expected, wobbles, rounding, case.precision == "fp16-mixed")
         own = max(findings, key=lambda finding: finding.excess, default=None)
-        ranked = [(f, rank) for rank, f in enumerate(world.share(own)) if f is not None]
-        if not ranked:
-            return {"warning": "It was not checked against eager, which gave no finite value."}
-        worst, rank = max(ranked, key=lambda pair: pair[0].excess)
-        if worst.excess <= 1 or len(wobbles) == WOBBLES:
-            break
+        ranked = [(found, rank) for rank, found in enumerate(world.share(own)) if found]
+        return max(ranked, key=lambda pair: pair[0].excess, default=None)
+
+    wobbles: list[Evidence] = []
+    while (found := worst_of(got, wobbles)) and found[0].excess > 1 and len(wobbles) < WOBBLES:
+        if not wobbles and (again := worst_of(_eager(case, bench)[0], ())) and again[0].excess > 1:
+            return {"warnings": [UNREPEATABLE.format(again[0].name)]}
         wobbles.append(_eager(case, bench, rounding.unit, len(wobbles))[0])
-    where = f" on rank {rank}" if world.size > 1 else ""
-    figures = {"against": "eager", "tensor": worst.name, "limit": worst.limit}
-    figures |= {"error": worst.error if math.isfinite(worst.error) else None}
-    weak = (
-        f"The check against eager is weak: rounding alone moves {worst.name} so far that an error "
-        f"of {worst.limit:.0%} would pass."
-    )
-    return {
-        **({"warning": weak} if worst.excess <= 1 and worst.limit > WEAK else {}),
-        "check": figures | {"steps": checked_steps(case)},
-        "reason": None
-        if worst.excess <= 1
-        else f"Against eager{where}, {worst.name} {worst.text}.",
-        "rank": rank,
-    }
+    if found is None:
+        return {"warnings": ["It was not checked against eager, which gave no finite value."]}
+    (worst, rank), steps = found, checked_steps(case)
+    error = worst.error if math.isfinite(worst.error) else None
+    figures = {"against": "eager", "tensor": worst.name, "error": error, "limit": worst.limit}
+    verdict = {"check": figures | {"steps": steps}}
+    if worst.excess > 1:
+        where = f" on rank {rank}" if world.size > 1 else ""
+        return {
+            **verdict,
+            "reason": f"Against eager{where}, {worst.name} {worst.text}.",
+            "rank": rank,
+        }
+    warnings = [WEAK.format(worst.name, worst.limit)] * (worst.limit > WEAK_LIMIT)
+    if case.captures_step and (steps == 1 or not has_loss(case)):
+        warnings.append(NO_REPLAY)
+    return {**verdict, "warnings": warnings}
 
 
 def compare(
@@ -122,7 +143,8 @@ def compare(
     )
     for name, want in () if overflowed else expected.samples.items():
         # A fused loss has no logits to return, but every gradient must be there.
-        if not math.isfinite(want.size) or (name not in got.samples and name.startswith("output")):
+        fused = name not in got.samples and name.startswith("output") and got.losses
+        if fused or not math.isfinite(want.size):
             continue
         size = max(want.size, smallest) or 1.0
         spread = max((_distance(w.samples.get(name), want) for w in wobbles), default=0.0)
@@ -168,29 +190,30 @@ def _eager(case: Case, bench: Bench, unit: float = 0.0, number: int = 0) -> tupl
     sizes = weight_sizes(model.module)
     parallel = parallelise(model, plain, world)
     with torch.no_grad():
-        for name, weight in named_weights(parallel.module).items() if unit else ():
+        for name, weight in named_weights(parallel).items() if unit else ():
             own = own_part(weight.data)
             generator = torch.Generator(own.device).manual_seed(derive_seed(number, name))
             noise = torch.empty_like(own, dtype=torch.float32)
             own.copy_(own * noise.uniform_(1 - unit, 1 + unit, generator=generator))
     passes = Passes(parallel, plain)
     step, evidence = witnessed(make_step(passes, world), passes, sizes)
-    before, random = _random_state(world.device), False
+    before, drew = _random_state(world.device), False
     for _ in range(checked_steps(case)):
         bench.beacon.tick()
         if step.prepare is not None:
             step.prepare()
         step.run()
-        random = _random_state(world.device) != before
-        if any(world.share(random)):
+        drew = _random_state(world.device) != before
+        if any(world.share(drew)):
             break
     world.synchronize()
-    return evidence, random
+    return evidence, drew
 
 
-def _random_state(device: torch.device) -> list[list[int]]:
+def _random_state(device: torch.device) -> list[Any]:
     states = [torch.get_rng_state()]
     states += (
         [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     )
-    return [state.tolist() for state in states]
+    legacy: Any = numpy.random.get_state()
+    return [*(s.tolist() for s in states), random.getstate(), legacy[1].tolist(), legacy[2]]

@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..records.case import Case
 from ..runtime.loss import floating_tensors
+from ..runtime.parallel import Parallel
 from ..runtime.phases import Part, Passes, Step
 from ..runtime.tensors import own_part
 
 SAMPLE_ELEMENTS = 16_384
 MOST_STEPS = 11
 # What wrappers put into the names of parameters.
-_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_model")
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_model")
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,20 @@ def has_loss(case: Case) -> bool:
 
 def weight_sizes(module: nn.Module) -> dict[str, int]:
     """Before the model is divided, so that every kind of shard is sampled at the same places."""
-    return {name: parameter.numel() for name, parameter in named_weights(module).items()}
+    return {name: parameter.numel() for name, parameter in module.named_parameters()}
 
 
-def named_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+def named_weights(parallel: Parallel) -> dict[str, nn.Parameter]:
+    """Those that run, under the names that the plain model has for them."""
+    names = {id(weight): name for name, weight in parallel.plain.named_parameters()}
+    own = (
+        parallel.module.module
+        if isinstance(parallel.module, DistributedDataParallel)
+        else parallel.module
+    )
     return {
-        ".".join(part for part in name.split(".") if part not in _WRAPPERS): parameter
-        for name, parameter in module.named_parameters()
+        ".".join(p for p in names.get(id(weight), name).split(".") if p not in _WRAPPERS): weight
+        for name, weight in own.named_parameters()
     }
 
 
@@ -70,7 +79,7 @@ def witnessed(step: Step, passes: Passes, sizes: Mapping[str, int]) -> tuple[Ste
     def keep_gradients(part: Part) -> None:
         if part == "gradients" and not evidence.samples:
             inputs = {f"input {n}": leaf for n, leaf in enumerate(passes.inputs_with_gradients)}
-            for name, leaf in {**named_weights(passes.parallel.module), **inputs}.items():
+            for name, leaf in {**named_weights(passes.parallel), **inputs}.items():
                 if leaf.grad is not None:
                     stride = sizes.get(name, leaf.numel()) // case.world_size // SAMPLE_ELEMENTS
                     _keep(evidence, f"the gradient of {name}", leaf.grad, stride)

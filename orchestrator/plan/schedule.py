@@ -1,7 +1,7 @@
 """Which tasks are left, in which order they run, and which of them can share workers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..records.case import Case, Kind
@@ -55,7 +55,17 @@ def distinct(points: Iterable[Point]) -> list[Point]:
         key = point.groups[0].id, sizes
         if key not in found or (found[key].skip and not point.skip):
             found[key] = point
+        elif point.case.checked or point.case.breakdown:
+            found[key] = _with_extras(found[key], point.case)
     return list(found.values())
+
+
+def _with_extras(point: Point, other: Case) -> Point:
+    """`point`, with what a repeat of it asks to have found out as well."""
+    (group,), case = point.groups, point.case
+    checked, breakdown = case.checked or other.checked, case.breakdown or other.breakdown
+    case = replace(case, checked=checked, breakdown=breakdown)
+    return replace(point, groups=(replace(group, case=case),))
 
 
 def share_of(points: Sequence[Point], part: int, parts: int) -> list[Point]:

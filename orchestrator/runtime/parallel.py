@@ -38,6 +38,8 @@ class Parallel:
     """A model ready to run. `wrapper` is what reduces its gradients, if anything does."""
 
     module: nn.Module
+    # Inside all wrappers, where parameters have their own names.
+    plain: nn.Module
     batches: tuple[Batch, ...]
     wrapper: nn.Module
     executor: Executor
@@ -105,6 +107,7 @@ def parallelise(
             module = wrapper = _replicate(module, options)
     return Parallel(
         module=module,
+        plain=model.module,
         batches=model.batches,
         wrapper=wrapper,
         executor=executor,

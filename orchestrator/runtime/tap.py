@@ -65,6 +65,8 @@ def tapped(*, mute: bool, on_call: Callable[[Call], None] | None = None) -> Iter
 
     with internals.intercepted_collectives(OPERATORS, handle):
         yield
+    # torch keeps the kernels that it was given, and through them all that `on_call` knows.
+    on_call = None
 
 
 def _stand_in(name: str, kind: str, outputs: Any, inputs: Any) -> None:

@@ -19,7 +19,7 @@ LINKS = Links(intra=Link(400, 2), inter=Link(25, 10))
 EMULATE = "model=llama-tiny strategy=fsdp emulate=true"
 
 
-def message(kind, ranks, nodes, size=10**9, count=1, stride=1):
+def message(kind, ranks, nodes, size=10**9, count=1, stride=1, once=False):
     return {
         "kind": kind,
         "ranks": ranks,
@@ -27,6 +27,7 @@ def message(kind, ranks, nodes, size=10**9, count=1, stride=1):
         "bytes": size,
         "count": count,
         "stride": stride,
+        "once": once,
     }
 
 
@@ -82,6 +83,18 @@ def test_the_range_runs_from_full_overlap_to_none(compute_ms, low, high):
     )
     assert summary.forecast_tokens_per_s_low == pytest.approx(40_000 / high)
     assert summary.forecast_mfu_high == pytest.approx(0.5 / low)
+
+
+def test_gradients_that_are_reduced_once_do_not_fill_the_pipeline():
+    words = "strategy=mesh strategy.pipeline=2 world_size=4 grad_accum=2 network.intra_gb_per_s=1"
+    case = plan(f"{EMULATE} {words}", machine(1)).case
+    sent = [message("all_reduce", 2, 1, once=True), message("send", 2, 1, 10**7, count=2)]
+    first, last = gpu_ranks([20], [20], collectives=sent, compute_ms=20)
+    summary, _ = summarise(case, [first, replace(last, rank=2)])
+    # Three slots of 10 ms of work and 10 ms of sending, and then a second.
+    assert (summary.forecast_step_ms_low, summary.forecast_step_ms_high) == pytest.approx(
+        (1000, 1060)
+    )
 
 
 def measured(folder, links, shapes):

@@ -84,3 +84,9 @@ def test_a_compiler_cache_on_nfs_is_not_used(tmp_path, monkeypatch):
 
     assert cache(f"{tmp_path}/homely") == f"{tmp_path}/homely"
     assert not cache(f"{tmp_path}/home/cache").startswith(str(tmp_path))
+
+
+def test_the_cause_is_shown_and_not_what_a_pipeline_puts_around_it():
+    outer = RuntimeError("\n[Stage 0] failed to run forward:\nargs: (Tensor, Tensor)")
+    outer.__cause__ = ValueError("the cause")
+    assert describe_exception(outer).text == "ValueError: the cause"

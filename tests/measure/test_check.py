@@ -17,18 +17,24 @@ def test_each_kind_of_fault_is_found_on_real_ranks(product):
     own = MODELS / "executed.py"
     words = ("model=file", f"model.path={own}", "executor=file", f"executor.path={own}:execute")
     words += ("strategy=fsdp", "lr=0.01", "warmup=3", "steps=2")
-    run = product.run("-m", *words, "seed=0,1,2,3,4,6,5")
+    run = product.run("-m", *words, "seed=7,0,1,2,3,4,6,8,9,5")
     right, gradient, loss, stale, random, hungry, frozen = map(run.by_seed.get, range(7))
     assert run.status == 1 and (right["status"], right["check"]["error"]) == ("ok", 0)
     assert right["check"]["steps"] == 4
-    assert {r["status"] for r in (gradient, loss, stale, frozen)} == {"incorrect"}
+    patched, wrapped, unseeded = map(run.by_seed.get, range(7, 10))
+    assert (wrapped["status"], wrapped["check"]["error"]) == ("ok", 0)
+    assert {r["status"] for r in (gradient, loss, stale, frozen, patched)} == {"incorrect"}
     # One of two ranks is 4% off, and their gradients are averaged.
     assert "the gradient of blocks.0" in gradient["reason"]
     assert gradient["reason"] in " ".join(run.stdout.split())
     assert gradient["check"]["error"] == pytest.approx(0.02, rel=0.01)
     assert "the loss of step 1" in loss["reason"] and "the loss of step" in stale["reason"]
     assert "blocks.0" in frozen["reason"] and "is missing" in frozen["reason"]
-    for record, cause in ((random, "draws random numbers"), (hungry, "A smaller batch")):
+    for record, cause in (
+        (random, "draws random numbers"),
+        (hungry, "A smaller batch"),
+        (unseeded, "two eager runs differ"),
+    ):
         assert (record["status"], record["check"]) == ("ok", None)
         assert record["summary"]["step_ms_mean"] > 0
         assert [text for text in record["warnings"] if "not checked" in text and cause in text]
@@ -70,6 +76,12 @@ def test_what_is_not_finite_is_wrong_unless_a_loss_scale_explains_it():
     expected = evidence([5.0, 4.0], w=torch.ones(2))
     assert failures(got, expected) == ["w", "the loss of step 2"]
     assert failures(got, expected, dtype="float16", scaled=True) == []
+
+
+def test_an_output_may_be_missing_only_where_a_loss_stands_for_it():
+    outputs = {"output 0 of shape [4]": torch.ones(4)}
+    assert failures(evidence(), evidence(**outputs)) == [*outputs]
+    assert failures(evidence([1.0]), evidence([1.0], **outputs)) == []
 
 
 def test_a_loss_may_drift_by_a_tenth_of_its_progress():

@@ -96,6 +96,10 @@ def test_the_breakdown_is_what_the_model_implies(pairs):
     handed_on = 4 * own["width"] * fsdp["case"]["batch_size"] * fsdp["case"]["seq_len"]
     each_way = {"count": 8, "bytes": 8 * handed_on}
     assert pipeline["summary"]["collectives"] == {"send": each_way, "recv": each_way}
+    staged = pairs[NAMES[-1]][0]["ranks"][0]["collectives"]
+    assert [m["once"] for m in pipeline["ranks"][0]["collectives"]] == [False, False]
+    # Without data parallelism, only the norms' gradients are summed once a step.
+    assert {m["kind"] for m in staged if m["once"]} == {"all_reduce"}
     for rank in fsdp["ranks"]:
         parts = sum(rank[f"{part}_ms"] for part in ("forward", "backward", "optimizer"))
         assert 0.8 * rank["step_ms"][0] < parts <= rank["step_ms"][0]

@@ -5,7 +5,18 @@ import os
 import torch
 from torch import nn
 
-FAULTS = ("none", "gradient", "loss", "stale", "random", "hungry", "frozen")
+FAULTS = (
+    "none",
+    "gradient",
+    "loss",
+    "stale",
+    "random",
+    "hungry",
+    "frozen",
+    "patched",
+    "wrapped",
+    "unseeded",
+)
 BUILT = []
 
 
@@ -19,7 +30,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         fault = self.fault if self.executed else None
-        x = self.blocks[0](x).tanh()
+        x = nn.functional.tanh(self.blocks[0](x))
         if fault == "gradient" and os.environ["RANK"] == "1":
             x.register_hook(lambda gradient: gradient * 1.04)
         loss = self.blocks[1](self.drop(x.detach() if fault == "frozen" else x)).square().mean()
@@ -35,8 +46,11 @@ def make(batch_size):
     BUILT.append(fault)
     if BUILT.count("hungry") == 2:
         torch.empty(2**48)
-    return Net(fault), (torch.randn(batch_size, 32),)
+    return Net(fault), (torch.randn(batch_size, 32) + len(BUILT) * (fault == "unseeded"),)
 
 
 def execute(module):
     module.executed = True
+    if module.fault == "patched":
+        nn.functional.tanh = torch.sin
+    return nn.Sequential(module) if module.fault == "wrapped" else None

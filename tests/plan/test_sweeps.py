@@ -263,3 +263,10 @@ def test_tasks_that_each_see_one_gpu_and_their_own_cores():
         (0, 4, False), (1, 4, False),
     ] * 2  # fmt: skip
     assert allocation.machine.cores == 8
+
+
+def test_points_that_come_to_one_case_get_all_that_any_asks_for():
+    (task,) = schedule.tasks_of(
+        points("model=gpt2 executor=compile check=false,true breakdown=false,true"), 1
+    )
+    assert task.case.checked and task.case.breakdown

@@ -1,9 +1,7 @@
 """Liger's kernels in one model. Its weights and their names stay as they are."""
 
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +15,7 @@ from ...workloads.models import decoder, gpt2, mlps
 from ...workloads.ops.packages import liger, load
 from .base import Executor
 from .compiled import compiled
+from .patches import Patch, patches_by, undone_afterwards
 
 # Our names for the switches of Liger's patches for Transformers.
 _SWITCHES = {
@@ -30,7 +29,7 @@ _SWITCHES = {
 def patched(options: Liger) -> Executor:
     base = compiled(Compile()) if options.compile else Executor()
     replaced: Counter[str] = Counter()
-    undo: list[Callable[[], None]] = []
+    undo: list[Patch] = []
 
     def rewrite(model: Model) -> None:
         if not _patch_transformers(model.module, options.kernels, replaced, undo):
@@ -43,13 +42,9 @@ def patched(options: Liger) -> Executor:
         if base.rewrite is not None:
             base.rewrite(model)
 
-    @contextmanager
-    def context() -> Iterator[None]:
-        yield
-        while undo:
-            undo.pop()()
-
-    return replace(base, rewrite=rewrite, context=context, stats=lambda: dict(replaced))
+    return replace(
+        base, rewrite=rewrite, context=lambda: undone_afterwards(undo), stats=lambda: dict(replaced)
+    )
 
 
 def _norm(module: Any) -> bool:
@@ -107,24 +102,16 @@ def _patch_transformers(
     module: nn.Module,
     kernels: Sequence[str],
     replaced: Counter[str],
-    undo: list[Callable[[], None]],
+    undo: list[Patch],
 ) -> bool:
     """Applies Liger's own patch, if it has one. That also changes Transformers' modules."""
     kind = getattr(getattr(module, "config", None), "model_type", None)
     patches = load("liger", ".transformers.monkey_patch") if kind else None
     if patches is None or kind not in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:
         return False
-    homes = {type(part).__module__ for part in module.modules()}
-    owners: list[Any] = [sys.modules[name] for name in homes if name.startswith("transformers.")]
-    owners += [value for home in owners for value in vars(home).values() if isinstance(value, type)]
-    before = [(owner, dict(vars(owner))) for owner in dict.fromkeys(owners)]
     forwards = {part: part.forward for part in module.modules()}
     off = {switch: False for name in _SWITCHES.keys() - set(kernels) for switch in _SWITCHES[name]}
-    patches._apply_liger_kernel_to_instance(module, **off)
-    for owner, values in before:
-        for name, value in values.items():
-            if vars(owner).get(name) is not value:
-                undo.append(partial(setattr, owner, name, value))
-                replaced.update([] if isinstance(value, type) else [name])
+    undo += patches_by(partial(patches._apply_liger_kernel_to_instance, module, **off), module)
+    replaced.update(patch.name for patch in undo if not isinstance(patch.old, type))
     replaced.update(type(part).__name__ for part, old in forwards.items() if part.forward != old)
     return True
