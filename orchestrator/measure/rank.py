@@ -16,7 +16,7 @@ import torch
 from ..launch.beacon import Beacon, Stage
 from ..records.case import Case
 from ..records.result import RankResult
-from ..runtime import capture
+from ..runtime import capture, internals
 from ..runtime.build import build_model
 from ..runtime.parallel import parallelise
 from ..runtime.phases import Passes, make_step
@@ -88,6 +88,9 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
         loop.run(Stage.FIRST_STEP, 1)
     if executor.after_first_step is not None:
         executor.after_first_step()
+    if (case.strategy, case.device) == ("ddp", "cuda") and not case.emulation:
+        # DDP replaces its buckets in the second step, and the old ones must not count as memory.
+        internals.release_collectives(world.device)
     # A full collection walks all of torch's objects, and would pause each rank at another step.
     gc.collect()
     gc.freeze()

@@ -43,7 +43,9 @@ def test_a_sweep_outlives_every_fault_and_names_its_rank(product, device):
         # On a GPU, backward runs in a thread of its own, which only the log shows.
         if (cause, device) != ("in misbehave", "cuda"):
             assert cause in record["reason"] and cause in " ".join(run.stdout.split())
-    assert "backward" in run.by_seed[4]["ranks"][1]["stack"][0] and "      rank 1  " in run.stdout
+    # A GPU's host runs ahead of its collectives, and waits in the next step.
+    waited_in = "backward" if device == "cpu" else "/torch/"
+    assert waited_in in run.by_seed[4]["ranks"][1]["stack"][0] and "      rank 1  " in run.stdout
     assert "in misbehave" in (run.out / "logs/rank0.log").read_text()
 
 
