@@ -61,11 +61,8 @@ def weight_sizes(module: nn.Module) -> dict[str, int]:
 def named_weights(parallel: Parallel) -> dict[str, nn.Parameter]:
     """Those that run, under the names that the plain model has for them."""
     names = {id(weight): name for name, weight in parallel.plain.named_parameters()}
-    own = (
-        parallel.module.module
-        if isinstance(parallel.module, DistributedDataParallel)
-        else parallel.module
-    )
+    outer = parallel.module
+    own = outer.module if isinstance(outer, DistributedDataParallel) else outer
     return {
         ".".join(p for p in names.get(id(weight), name).split(".") if p not in _WRAPPERS): weight
         for name, weight in own.named_parameters()

@@ -27,6 +27,9 @@ def read_table(text: str, dims: Sequence[str]) -> dict[str, list[Shape]]:
     if first is None:
         raise ValueError("no row holds a shape")
     header = _header(rows[:first], rows[first][1])
+    # A spreadsheet pads a title to the width of the table, which a column's name would not be.
+    if len(header) == 1 and re.search(r"[,;\t] *\r?$", text.split("\n")[rows[first - 1][0] - 1]):
+        header = []
     columns, operator = _columns(header, dims, rows[first:])
     complete = operator is None and {name.lower() for name in dims} <= set(header) and bool(dims)
     found = defaultdict(list)

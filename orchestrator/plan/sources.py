@@ -53,11 +53,8 @@ class TextConfigSource(FileConfigSource):
         try:
             text = read_text(path)
             config = OmegaConf.load(io.StringIO(_CLOCK_TIME.sub(r'\1"\2"', text)))
-            config = (
-                OmegaConf.create(placed(OmegaConf.to_container(config), path))
-                if HERE in text
-                else config
-            )
+            if HERE in text:
+                config = OmegaConf.create(placed(OmegaConf.to_container(config), path))
             header = self._get_header_dict(text.lstrip().removeprefix("---").lstrip())
         except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
             cause = " ".join(str(error).replace('in "<file>", ', "at ").split())

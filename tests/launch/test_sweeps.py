@@ -8,6 +8,7 @@ import pytest
 
 import orchestrator
 from orchestrator.plan.sources import options
+from orchestrator.plan.suite import find_suite, read_suite
 
 from ..product import MODELS, PROBES, TINY, records_in, wait_until
 from ..runtime.test_equivalence import plain_training
@@ -97,19 +98,33 @@ def test_after_kill_9_nothing_is_left_and_resume_records_each_case_once(product,
     assert "has changed" in frame["warnings"][3][-1]
 
 
+def test_the_smoke_suite_names_every_option():
+    points = read_suite(find_suite("smoke", [])).points({})
+    defaults = {"strategy": "single", "executor": "eager", "precision": "auto"}
+    for group in ("model", "op", "collective", *defaults):
+        named = {point.get(group, defaults.get(group)) for point in points}
+        assert named - {None} == options(group, []).keys()
+
+
 def test_the_smoke_suite(product, device):
-    run = product.run("+suite=smoke", "executor.backend=aot_eager", device=device)
-    assert run.status == 0, run.stdout
-    for record in run.records:
-        assert record["status"] == "ok" or re.search("nstall|GPU", record["reason"]), record[
-            "reason"
+    suite = "smoke"
+    if device == "cpu":
+        # Other tests run every operator, Transformers and four ranks, which take minutes here.
+        points = [
+            {key: value.strip("'") for key, value in point.items()}
+            for point in read_suite(find_suite(suite, [])).points({})
+            if point.get("op", "file") == "file"
+            and point.get("model") != "hf"
+            and point.get("world_size") != "4"
         ]
-    for group in ("model", "op", "collective", "strategy", "executor", "precision"):
-        chosen = {word for record in run.records for word in record["arguments"]}
-        assert {f"{group}={name}" for name in options(group, []) if name != "auto"} <= chosen | {
-            "strategy=single",
-            "executor=eager",
-        }
+        suite = "part.yaml"
+        (product.folder / suite).write_text(
+            json.dumps({"include": points}).replace('"[', "[").replace(']"', "]")
+        )
+    run = product.run(f"+suite={suite}", "executor.backend=aot_eager", device=device)
+    assert run.status == 0 and len(run.records) > 60, run.stdout + run.stderr
+    skips = [record["reason"] for record in run.records if record["status"] != "ok"]
+    assert [reason for reason in skips if not re.search("nstall|GPU", reason)] == []
     checked = [r for r in run.records if r["case"]["checked"] and r["status"] == "ok"]
     assert checked and all(record["check"]["against"] == "eager" for record in checked)
     before = (run.out / "results.jsonl").read_text()

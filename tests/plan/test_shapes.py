@@ -7,7 +7,7 @@ import re
 
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
@@ -112,6 +112,7 @@ def test_faulty_files(from_file, name, content, message):
     delimiter=st.sampled_from(",;\t"),
     title=st.booleans(),
 )
+@example(rows=[[1], [1, 1]], delimiter=",", title=True)
 def test_every_format_gives_the_same_shapes(tmp_path, rows, delimiter, title):
     table, width = io.StringIO(), max(map(len, rows))
     padded = [[*row, *[""] * (width - len(row))] for row in [*[["My shapes"]] * title, *rows]]

@@ -77,10 +77,8 @@ def ranks(request, tmp_path_factory):
     names = [*GRADIENTS, *LOSS_ONLY, *TRAINING, *LOW_PRECISION]
     cases = {name: [*COMMON, f"device={device}", *name.split()] for name in names}
     if device == "cpu":
-        # Inductor takes the better part of a minute for each, so one has to do here.
-        for name in set(names) - {
-            "strategy=fsdp_compile executor.scope=block executor.fullgraph=true"
-        }:
+        # With a cold cache, Inductor takes two minutes on two ranks. The GPU runs have it.
+        for name in names:
             cases[name] += ["executor.backend=aot_eager"] * ("compile" in name)
     script = Path(__file__).with_name("train_on_ranks.py")
     torchrun = [

@@ -66,11 +66,13 @@ def _activation(module: Any) -> bool:
     if isinstance(module, mlps.Gated | mlps.Experts):
         gelu = getattr(module, "gelu", False)
         function = liger().liger_geglu if gelu else liger().liger_swiglu
-        # Their backward writes into both inputs, which a benchmark of this part alone uses again.
-        vars(module)["activate"] = lambda *xs: function(
-            *(x.clone() if x.is_leaf else x for x in xs)
-        )
+        vars(module)["activate"] = lambda *inputs: function(*map(_expendable, inputs))
     return "activate" in vars(module)
+
+
+def _expendable(x: Tensor) -> Tensor:
+    """Liger's backward writes into its inputs, and a benchmark of this part alone reuses them."""
+    return x.clone() if x.is_leaf and x.requires_grad and torch.is_grad_enabled() else x
 
 
 def _rope(module: Any) -> bool:
