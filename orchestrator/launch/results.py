@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..analysis.collectives import collective_doubts, summarise_collective
@@ -19,7 +20,7 @@ class Report:
     failure: Failure | None
     started_at: str
 
-    @property
+    @cached_property
     def ranks(self) -> list[RankResult]:
         return [RankResult(**rank) for rank in self.messages["ranks"]]
 

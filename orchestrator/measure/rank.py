@@ -169,7 +169,6 @@ def _set_up(
     on_built(model.module)
     beacon.tick()
     sizes = weight_sizes(model.module)
-    parameters = sum(parameter.numel() for parameter in model.module.parameters())
     blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))
     construction_peak_bytes, found = (
         MemoryWatch(world.device).earlier_peak_bytes,
@@ -212,7 +211,7 @@ def _set_up(
         construct_s=building.seconds + materialising.seconds,
         wrap_s=wrapping.seconds - materialising.seconds,
         setup_peak_bytes=construction_peak_bytes,
-        parameters=parameters,
+        parameters=sum(sizes.values()),
         blocks=blocks,
         samples_per_step=samples,
         tokens_per_step=samples * model.seq_len if samples and model.seq_len else None,

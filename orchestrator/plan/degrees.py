@@ -49,11 +49,17 @@ def layout_of(config: Config) -> Layout | None:
     return None if ranks == "auto" else Layout(shard=ranks)
 
 
+def layout_so_far(config: Config) -> Layout:
+    """As `layout_of`, with 1 for each degree that is not known yet."""
+    given = known(config.strategy) if isinstance(config.strategy, Mesh) else {}
+    return layout_of(config) or Layout(**given)
+
+
 def faults(config: Config) -> Iterator[str]:
     mesh, model = config.strategy, config.model
     if not isinstance(mesh, Mesh):
         return
-    layout = layout_of(config) or Layout(**known(mesh))
+    layout = layout_so_far(config)
     alone = layout_of(config) is not None and layout.data * layout.context == 1
     for name in ("param_dtype", "reduce_dtype", "cpu_offload"):
         if getattr(mesh, name) and alone:

@@ -11,7 +11,7 @@ from ..workloads.ops.packages import how_to_install
 from ..workloads.userfiles import locate
 from . import degrees
 from .execschema import Compile, FileExecutor, FlagGems, Liger, Thunder
-from .schema import Config, Ddp, Fsdp, Mesh, Sharded, Single
+from .schema import Config, Ddp, Fsdp, Sharded, Single
 from .settings import settings_of
 from .userfile import check_defined
 
@@ -25,9 +25,7 @@ _THUNDER_TAKES = ("name", "bucket_cap_mb", "reshard_after_forward", "sync_each_m
 
 def faults(config: Config) -> Iterator[str]:
     """Those that hold on every machine."""
-    executor, strategy = config.executor, config.strategy
-    layout = Layout(**degrees.known(strategy)) if isinstance(strategy, Mesh) else Layout()
-    layout = degrees.layout_of(config) or layout
+    executor, layout = config.executor, degrees.layout_so_far(config)
     if isinstance(executor, Compile):
         yield from _compile(config, executor)
     if isinstance(executor, Liger):

@@ -75,16 +75,12 @@ def _stand_in(name: str, kind: str, outputs: Any, inputs: Any) -> None:
         for tensor in outputs:
             # Integers that stages exchange are votes, on which they agree.
             tensor.normal_() if tensor.is_floating_point() else tensor.fill_(1)
-    elif kind in ("all_gather", "gather"):
+    elif kind in ("all_gather", "gather", "reduce_scatter", "all_to_all", "scatter"):
         targets, sources = _tensors(outputs), _tensors(inputs)
-        for number, target in enumerate(targets):
-            by_rank = name == "allgather_coalesced_"
+        by_rank = name == "allgather_coalesced_"
+        for number, target in enumerate(targets if sources else ()):
             at = number % len(sources) if by_rank else number * len(sources) // len(targets)
             _fill(target, sources[at])
-    elif kind in ("reduce_scatter", "all_to_all", "scatter"):
-        targets, sources = _tensors(outputs), _tensors(inputs)
-        for number, target in enumerate(targets if sources else ()):
-            _fill(target, sources[number * len(sources) // len(targets)])
 
 
 def _fill(target: Tensor, source: Tensor) -> None:

@@ -43,12 +43,16 @@ class Trial:
             return self.memory_bytes
         if not case.emulation:
             return summary["step_ms_mean" if objective == "step_ms" else objective]
-        name = objective.removesuffix("_per_device")
-        ends = [summary[f"forecast_{name}_{end}"] for end in ("low", "high")]
-        if None in ends:
+        if not (ends := self.forecast(objective)):
             return None
-        middle = statistics.fmean(ends) if name == "step_ms" else statistics.harmonic_mean(ends)
-        return middle / (1 if name == objective else case.world_size)
+        return statistics.fmean(ends) if objective == "step_ms" else statistics.harmonic_mean(ends)
+
+    def forecast(self, objective: str) -> list[float]:
+        """Its low end and its high end, or nothing if there is none."""
+        name = objective.removesuffix("_per_device")
+        per = 1 if name == objective else self.point.case.world_size
+        ends = [self.record["summary"][f"forecast_{name}_{end}"] for end in ("low", "high")]
+        return [] if None in ends else [end / per for end in ends]
 
     @property
     def obstacle(self) -> str:

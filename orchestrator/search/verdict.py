@@ -167,14 +167,10 @@ def _is_forecast(settings: Best, point: Point) -> bool:
 
 def _rivals(settings: Best, point: Point, trials: Trials) -> str:
     """How many of the others might be better, within their forecasts."""
-    name = settings.objective.removesuffix("_per_device")
-
-    def ends(trial: Trial) -> list[float]:
-        per = 1 if name == settings.objective else trial.point.case.world_size
-        return [trial.record["summary"][f"forecast_{name}_{end}"] / per for end in ("low", "high")]
-
-    low, high = ends(trials.run(point))
-    others = {t.record["id"]: ends(t) for t in trials.done.values() if t.fits}
+    low, high = trials.run(point).forecast(settings.objective)
+    others = {
+        t.record["id"]: t.forecast(settings.objective) for t in trials.done.values() if t.fits
+    }
     close = sum(a <= high and b >= low for id_, (a, b) in others.items() if id_ != point.case.id)
     overlap = f", which overlaps {plural(close, 'other forecast')}" if close else ""
     return f" It is ranked by the middle of that range{overlap}."
