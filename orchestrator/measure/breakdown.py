@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import statistics
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -21,6 +22,8 @@ from .loop import Loop
 
 TIMED_PARTS: tuple[Part, ...] = ("forward", "backward", "optimizer")
 MUTED_STEPS = 10
+# gloo's thread holds a collective's buffer until it next gets a core, which may be after forward.
+RELEASE_S = 0.02
 
 
 class PartClock:
@@ -90,6 +93,7 @@ def compute_ms(loop: Loop, world: World, steps: int) -> float:
 class _Census:
     def __init__(self, passes: Passes, device: torch.device) -> None:
         self._passes, self._in_use = passes, _meter(device)
+        self._has_threads = device.type == "cpu" and passes.case.processes > 1
         passes.parallel.reshard()
         # Under FSDP these are the shards. The module shows gathered weights in their place.
         self._weights = list(passes.parallel.module.parameters())
@@ -132,6 +136,8 @@ class _Census:
 
     def _beside_weights(self) -> int:
         assert self._in_use is not None
+        if self._has_threads:
+            time.sleep(RELEASE_S)
         gathered = _storages(self._passes.parallel.module.parameters())
         return self._in_use() - sum(n for key, n in gathered.items() if key not in self._at_rest)
 
