@@ -1,9 +1,16 @@
+import os
+import shutil
+
 import pytest
 from hypothesis import settings
 
 from .product import Product
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+# Triton reads this when it is imported. A command that a test starts gets it only on request.
+if shutil.which("nvidia-smi") is None:
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
@@ -23,6 +30,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def kernel_device(device):
+    """A device on which this process can run Triton's kernels."""
+    if (device == "cpu") != (os.getenv("TRITON_INTERPRET") == "1"):
+        pytest.skip("a process runs Triton either on the GPU or in the interpreter")
+    return device
 
 
 @pytest.fixture

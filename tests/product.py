@@ -19,6 +19,10 @@ PROBES = ("+model=file", f"model.path={MODELS / 'probes.py'}:make", "batch_size=
 TINY = ("+model=gpt2-tiny", "model.vocab_size=256", "batch_size=2", "seq_len=16")
 
 
+def without_interpreter():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
 def refuse_constant(name):
     raise AssertionError(f"{name} is not strict JSON")
 
@@ -66,7 +70,7 @@ class Product:
     def environ(self, probe=None, **extra):
         path = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
         own = {"PYTHONPATH": path, "PROBE": json.dumps(probe or {}), "TEST_TAG": self.tag}
-        return os.environ | self.variables | own | extra
+        return without_interpreter() | self.variables | own | extra
 
     def start(
         self, *words, device="cpu", probe=None, launcher=(), out=None, wrapper=(), **variables

@@ -1,4 +1,4 @@
 # Cross entropy of logits.
 family: loss
 kind: cross_entropy
-extras: [liger, flaggems]
+extras: [triton, liger, flaggems]

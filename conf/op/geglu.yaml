@@ -1,4 +1,4 @@
 # gelu(a) * b.
 family: glu
 gate: gelu
-extras: [liger, flaggems, flashinfer]
+extras: [triton, liger, flaggems, flashinfer]

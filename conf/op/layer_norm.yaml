@@ -1,4 +1,4 @@
 # LayerNorm over the last dimension.
 family: norm
 kind: layer_norm
-extras: [liger, flaggems]
+extras: [triton, liger, flaggems]

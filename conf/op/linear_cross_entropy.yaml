@@ -1,4 +1,4 @@
 # A language model's head and its loss.
 family: loss
 kind: linear_cross_entropy
-extras: [liger]
+extras: [triton, triton_fp32, liger]

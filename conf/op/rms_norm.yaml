@@ -1,4 +1,4 @@
 # RMSNorm over the last dimension.
 family: norm
 kind: rms_norm
-extras: [liger, flaggems, flashinfer]
+extras: [triton, liger, flaggems, flashinfer]

@@ -1,3 +1,3 @@
 # Rotary embedding of queries and keys.
 family: rope
-extras: [liger, flashinfer]
+extras: [triton, liger, flashinfer]

@@ -1,4 +1,4 @@
 # silu(a) * b.
 family: glu
 gate: silu
-extras: [liger, flaggems, flashinfer]
+extras: [triton, liger, flaggems, flashinfer]

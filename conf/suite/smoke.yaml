@@ -56,6 +56,7 @@ include:
 
   - {<<: *llama, executor: compile, phase: inference}
   - {<<: *llama, executor: cudagraphs}
+  - {<<: *llama, executor: triton}
   - {<<: *llama, executor: liger}
   - {<<: *llama, executor: flaggems, executor.include: [silu, silu_backward]}
   - {<<: *llama, executor: thunder, precision: bf16}
@@ -84,6 +85,8 @@ include:
   - {op: adamax, shapes: [[48, 64]], variants: [single]}
   - {op: adamw, shapes: [[48, 64]], variants: [single]}
   - {op: add, shapes: [[48, 64]], variants: [eager]}
+  - {op: add_layer_norm, shapes: [[48, 128]], variants: [eager]}
+  - {op: add_rms_norm, shapes: [[48, 128]], variants: [eager]}
   - {op: addmm, shapes: [[32, 48, 64]], variants: [eager]}
   - {op: argmax, shapes: [[48, 64]], variants: [eager]}
   - {op: asgd, shapes: [[48, 64]], variants: [single]}
@@ -126,7 +129,7 @@ include:
   - {op: reglu, shapes: [[48, 128]], variants: [eager]}
   - {op: relu, shapes: [[48, 64]], variants: [eager]}
   - {op: reshape_chain, shapes: [[48, 64]], variants: [eager]}
-  - {op: rms_norm, shapes: [[48, 128]], variants: [eager, liger, flaggems, flashinfer, thunder]}
+  - {op: rms_norm, shapes: [[48, 128]], variants: [eager, triton, liger, flaggems, flashinfer, thunder]}
   - {op: rmsprop, shapes: [[48, 64]], variants: [single]}
   - {op: rope, shapes: [[2, 4, 32, 64]], variants: [eager]}
   - {op: routed_experts, shapes: [[64, 32, 48]], variants: [eager]}

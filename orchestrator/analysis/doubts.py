@@ -23,7 +23,7 @@ def doubts(
     return [
         *dict.fromkeys(t for some in at_once for t in about_hardware(case, some, summary, cores)),
         *_about_steps(case, ranks, lag),
-        *_from_ranks(ranks),
+        *from_ranks(ranks),
     ]
 
 
@@ -80,7 +80,7 @@ def _about_steps(case: Case, ranks: Sequence[RankResult], lag: Lag | None) -> It
         yield "warmup=0: the timed steps may include one-off costs."
 
 
-def _from_ranks(ranks: Sequence[RankResult]) -> Iterator[str]:
+def from_ranks(ranks: Sequence[RankResult]) -> Iterator[str]:
     senders = defaultdict(list)
     for rank in ranks:
         for text in rank.warnings:

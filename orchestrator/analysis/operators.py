@@ -32,14 +32,15 @@ class Context:
 
 
 def results_of(group: Group, measured: Sequence[Measured], context: Context) -> list[Result]:
-    medians = {m.variant: float(numpy.median(m.rank.step_ms)) for m in measured if m.status == "ok"}
-    ranked = {m.variant: medians[m.variant] for m in measured if m.reference is not None}
+    ranked = {m.variant: float(numpy.median(m.rank.step_ms)) for m in measured if m.reference}
     dtype = next((m.dtype for m in measured if m.dtype), group.case.dtype)
     results = []
     for one in measured:
         case, summary, warnings = group.case_of(one.variant), Summary(), []
         case = replace(case, dtype=dtype)
-        if one.status == "ok":
+        if one.rank.interpreted:
+            warnings = one.rank.warnings
+        elif one.status == "ok":
             summary = _summary(case, one, ranked, context)
             warnings = [*one.rank.warnings, *_doubts(case, one, summary)]
         results.append(
@@ -49,6 +50,7 @@ def results_of(group: Group, measured: Sequence[Measured], context: Context) -> 
                 reason=one.reason,
                 failed_rank=None if one.status in ("ok", "skipped") else 0,
                 shared_device=False,
+                interpreted=one.rank.interpreted,
                 started_at=context.started_at,
                 case=case,
                 ranks=[one.rank],

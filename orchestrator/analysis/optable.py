@@ -93,7 +93,8 @@ def render_operators(records: Sequence[Record], metrics: Sequence[str]) -> str:
             for r in records
         )
         cells = [
-            cell(s) if r["status"] == "ok" else "" for r, s in zip(records, figures, strict=True)
+            cell(s) if r["status"] == "ok" and not r.get("interpreted") else ""
+            for r, s in zip(records, figures, strict=True)
         ]
         if set(cells) - {MISSING, ""}:
             columns.append([timer["name"] if metric == "time" else top, unit, *cells])
@@ -175,7 +176,9 @@ def _table(
         yield f"{show_shape(shape)}, {dtype}" if shape else dtype
         for index, record in group:
             label = f"  {labels[index]}".ljust(width)
-            if record["status"] == "ok":
+            if record["status"] == "ok" and record.get("interpreted"):
+                yield from [f"{label}  correct; not timed{_error(record)}"] if first else ()
+            elif record["status"] == "ok":
                 yield label + "".join(column[index + 2] for column in columns)
                 yield from (
                     _kernels(record["ranks"][0]["kernels"] or []) if kernels and first else ()
@@ -188,6 +191,11 @@ def _table(
                         for f in frames.splitlines()[:3]
                         for line in wrapped(" " * (width + 4), f)
                     )
+
+
+def _error(record: Record) -> str:
+    error = (record.get("check") or {}).get("error")
+    return "" if error is None else f"; relative error {error:.1e}"
 
 
 def _kernels(kernels: Sequence[Record]) -> Iterator[str]:

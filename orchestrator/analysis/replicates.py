@@ -39,7 +39,7 @@ def _combined(launches: Sequence[Record]) -> dict[str, Any]:
             summary[name] = statistics.fmean(values)
     times = {"operator": "step_ms_median", "emulation": "compute_ms"}
     time = times.get(kind_of(good[0]["case"]), "step_ms_mean")
-    half = mean_interval([record["summary"][time] for record in good])
+    half = None if summary[time] is None else mean_interval([r["summary"][time] for r in good])
     warnings = [text for record in good for text in record["warnings"]]
     warnings += [
         f"Replicate {r['replicate']} is left out, as it ended as `{r['status']}`: {r['reason']}"

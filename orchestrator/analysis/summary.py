@@ -54,16 +54,12 @@ def summarise(
     straggler = lag if lag is not None and lag.recurring else None
 
     layout = Layout.of(case)
-    last_stage = ranks[len(ranks) - len(ranks) // layout.pipeline :]
-    losses = _total(last_stage, "final_loss")
     summary = replace(
         whole,
         **spread(ranks[pace].step_ms),
         host_ms_median=float(pd.Series(ranks[pace].host_ms).median()),
         pace_rank=pace,
-        final_loss=losses / len(last_stage)
-        if losses is not None and math.isfinite(losses)
-        else None,
+        final_loss=_final_loss(case, ranks),
         straggler_rank=straggler.rank if straggler else None,
         straggler_excess_ms=straggler.excess_ms if straggler else None,
     )
@@ -72,6 +68,17 @@ def summarise(
     # Ranks that work on the same rows all report them.
     each = ranks[: len(ranks) // layout.pipeline : layout.context * layout.tensor]
     return _with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
+
+
+def untimed(case: Case, ranks: Sequence[RankResult]) -> Summary:
+    counts = {name: _worst(ranks, name) for name in ("graphs", "graph_breaks", "recompiles")}
+    return Summary(parameters=ranks[0].parameters, final_loss=_final_loss(case, ranks), **counts)
+
+
+def _final_loss(case: Case, ranks: Sequence[RankResult]) -> float | None:
+    last_stage = ranks[len(ranks) - len(ranks) // Layout.of(case).pipeline :]
+    losses = _total(last_stage, "final_loss")
+    return losses / len(last_stage) if losses is not None and math.isfinite(losses) else None
 
 
 def _with_rates(

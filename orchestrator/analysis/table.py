@@ -26,10 +26,13 @@ def render(record: Record, notes: Sequence[str] = ()) -> RenderableType:
     rows = [*_setting_rows(record), ("", "")]
     if record["status"] != "ok":
         return labelled([*rows, (record["status"], record["reason"]), *stack_rows(record)])
-    figures = _emulated_rows(record) if record.get("emulated") else _figure_rows(record)
-    parts = [labelled([*rows, *figures, *_set_up_rows(record)])]
+    timed = not record.get("interpreted")
+    if timed:
+        rows += _emulated_rows(record) if record.get("emulated") else _figure_rows(record)
+    rows += _outcome_rows(record)
+    parts = [labelled([*rows, *(_set_up_rows(record) if timed else ())])]
     remarks = [*(("warning", text) for text in record["warnings"]), *(("note", n) for n in notes)]
-    if len(record["ranks"]) > 1:
+    if timed and len(record["ranks"]) > 1:
         parts.append(_rank_table(record))
     elif remarks:
         parts.append(Text())
@@ -121,10 +124,16 @@ def _figure_rows(record: Record) -> Iterator[tuple[str, str]]:
     yield from time_rows(record)
     yield "peak memory", _memory(case, s)
     yield from memory_rows(record)
-    yield "final loss", number(s["final_loss"], 6)
+
+
+def _outcome_rows(record: Record) -> Iterator[tuple[str, str]]:
+    if not record.get("emulated"):
+        yield "final loss", number(record["summary"]["final_loss"], 6)
     if check := record.get("check"):
         error, limit = number(check["error"], 2), number(check["limit"], 2)
         yield "check", f"as eager; nearest to its limit is {check['tensor']}: {error} of {limit}"
+    if stats := record["ranks"][0].get("executor_stats"):
+        yield "executor", _listed(stats)
 
 
 def _emulated_rows(record: Record) -> Iterator[tuple[str, str]]:
@@ -139,8 +148,6 @@ def _emulated_rows(record: Record) -> Iterator[tuple[str, str]]:
 
 def _set_up_rows(record: Record) -> Iterator[tuple[str, str]]:
     case, s = record["case"], record["summary"]
-    if stats := record["ranks"][0].get("executor_stats"):
-        yield "executor", _listed(stats)
     yield (
         "set-up",
         ", ".join(

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ..analysis.collectives import collective_doubts, summarise_collective
-from ..analysis.doubts import doubts
-from ..analysis.summary import shares_device, summarise
+from ..analysis.doubts import doubts, from_ranks
+from ..analysis.summary import shares_device, summarise, untimed
 from ..records.point import Task
 from ..records.result import Failure, RankResult, Result
 
@@ -28,10 +28,13 @@ class Report:
 def measured(task: Task, report: Report, cores: int, environment: dict[str, Any]) -> Result:
     case, ranks, said = task.case, report.ranks, report.messages
     reason, failed_rank = said.get("reason"), said.get("rank")
+    interpreted = any(rank.interpreted for rank in ranks)
     if case.kind == "collective":
         summary = summarise_collective(case, ranks, task.point.peak_tflops)
         warnings = list(collective_doubts(case, ranks, summary, cores))
         reason, failed_rank = _first_fault(said["faults"])
+    elif interpreted:
+        summary, warnings = untimed(case, ranks), list(from_ranks(ranks))
     else:
         summary, lag = summarise(case, ranks, task.point.peak_tflops)
         warnings = doubts(case, ranks, summary, lag, cores)
@@ -46,6 +49,7 @@ def measured(task: Task, report: Report, cores: int, environment: dict[str, Any]
         failed_rank=failed_rank if reason else None,
         shared_device=case.processes > 1 and shares_device(ranks),
         emulated=case.emulation is not None,
+        interpreted=interpreted,
         started_at=report.started_at,
         case=case,
         ranks=ranks,

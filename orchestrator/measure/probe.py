@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from ..errors import nearest
-from ..records.machine import Gpu, Machine
+from ..records.machine import Gpu, Machine, asks_for_interpreter
 from ..workloads.ops.packages import MODEL_PACKAGES, PACKAGES
 from ..workloads.ops.pointwise import find_function, function_names
 from . import nvml
@@ -41,14 +41,15 @@ def probe_machine() -> Machine:
             "cuda": torch.version.cuda,
             "cudnn": str(torch.backends.cudnn.version()) if gpus else None,
             "nccl": ".".join(map(str, torch.cuda.nccl.version())) if gpus else None,
-            "triton": _version("triton", "triton", "pytorch-triton"),
             **{
                 name: _version(*package[:2])
                 for name, package in {**PACKAGES, **MODEL_PACKAGES}.items()
             },
+            "triton": _version("triton", "triton", "pytorch-triton"),
         },
         cpp_compiler=shutil.which(os.getenv("CXX", "g++")),
         accelerators=tuple(map(_accelerator_name, range(torch.accelerator.device_count()))),
+        interprets_triton=asks_for_interpreter(os.environ),
     )
 
 

@@ -21,7 +21,7 @@ from ..runtime.build import build_model
 from ..runtime.parallel import parallelise
 from ..runtime.phases import Passes, make_step
 from ..runtime.world import World
-from . import nvml
+from . import interpreter, nvml
 from .breakdown import PartClock, compute_ms, take_stock
 from .clock import clock_for
 from .compilation import CompileWatch
@@ -31,9 +31,6 @@ from .memory import MemoryWatch, forget_memory
 from .probe import describe_device
 from .survey import Survey, step_flops, survey
 from .waits import Waits, has_marked_waits
-
-# Their first step compiles or tunes kernels, which must not be taken for a hang.
-FOREIGN_COMPILERS = ("liger", "flaggems", "thunder", "thunderfx")
 
 
 @dataclass
@@ -70,9 +67,9 @@ def measure_rank(
     compiler = CompileWatch(beacon)
     with capture.own_stream(case):
         ready = _set_up(case, world, beacon, on_built)
-        with ready.passes.parallel.executor.context():
-            result = _time(ready, compiler, world, beacon)
-            return _look_closer(result, ready, world), ready.evidence
+        with ready.passes.parallel.executor.context(), interpreter.watched() as interpreted:
+            result = _look_closer(_time(ready, compiler, world, beacon), ready, world)
+    return interpreter.without_figures(result) if interpreted.launches else result, ready.evidence
 
 
 def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) -> RankResult:
@@ -83,8 +80,7 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
 
     first_step = Stopwatch(world)
     world.barrier()
-    foreign = case.executor in FOREIGN_COMPILERS
-    with first_step.running(), compiler.unseen() if foreign else nullcontext():
+    with first_step.running(), compiler.unseen() if executor.builds_kernels else nullcontext():
         loop.run(Stage.FIRST_STEP, 1)
     if executor.after_first_step is not None:
         executor.after_first_step()

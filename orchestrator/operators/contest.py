@@ -3,10 +3,12 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from ..measure import interpreter
 from ..plan.opschema import Timer
 from ..records.case import Case
 from ..records.group import Measured
@@ -66,6 +68,12 @@ class Contest:
             doubts.append("Fresh inputs hardly change the result, so a stale one would pass.")
         for call in self._calls:
             notes, timers = self._notes[call.name], self._timers
+            if call not in self._timed:
+                rank = interpreter.without_figures(replace(self._rig.blank, warnings=doubts))
+                self._outcomes[call.name] = Measured(
+                    call.name, "ok", None, rank, check=notes["check"], dtype=self._case.dtype
+                )
+                continue
             row = Row(call, self._reference, notes, timers.samples, timers.settings)
             self._outcomes[call.name] = row.measured(
                 self._rig, self._operator, self._case, moved, clocks, doubts
@@ -116,7 +124,7 @@ class Contest:
 
     def _admit(self, name: str, gate: Gate) -> None:
         call, makers = self._reference, {**self._operator.on_request, **self._operator.variants}
-        with self._rig.first_call(name):
+        with self._rig.first_call(name), interpreter.watched() as interpreted:
             if name != call.name:
                 call = Call(name, makers[name](), self._operands, self._case.phase)
             checked = gate.check(call)
@@ -125,20 +133,25 @@ class Contest:
         if call is not self._reference and self._modules.weights_changed():
             fault = "It changes a module's weights."
         self._modules.restore()
+        self._notes[name]["interpreted"] = interpreted.launches > 0
         if fault:
             self._drop(name, "incorrect", fault)
         else:
             self._calls.append(call)
 
+    @property
+    def _timed(self) -> list[Call]:
+        return [call for call in self._calls if not self._notes[call.name]["interpreted"]]
+
     def _time(self) -> dict[str, Any]:
         """Starts over without any variant that fails, so that the rest have equal samples."""
-        while self._calls:
+        while self._timed:
             with self._guarding(None):
                 return self._time_all()
         return {}
 
     def _time_all(self) -> dict[str, Any]:
-        timers, calls, device = self._timers, self._calls, self._rig.device
+        timers, calls, device = self._timers, self._timed, self._rig.device
         timers.samples.clear()
         for call in calls:
             sampling.warm_up(timers, call, self._case.warmup)
@@ -159,7 +172,7 @@ class Contest:
 
     def _look_for_side_streams(self) -> None:
         try:
-            self._timers.capture(self._calls, 1)
+            self._timers.capture(self._timed, 1)
         except CaptureLost:
             self._warn_all(
                 "Without CUPTI, work on other streams cannot be seen and is not counted."

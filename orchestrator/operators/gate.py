@@ -125,6 +125,7 @@ class Gate:
                 continue
             verdict = expected.judge(results[name])
             error, limit = verdict.relative_error, verdict.relative_limit
+            record.setdefault("errors", {})[name] = error
             if verdict.fault or error / (limit or 1.0) > nearest:
                 nearest = error / (limit or 1.0)
                 record |= {"tensor": name, "error": error, "limit": limit}

@@ -16,7 +16,7 @@ from ..measure.compilation import CompileWatch
 from ..measure.probe import describe_device
 from ..records.result import RankResult, Status
 from ..workloads.ops.base import Unsupported
-from ..workloads.ops.packages import PACKAGES
+from ..workloads.ops.packages import PACKAGES, package_of
 from .cache import Cache
 
 # How torch says that an operator does not take a dtype, or that a back end does not take a case.
@@ -52,7 +52,7 @@ class Rig:
     @contextmanager
     def first_call(self, variant: str) -> Iterator[None]:
         """A package builds and tunes its kernels in the first call, which is no hang."""
-        self.beacon.set_compiling(variant in (*PACKAGES, "thunder"))
+        self.beacon.set_compiling(package_of(variant) in (*PACKAGES, "thunder"))
         try:
             yield
         finally:

@@ -84,11 +84,8 @@ class Row:
             yield "Its graph breaks, so part of it ran eagerly."
         own = samples[call]
         borrowed = call.name in PACKAGES and PACKAGES[call.name].needs_gpu
-        if (
-            borrowed
-            and own.kernels
-            and own.kernels.keys() == samples[self.reference].kernels.keys()
-        ):
+        theirs = samples.get(self.reference)
+        if borrowed and theirs and own.kernels and own.kernels.keys() == theirs.kernels.keys():
             yield "It ran the very kernels of the reference."
         if own.side_stream and settings.name == "events":
             yield "It uses another stream, so its time includes launching and synchronising."

@@ -23,7 +23,9 @@ def moved_bytes(operator: Operator, reference: Call, results: dict[str, Tensor])
     if forward is None or operator.from_user:
         return None
     # A gradient that is a view of the incoming one, as those of add and sum are, costs nothing.
-    written = sum(_stored(t) for name, t in fresh.items() if name not in outputs)
+    # Two terms of a sum share one gradient.
+    gradients = {t.data_ptr(): _stored(t) for name, t in fresh.items() if name not in outputs}
+    written = sum(gradients.values())
     read = sum(t.nbytes for t in operands.cotangents) + _saved_bytes(reference)
     backward = read + written if written else 0
     return (backward + (0 if phase == "backward" else forward)) or None

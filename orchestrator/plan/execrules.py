@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from importlib.metadata import entry_points
 
 from ..errors import RequestError, suggest
-from ..records.layout import Layout
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
 from ..workloads.ops.packages import how_to_install
 from ..workloads.userfiles import locate
-from . import degrees
-from .execschema import Compile, FileExecutor, FlagGems, Liger, Thunder
+from . import degrees, kernelrules
+from .execschema import Compile, FileExecutor, FlagGems, Liger, Thunder, Triton
 from .schema import Config, Ddp, Fsdp, Sharded, Single
 from .settings import settings_of
 from .userfile import check_defined
@@ -28,8 +27,8 @@ def faults(config: Config) -> Iterator[str]:
     executor, layout = config.executor, degrees.layout_so_far(config)
     if isinstance(executor, Compile):
         yield from _compile(config, executor)
-    if isinstance(executor, Liger):
-        yield from _liger(config, executor, layout)
+    if isinstance(executor, Liger | Triton):
+        yield from kernelrules.faults(config, executor, layout)
     if isinstance(executor, Thunder):
         yield from _thunder(config, executor)
     if isinstance(executor, FlagGems) and executor.include == ():
@@ -60,14 +59,19 @@ def lacks(machine: Machine, config: Config) -> Iterator[str]:
         needs["torchao"] = "precision=fp8"
         if machine.gpus and machine.gpus[0].capability < (8, 9):
             yield f"precision=fp8 needs an Ada GPU or a later one, not a {machine.gpus[0].name}."
+    if isinstance(executor, Triton) and not kernelrules.triton_has_a_device(
+        config.device, config.env, machine
+    ):
+        yield f"executor=triton {kernelrules.NO_TRITON_DEVICE}"
     for name, asker in needs.items():
         if not machine.versions.get(name):
             yield f"{asker} needs {name}. To install it, {how_to_install(name)}"
-    if isinstance(executor, Compile) and executor.backend == "inductor":
+    if getattr(executor, "backend", None) == "inductor" or getattr(executor, "compile", False):
+        asker = "executor=compile" if isinstance(executor, Compile) else "executor.compile"
         if cuda and machine.versions["triton"] is None:
-            yield "executor=compile needs Triton on a GPU. Install it: pip install triton"
+            yield f"{asker} needs Triton on a GPU. Install it: pip install triton"
         if config.device == "cpu" and machine.cpp_compiler is None:
-            yield "executor=compile needs a C++ compiler on the CPU. Install g++, or set CXX."
+            yield f"{asker} needs a C++ compiler on the CPU. Install g++, or set CXX."
 
 
 def _compile(config: Config, executor: Compile) -> Iterator[str]:
@@ -103,19 +107,6 @@ def _named_in_model_file(config: Config, backend: str) -> bool:
     if not isinstance(config.model, FileSpec):
         return False
     return backend.encode() in locate(config.model.path)[0].read_bytes()
-
-
-def _liger(config: Config, executor: Liger, layout: Layout) -> Iterator[str]:
-    if not executor.kernels:
-        raise RequestError("executor.kernels is an empty list.")
-    if layout.tensor > 1:
-        yield "Liger's kernels take whole tensors, so they do not go with strategy.tensor."
-    has_loss = getattr(config.model, "part", "whole") in ("whole", "loss")
-    if "loss" in executor.kernels and has_loss and config.phase in ("forward", "backward"):
-        yield (
-            f"Liger's loss computes its gradients in forward, which would falsify phase="
-            f"{config.phase}. Use phase=forward_backward, or leave loss out of executor.kernels."
-        )
 
 
 def _thunder(config: Config, executor: Thunder) -> Iterator[str]:

@@ -9,6 +9,7 @@ from ..workloads.base import REQUIRED, setting
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 LigerKernel = Literal["norm", "activation", "rope", "loss"]
+OwnKernel = Literal["norm", "activation", "rope", "loss", "linear", "optimizer"]
 ThunderPart = Literal[
     "sdpa", "cudnn", "cudnn_layernorm", "nvfuser", "apex", "transformer_engine", "torch_compile",
     "torch_compile_cat", "torch_compile_cross_entropy", "triton_cross_entropy",
@@ -82,6 +83,19 @@ class Compile(Capturable):
     @property
     def uses_cuda_graphs(self) -> bool:
         return self.captures_step or self.has_own_cuda_graphs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Triton(Capturable):
+    name: Literal["triton"] = setting("triton", _NAME)
+    kernels: tuple[OwnKernel, ...] | None = setting(
+        None, "What to replace, where the model has it. null: all that go with the case."
+    )
+    compile: bool = setting(False, "Apply torch.compile to the patched model.")
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("triton",)
 
 
 @dataclass(frozen=True, kw_only=True)

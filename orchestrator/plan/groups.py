@@ -17,13 +17,14 @@ from .execschema import (
     Liger,
     Thunder,
     ThunderFx,
+    Triton,
 )
 from .netschema import Network
 from .opschema import Timer, TimerName
 from .runschema import Best, LargestBatch, Local, Nodes, Slurm
 from .schema import Ddp, Fp8, Fsdp, Fsdp1, Mesh, MeshName, Precision, PrecisionName, Single
 
-_EXECUTORS = (Eager, Compile, CudaGraphs, Liger, FlagGems, Thunder, ThunderFx, FileExecutor)
+_EXECUTORS = (Eager, Compile, CudaGraphs, Triton, Liger, FlagGems, Thunder, ThunderFx, FileExecutor)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from ..records.case import Case
 from ..records.group import Group
 from ..records.machine import Machine
 from ..workloads.base import BACKWARD_PHASES
-from ..workloads.ops.packages import PACKAGES, how_to_install
+from ..workloads.ops.packages import PACKAGES, how_to_install, package_of
 from ..workloads.ops.specs import FileOpSpec
+from .kernelrules import NO_TRITON_DEVICE, triton_has_a_device
 from .opschema import OpConfig, Timer
 from .opshapes import choose_shapes
 from .rules import given
@@ -20,7 +21,7 @@ MAX_CASES = 100_000
 GPU_TIMERS = ("kernel", "events", "graph")
 GPU_BACKENDS = ("efficient", "cudnn")
 # Names that are no typo, although no operator has such a variant.
-RESERVED_VARIANTS = ("triton", "apex")
+RESERVED_VARIANTS = ("apex",)
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def plan_operator(config: OpConfig, machine: Machine | None = None) -> OpPlan:
     for name in ("shapes", "dtypes", "variants", "metrics", "ndim"):
         if getattr(config, name) == ():
             raise RequestError(f"{name} is an empty list.")
-    for extra in set(config.op.extras) - PACKAGES.keys():
+    for extra in set(map(package_of, config.op.extras)) - PACKAGES.keys():
         raise RequestError(f"op.extras has the unknown package {extra}. {suggest(extra, PACKAGES)}")
     if machine is not None:
         if config.device == "cuda" and not machine.gpus:
@@ -165,14 +166,18 @@ def _obstacle(name: str, config: OpConfig, machine: Machine | None) -> str | Non
         return f"Install it: {how_to_install(name)}" if absent else None
     if name not in config.op.variants:
         return f"There is no {name} variant of {config.op.name}."
-    package = PACKAGES.get(name)
+    source = package_of(name)
+    package = PACKAGES.get(source)
     needs_cuda = name in GPU_BACKENDS or (package and package.needs_gpu)
-    if needs_cuda and config.device in ("cpu", "accelerator"):
+    if source == "triton":
+        if not triton_has_a_device(config.device, config.env, machine):
+            return f"It {NO_TRITON_DEVICE}"
+    elif needs_cuda and config.device in ("cpu", "accelerator"):
         return "It needs a GPU." if config.device == "cpu" else "It needs device=cuda."
     if machine is None:
         return None
-    if package and not machine.versions.get(name):
-        return f"Install it: {how_to_install(name)}"
+    if package and not machine.versions.get(source):
+        return f"Install it: {how_to_install(source)}"
     if name in ("compile", "flex") and config.device == "cpu" and machine.cpp_compiler is None:
         return "It needs a C++ compiler. Install g++, or set CXX."
     if name in ("compile", "flex") and config.device == "cuda" and not machine.versions["triton"]:

@@ -8,7 +8,7 @@ from ..records.case import Case
 from ..records.layout import Layout
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
-from . import degrees, network, rules
+from . import degrees, kernelrules, network, rules
 from .batch import split_batch
 from .precisions import PRECISIONS
 from .rules import given
@@ -73,7 +73,7 @@ def resolve(config: Config, where: Machine | Allocation) -> Plan:
         if name not in signature.sizes and getattr(config, name) != "auto"
     )
     crowding = -(-seat.local_ranks // len(machine.gpus)) if seat.shared_device else 1
-    config = _with_sizes(config, machine, signature, crowding)
+    config = kernelrules.settled(_with_sizes(config, machine, signature, crowding))
     rules.check(config)
     case = _case(config)
     if config.emulate:

@@ -39,7 +39,7 @@ class Need:
             env=tuple((case.env or {}).items()),
             file=case.file,
             executor=None
-            if case.executor in ("eager", "compile", "cudagraphs")
+            if case.executor in ("eager", "compile", "cudagraphs", "triton")
             else case.executor_args.get("path", case.executor.removesuffix("fx")),
             offloaded=bool(case.strategy_args.get("cpu_offload")),
             cold=case.id if case.executor_args.get("cache") == "cold" else None,

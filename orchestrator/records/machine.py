@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 
+def asks_for_interpreter(environ: Mapping[str, str]) -> bool:
+    """Reads TRITON_INTERPRET as Triton does."""
+    return environ.get("TRITON_INTERPRET", "").lower() in ("1", "y", "yes", "on", "true")
+
+
 @dataclass(frozen=True)
 class Gpu:
     name: str
@@ -31,6 +36,7 @@ class Machine:
     cpp_compiler: str | None
     # The names of the devices that torch.accelerator has, of whichever vendor.
     accelerators: tuple[str, ...] = ()
+    interprets_triton: bool = False
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Machine":

@@ -29,6 +29,7 @@ class RankResult:
     device_name: str | None = None
     device_uuid: str | None = None
     threads: int | None = None
+    interpreted: bool = False
     step_ms: list[float] = field(default_factory=list)
     host_ms: list[float] = field(default_factory=list)
     wait_ms: list[float] | None = None
@@ -173,6 +174,7 @@ class Result:
     failed_rank: int | None = None
     shared_device: bool
     emulated: bool = False
+    interpreted: bool = False
     started_at: str
     arguments: Sequence[str] | None = None
     reused_workers: bool = False

@@ -161,7 +161,9 @@ def _backward(passes: Passes, world: World) -> Step:
 
 def _train(passes: Passes) -> Step:
     module, scaler, clip = passes.parallel.module, passes.scaler, passes.case.grad_clip
-    optimizer = passes.optimizer = make_optimizer(module, passes.case)
+    optimizer = passes.optimizer = make_optimizer(
+        module, passes.case, passes.parallel.executor.optimizer
+    )
     parameters = optimizer.param_groups[0]["params"]
     passes.clear_gradients()
 

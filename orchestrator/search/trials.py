@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from ..analysis.units import size
+from ..errors import RequestError
 from ..launch.supervisor import Supervisor
 from ..plan.points import settle_one
 from ..plan.render import with_arguments
@@ -114,6 +115,11 @@ class Trials:
                 self._supervisor.run([Task(point, point.groups[0], replicate)])
             record = recorder.find(*key)
             assert record is not None
+            if record.get("interpreted"):
+                raise RequestError(
+                    "A search goes by time and memory, which Triton's interpreter does not give. "
+                    "Unset TRITON_INTERPRET."
+                )
             self.done[key] = Trial(point, record, self._memory(record), self._limit(point))
         return self.done[key]
 

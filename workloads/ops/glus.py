@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base import Batch, Flops
 from .base import Operator, OpRequest, Unsupported, Variant
 from .inputs import Maker, eager_and_compiled
-from .packages import flashinfer_variant, liger, load
+from .packages import flashinfer_variant, liger, load, own_kernels, triton_variant
 from .specs import GluSpec
 
 Pair = Callable[[Tensor, Tensor], Tensor]
@@ -27,6 +27,10 @@ def build(spec: GluSpec, request: OpRequest) -> Operator:
 
     def adapted(function: Pair) -> Callable[..., Tensor]:
         return (lambda x: function(*x.chunk(2, dim=-1))) if spec.packed else function
+
+    def by_triton() -> Variant:
+        own = own_kernels("activations")
+        return triton_variant(own.swiglu if silu else own.geglu, make.dtype)
 
     def by_liger() -> Variant:
         # Its backward writes the gradients over the inputs.
@@ -47,7 +51,12 @@ def build(spec: GluSpec, request: OpRequest) -> Operator:
 
     return Operator(
         variants=eager_and_compiled(adapted(lambda a, b: gate(a) * b))
-        | {"liger": by_liger, "flaggems": by_flaggems, "flashinfer": by_flashinfer},
+        | {
+            "triton": by_triton,
+            "liger": by_liger,
+            "flaggems": by_flaggems,
+            "flashinfer": by_flashinfer,
+        },
         inputs=Batch(tuple(args)),
         flops=Flops(FLOPS_PER_ELEMENT[spec.gate] * math.prod(make.shape), None),
     )

@@ -59,6 +59,8 @@ LAYOUTS: Mapping[str, Layout] = MappingProxyType(
         "reduction": Layout("*", ("UnaryReductionBenchmark",), _TENSORS, _ODD_TENSORS),
         "layer_norm": Layout("*, width", _GENERIC, *_ROWS),
         "rms_norm": Layout("*, width", _GENERIC, *_ROWS),
+        "add_layer_norm": Layout("*, width", _GENERIC, *_ROWS),
+        "add_rms_norm": Layout("*, width", _GENERIC, *_ROWS),
         "batch_norm": _CHANNELS,
         "group_norm": _CHANNELS,
         "mm": _MM,

@@ -1,6 +1,7 @@
 """Losses."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..base import Batch, Flops
 from .base import Operator, OpRequest, Variant
 from .inputs import Maker, eager_and_compiled, matmul_flops
-from .packages import liger, load, under_flaggems
+from .packages import liger, load, own_kernels, triton_variant, under_flaggems
 from .specs import LossSpec
 
 
@@ -31,6 +32,7 @@ def _cross_entropy(make: Maker) -> Operator:
     return Operator(
         variants=eager_and_compiled(F.cross_entropy)
         | {
+            "triton": lambda: triton_variant(own_kernels("entropy").cross_entropy, make.dtype),
             "liger": lambda: Variant(
                 liger().liger_cross_entropy, consumes_inputs=True, gradients_in_forward=True
             ),
@@ -47,6 +49,10 @@ def _linear_cross_entropy(make: Maker) -> Operator:
     def loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x, weight), targets)
 
+    def by_triton(**options: bool) -> Variant:
+        fused = partial(own_kernels("linear_entropy").linear_cross_entropy, **options)
+        return triton_variant(fused, make.dtype, gradients_in_forward=True)
+
     def by_liger() -> Variant:
         return Variant(liger().liger_fused_linear_cross_entropy, gradients_in_forward=True)
 
@@ -56,7 +62,12 @@ def _linear_cross_entropy(make: Maker) -> Operator:
         make.indices(tokens, vocabulary),
     )
     return Operator(
-        variants=eager_and_compiled(loss) | {"liger": by_liger},
+        variants=eager_and_compiled(loss)
+        | {
+            "triton": by_triton,
+            "triton_fp32": partial(by_triton, fp32_accumulation=True),
+            "liger": by_liger,
+        },
         inputs=Batch(args),
         flops=matmul_flops(2 * tokens * width * vocabulary),
         matrix_dtype=make.dtype_name,

@@ -18,6 +18,7 @@ class Package(NamedTuple):
 
 PACKAGES: Mapping[str, Package] = MappingProxyType(
     {
+        "triton": Package("triton", "triton"),
         "liger": Package("liger_kernel", "liger-kernel"),
         "flaggems": Package("flag_gems", "flag-gems"),
         "flashinfer": Package("flashinfer", "flashinfer-python"),
@@ -39,6 +40,11 @@ MODEL_PACKAGES: Mapping[str, Package] = MappingProxyType(
         "transformer_engine": Package("transformer_engine", "transformer-engine"),
     }
 )
+
+
+def package_of(variant: str) -> str:
+    """A package's further variants have a suffix, as triton_fp32 has."""
+    return variant.partition("_")[0]
 
 
 def how_to_install(name: str) -> str:
@@ -63,6 +69,12 @@ def load(variant: str, submodule: str = "") -> Any:
         ) from None
 
 
+def own_kernels(module: str) -> Any:
+    """A module of `workloads/kernels/`, which is imported only for its variant."""
+    load("triton")
+    return importlib.import_module(f"..kernels.{module}", __package__)
+
+
 def liger() -> Any:
     return load("liger", ".transformers.functional")
 
@@ -82,6 +94,12 @@ def under_flaggems(
         raise Unsupported(f"FlagGems {gems.__version__} has no {stem}")
     context = partial(gems.use_gems, include=names)
     return Managed(function, consumes_inputs=consumes_inputs, context=context)
+
+
+def triton_variant(function: Callable[..., Any], dtype: Any, **declared: bool) -> Variant:
+    if dtype not in own_kernels("launching").FLOATS:
+        raise Unsupported("it takes float32, bfloat16 and float16")
+    return Variant(function, **declared)
 
 
 def flashinfer_variant(function: Callable[..., Any], dtype: Any) -> Managed:

@@ -1,5 +1,6 @@
 """FP8 (e4m3) quantisation with one scale for each tile, and its inverse."""
 
+import math
 from functools import partial
 
 import torch
@@ -7,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base import Batch, Flops
-from .base import Operator, OpRequest, Shape, Unsupported
+from .base import Operator, OpRequest, Shape, Unsupported, Variant
 from .inputs import Maker, eager_and_compiled
+from .packages import own_kernels, triton_variant
 from .specs import QuantSpec
 
 FP8_MAX = 448.0
@@ -42,10 +44,19 @@ def build(spec: QuantSpec, request: OpRequest) -> Operator:
     tile = tuple(min(side or size, size) for side, size in zip(wanted, make.shape, strict=True))
     x, column_major = make.normal(*make.shape), spec.scale_order == "column_major"
     forth = partial(quantise, tile=tile, column_major=column_major, power_of_two=spec.power_of_two)
+
+    def by_triton() -> Variant:
+        own = own_kernels("fp8")
+        if math.prod(tile[:-2]) > 1 or math.prod(tile) > own.MAX_BLOCK:
+            raise Unsupported(f"it takes 2-D tiles of up to {own.MAX_BLOCK} elements")
+        if not own.has_fp8(make.device):
+            raise Unsupported("it needs an Ada GPU or a later one")
+        options = {"column_major": column_major, "power_of_two": spec.power_of_two}
+        return triton_variant(partial(own.fp8_quantise, block=tile[-2:], **options), make.dtype)
+
     if spec.direction == "quantise" or make.meta:
-        return Operator(
-            eager_and_compiled(forth), Batch((x,)), (), flops=Flops(3 * x.numel(), None)
-        )
+        variants = eager_and_compiled(forth) | {"triton": by_triton}
+        return Operator(variants, Batch((x,)), (), flops=Flops(3 * x.numel(), None))
     return Operator(
         variants=eager_and_compiled(partial(dequantise, tile=tile, dtype=make.dtype)),
         inputs=Batch(forth(x)),

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..base import Batch, Flops
 from .base import Operator, OpRequest, Variant
 from .inputs import Maker, eager_and_compiled
-from .packages import flashinfer_variant, liger, load
+from .packages import flashinfer_variant, liger, load, own_kernels, triton_variant
 from .specs import RopeSpec
 
 THETA = 10_000.0
@@ -31,6 +31,9 @@ def build(spec: RopeSpec, request: OpRequest) -> Operator:
     speeds = THETA ** -(torch.arange(0, size, 2, device=make.device) / size)
     angles = torch.outer(positions, speeds).repeat(1, 2)
 
+    def by_triton() -> Variant:
+        return triton_variant(own_kernels("rotary").rope, make.dtype)
+
     def by_liger() -> Variant:
         rope = liger().liger_rope
         return Variant(
@@ -48,7 +51,8 @@ def build(spec: RopeSpec, request: OpRequest) -> Operator:
         return flashinfer_variant(call, make.dtype)
 
     return Operator(
-        variants=eager_and_compiled(rotate) | {"liger": by_liger, "flashinfer": by_flashinfer},
+        variants=eager_and_compiled(rotate)
+        | {"triton": by_triton, "liger": by_liger, "flashinfer": by_flashinfer},
         inputs=Batch((q, k, angles.cos().to(make.dtype), angles.sin().to(make.dtype))),
         differentiable=(0, 1),
         fixed=(2, 3),

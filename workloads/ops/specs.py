@@ -21,7 +21,7 @@ class OpSpec:
     module: ClassVar[str]
     family: str = setting(REQUIRED, "The code that builds the operator.")
     name: str | None = setting(None, "The name in results; by default that of the config file.")
-    extras: tuple[str, ...] = setting((), "The optional packages that implement it.")
+    extras: tuple[str, ...] = setting((), "Its variants in Triton and in optional packages.")
 
     @property
     def layout(self) -> Layout:
@@ -97,8 +97,11 @@ class ReductionSpec(OpSpec):
 @dataclass(frozen=True, kw_only=True)
 class NormSpec(OpSpec):
     module = "norms"
-    kind: Literal["layer_norm", "rms_norm", "batch_norm", "group_norm"] = setting(
-        REQUIRED, "The norm. batch_norm uses the batch's own statistics."
+    kind: Literal[
+        "layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "batch_norm", "group_norm"
+    ] = setting(
+        REQUIRED,
+        "The norm. add_ takes a sum and returns it too. batch_norm uses the batch's statistics.",
     )
     eps: float = setting(1e-5, "Added to the variance.", above=0)
     groups: int = setting(2, "Groups of channels, for group_norm.", minimum=1)
@@ -218,6 +221,10 @@ class QuantSpec(OpSpec):
     )
     scale_order: Literal["row_major", "column_major"] = setting("row_major", "Scales' layout.")
     power_of_two: bool = setting(False, "Round scales up to powers of two, as UE8M0 needs.")
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        return super().variants if self.direction == "quantise" else ("eager", "compile")
 
     @property
     def differentiable(self) -> bool:

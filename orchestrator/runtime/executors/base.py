@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ...workloads.base import Model
 from ..world import World
@@ -23,6 +24,8 @@ class Executor:
     model: Callable[[Any], Any] | None = None
     # Its own data parallelism, in place of the strategy's and of `model`. It also materialises.
     distribute: Callable[[Model, World], nn.Module] | None = None
+    # Takes the place of the optimizer's class.
+    optimizer: Callable[..., Optimizer] | None = None
     # Around all steps. When it ends, nothing of the executor is left in the process.
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     before_call: Callable[[], None] | None = None
@@ -30,6 +33,8 @@ class Executor:
     # Its outputs, gradients among them, are overwritten by the next call.
     reuses_outputs: bool = False
     uses_dynamo: bool = False
+    # Its first step compiles or tunes kernels that torch does not tell of, and is no hang.
+    builds_kernels: bool = False
     # Asked after the last step: what it did, and where that is less than its name says.
     stats: Callable[[], dict[str, Any]] = dict
     warnings: Callable[[], list[str]] = list

@@ -1,6 +1,6 @@
 """Makes the executor that a case names. An optional package is imported only for its own."""
 
-from ...plan.execschema import Compile, FileExecutor, FlagGems, Liger, ThunderFx
+from ...plan.execschema import Compile, FileExecutor, FlagGems, Liger, ThunderFx, Triton
 from ...plan.groups import GROUPS
 from ...records.case import Case
 from . import flaggems, liger, thunder
@@ -13,6 +13,10 @@ def make_executor(case: Case) -> Executor:
     options = GROUPS["executor"].kinds[case.executor](name=case.executor, **case.executor_args)
     if isinstance(options, Compile):
         return compiled(options)
+    if isinstance(options, Triton):
+        from . import triton
+
+        return triton.patched(options, case)
     if isinstance(options, Liger):
         return liger.patched(options)
     if isinstance(options, FlagGems):

@@ -53,6 +53,7 @@ def registered(options: FlagGems) -> Executor:
         return [] if calls.names else ["No kernel of FlagGems ran, so these are eager figures."]
 
     return Executor(
+        builds_kernels=True,
         context=context,
         after_first_step=calls.stop,
         stats=lambda: {"operators": sorted(calls.names)},

@@ -43,7 +43,11 @@ def patched(options: Liger) -> Executor:
             base.rewrite(model)
 
     return replace(
-        base, rewrite=rewrite, context=lambda: undone_afterwards(undo), stats=lambda: dict(replaced)
+        base,
+        rewrite=rewrite,
+        builds_kernels=True,
+        context=lambda: undone_afterwards(undo),
+        stats=lambda: dict(replaced),
     )
 
 
@@ -53,7 +57,7 @@ def _norm(module: Any) -> bool:
         return False
     if type(module) is nn.RMSNorm and module.weight is not None:
         vars(module)["forward"] = lambda x: api.liger_rms_norm(
-            x, module.weight, module.eps or torch.finfo(x.dtype).eps, in_place=False
+            x, module.weight, module.eps or torch.finfo(torch.float32).eps, in_place=False
         )
     elif getattr(module, "bias", None) is not None:
         vars(module)["forward"] = lambda x: api.liger_layer_norm(

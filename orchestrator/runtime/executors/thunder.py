@@ -65,6 +65,7 @@ def traced(options: ThunderFx, case: Case) -> Executor:
 
     return replace(
         base,
+        builds_kernels=True,
         rewrite=rewrite,
         stats=lambda: _stats(functions()) | {"splits": splits()},
         warnings=warnings,
@@ -114,6 +115,7 @@ def _jit(options: Thunder, case: Case, settings: dict[str, Any]) -> Executor:
         return jit(model.module, [DDPTransform(dist.group.WORLD, size, broadcast_from=None)])
 
     return Executor(
+        builds_kernels=True,
         rewrite=_repeat_heads,
         after_first_step=note_compile_time,
         model=jit,

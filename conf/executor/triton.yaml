@@ -1,0 +1,2 @@
+# The project's Triton kernels: norms, activations, RoPE, the fused loss and more.
+name: triton

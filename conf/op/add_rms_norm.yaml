@@ -1,0 +1,4 @@
+# RMSNorm of x + residual, and that sum.
+family: norm
+kind: add_rms_norm
+extras: [triton, liger]

@@ -1,0 +1,51 @@
+"""Notices when Triton's interpreter runs a kernel, whose time and memory mean nothing."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ..records.machine import asks_for_interpreter
+from ..records.result import RankResult
+
+NOT_TIMED = "Triton's interpreter ran its kernels, so it has no time and no memory."
+_MODULE = "triton.runtime.interpreter"
+_STILL_TRUE = (
+    "rank", "host", "device", "device_name", "device_uuid", "threads", "parameters", "blocks",
+    "executor_stats", "graphs", "graph_breaks", "recompiles", "final_loss",
+)  # fmt: skip
+
+
+@dataclass
+class Interpreted:
+    launches: int = 0
+
+
+@contextmanager
+def watched() -> Iterator[Interpreted]:
+    """Counts anybody's kernels: ours, a package's and the user's."""
+    seen = Interpreted()
+    possible = _MODULE in sys.modules or asks_for_interpreter(os.environ)
+    if not possible or importlib.util.find_spec("triton") is None:
+        yield seen
+        return
+    launcher = importlib.import_module(_MODULE).GridExecutor
+    inner = launcher.__call__
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        seen.launches += 1
+        return inner(*args, **kwargs)
+
+    launcher.__call__ = counted
+    try:
+        yield seen
+    finally:
+        launcher.__call__ = inner
+
+
+def without_figures(result: RankResult) -> RankResult:
+    kept = {name: getattr(result, name) for name in _STILL_TRUE}
+    return RankResult(**kept, warnings=[*result.warnings, NOT_TIMED], interpreted=True)

@@ -1,0 +1,62 @@
+"""Where Triton's kernels can run, and which of an executor's kernels go with a case."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import get_args
+
+from ..errors import RequestError
+from ..records.layout import Layout
+from ..records.machine import Machine, asks_for_interpreter
+from .execschema import Liger, OwnKernel, Triton
+from .schema import Config
+
+NO_TRITON_DEVICE = "needs a GPU, or TRITON_INTERPRET=1 to check its results without timing it."
+
+
+def triton_has_a_device(
+    device: str, env: Mapping[str, str] | None, machine: Machine | None
+) -> bool:
+    """True while the machine is unknown, since its environment may ask for the interpreter."""
+    if device in ("cuda", "auto"):
+        return True
+    if env and "TRITON_INTERPRET" in env:
+        return asks_for_interpreter(env)
+    return machine is None or machine.interprets_triton
+
+
+def faults(config: Config, executor: Liger | Triton, layout: Layout) -> Iterator[str]:
+    name = executor.name.capitalize()
+    if executor.kernels == ():
+        raise RequestError("executor.kernels is an empty list.")
+    if layout.tensor > 1:
+        yield f"{name}'s kernels take whole tensors, so they do not go with strategy.tensor."
+    for kernel, why in _misfits(config):
+        if kernel in (executor.kernels or ()):
+            yield f"{name}'s {kernel} {why}. Leave {kernel} out of executor.kernels."
+
+
+def settled(config: Config) -> Config:
+    """With all that fit in place of executor.kernels=null."""
+    if not isinstance(config.executor, Triton) or config.executor.kernels is not None:
+        return config
+    misfits = dict(_misfits(config))
+    kernels = tuple(kernel for kernel in get_args(OwnKernel) if kernel not in misfits)
+    return replace(config, executor=replace(config.executor, kernels=kernels))
+
+
+def _misfits(config: Config) -> Iterator[tuple[str, str]]:
+    has_loss = getattr(config.model, "part", "whole") in ("whole", "loss")
+    if has_loss and config.phase in ("forward", "backward"):
+        yield "loss", f"computes its gradients in forward, which would falsify phase={config.phase}"
+    if getattr(config.strategy, "wrap", None) == "size":
+        unseen = "reads a layer's weights without calling it, so strategy.wrap=size misses them"
+        yield from [("linear", unseen), ("loss", unseen)][: 1 + has_loss]
+    if config.precision.name == "fp8":
+        yield "linear", "would take the place of the layers of precision=fp8"
+    fused = config.optimizer == "adamw" and config.optimizer_impl in ("auto", "fused")
+    if config.phase != "train" or not fused:
+        yield "optimizer", "stands in for the fused adamw of phase=train"
+    if config.precision.name in ("bf16", "fp16-mixed"):
+        yield "optimizer", "takes float32 weights, and no loss scale"
+    if getattr(config.strategy, "cpu_offload", False):
+        yield "optimizer", "does not run on the host, as strategy.cpu_offload needs"

@@ -1,0 +1,178 @@
+"""Puts the project's kernels into the built-in transformers, and into any model's norms."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...plan.precisions import PRECISIONS
+from ...records.case import Case
+from ...records.layout import Layout
+from ...workloads.kernels import activations, heads, norms, products, rotary
+from ...workloads.kernels.launching import FLOATS, computed_in
+from ...workloads.kernels.linear_entropy import linear_cross_entropy
+from ...workloads.models import decoder, gpt2, mlps
+
+BLOCKS = (gpt2.Block, decoder.Block)
+# The residual stream, or else its terms before they are added: the stream so far, the last
+# branch, and the bias that the branch still lacks. The next norm adds them.
+Stream = Tensor | tuple[Tensor, Tensor, Tensor | None]
+
+
+class Fuser:
+    def __init__(self, kernels: Collection[str], case: Case) -> None:
+        self._kernels, self._replaced = kernels, Counter[str]()
+        casts = PRECISIONS[case.precision].autocast and not case.strategy_args.get("param_dtype")
+        # Joining weights is free only while they are being cast.
+        self._joins = "linear" in kernels and bool(casts)
+        # A checkpoint would keep both terms, and a stage of a pipeline hands on one tensor.
+        self._carries = case.checkpointing in (None, "none") and Layout.of(case).pipeline == 1
+
+    def apply(self, root: nn.Module) -> Counter[str]:
+        """Returns how many places each kind of kernel has taken."""
+        whole = isinstance(root, gpt2.Gpt2 | decoder.Decoder)
+        for module in root.modules():
+            if "norm" in self._kernels and _is_plain_norm(module):
+                self._set("norm", module, "forward", partial(_normalise, module))
+        for module in root.modules():
+            if isinstance(module, BLOCKS):
+                self._block(module, carries=whole and self._carries)
+            elif isinstance(module, gpt2.Attention | decoder.Attention):
+                self._attention(module)
+            elif isinstance(module, gpt2.Mlp | mlps.Plain | mlps.Gated | mlps.Experts):
+                self._mlp(module)
+            elif isinstance(module, gpt2.Gpt2 | decoder.Decoder) and hasattr(module, "head"):
+                self._loss(module)
+        return self._replaced
+
+    def _set(self, kind: str | None, module: nn.Module, name: str, function: Any) -> None:
+        vars(module)[name] = function
+        self._replaced.update([kind] if kind else [])
+
+    def _block(self, block: Any, carries: bool) -> None:
+        if "forward" not in vars(block.attention_norm) or getattr(block, "parallel", False):
+            return
+        # The layers whose bias, and so its gradient, is left to the next norm.
+        movable = "linear" in self._kernels and block.drop.p == 0
+        ends = [
+            layer if movable and followed and getattr(layer, "bias", None) is not None else None
+            for layer, followed in ((block.attention.project, True), (block.mlp.project, carries))
+        ]
+        for end in filter(None, ends):
+            self._set("linear", end, "forward", partial(_without_bias, end))
+
+        def forward(x: Stream, *context: Tensor) -> Stream:
+            normal, x = block.attention_norm(x, with_sum=True)
+            branch = block.drop(block.attention(normal, *context))
+            shift = None if ends[0] is None else ends[0].bias
+            normal, x = block.mlp_norm((x, branch, shift), with_sum=True)
+            branch = block.drop(block.mlp(normal))
+            if not carries:
+                return x + branch
+            # A copy, since FSDP frees this block's weights before the next block runs.
+            return x, branch, None if ends[1] is None else ends[1].bias.clone()
+
+        self._set(None, block, "forward", forward)
+
+    def _attention(self, attention: Any) -> None:
+        turns = "rope" in self._kernels and isinstance(attention, decoder.Attention)
+        if turns:
+            self._set("rope", attention, "turn", _turn)
+        if "linear" in self._kernels and hasattr(attention, "qkv"):
+            self._set("linear", attention, "split_heads", partial(_split_heads, attention))
+        elif self._joins and turns and hasattr(attention, "query"):
+            self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention))
+        self._cast_cheaply(attention, "project")
+
+    def _mlp(self, mlp: Any) -> None:
+        gated = isinstance(mlp, mlps.Gated | mlps.Experts)
+        kind = "gelu" if isinstance(mlp, mlps.Plain) else "gelu_tanh"
+        kind = "silu" if gated and not getattr(mlp, "gelu", False) else kind
+        self._cast_cheaply(mlp, "project")
+        if "activation" not in self._kernels:
+            self._cast_cheaply(mlp, "gate", "expand")
+            return
+        self._set("activation", mlp, "activate", _activation(kind))
+        if type(getattr(mlp, "expand", None)) is not nn.Linear:
+            return
+        if gated and self._joins:
+            self._set("linear", mlp, "forward", partial(_gated_mlp, mlp, kind))
+        elif not gated and "linear" in self._kernels:
+            self._set("linear", mlp, "forward", partial(_plain_mlp, mlp, kind))
+
+    def _cast_cheaply(self, owner: nn.Module, *names: str) -> None:
+        for layer in (getattr(owner, name, None) for name in names) if self._joins else ():
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                self._set("linear", layer, "forward", partial(_joined, [layer]))
+
+    def _loss(self, model: Any) -> None:
+        def loss(x: Stream, targets: Tensor) -> Tensor:
+            return linear_cross_entropy(model.norm(x), model.head.weight, targets)
+
+        if "loss" in self._kernels:
+            self._set("loss", model, "loss", loss)
+
+
+def _is_plain_norm(module: Any) -> bool:
+    if type(module) not in (nn.RMSNorm, nn.LayerNorm) or len(module.normalized_shape) > 1:
+        return False
+    floats = all(weight.dtype in FLOATS for weight in module.parameters())
+    return floats and module.normalized_shape[0] <= norms.MAX_WIDTH
+
+
+def _normalise(module: Any, input: Stream, with_sum: bool = False) -> Any:
+    """Inside a built-in transformer a product follows, so the result is cast for it here."""
+    residual, x, shift = input if isinstance(input, tuple) else (None, input, None)
+    bias, centred = getattr(module, "bias", None), isinstance(module, nn.LayerNorm)
+    stream = x if residual is None else residual
+    dtype = computed_in(stream) if with_sum or residual is not None else None
+    both = norms.norm(x, residual, shift, module.weight, bias, module.eps, centred, dtype)
+    return both if with_sum else both[0]
+
+
+def _joined(layers: list[Any], x: Tensor) -> Tensor:
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    return products.linear(x, [layer.weight for layer in layers], bias)
+
+
+def _without_bias(layer: Any, x: Tensor) -> Tensor:
+    return products.linear(x, [layer.weight], None)
+
+
+def _activation(kind: str) -> Callable[..., Tensor]:
+    return lambda x, value=None: activations.activation(x, value, None, kind, False)
+
+
+def _plain_mlp(mlp: Any, kind: str, x: Tensor) -> Tensor:
+    hidden = _without_bias(mlp.expand, x)
+    return mlp.project(activations.activation(hidden, None, mlp.expand.bias, kind, False))
+
+
+def _gated_mlp(mlp: Any, kind: str, x: Tensor) -> Tensor:
+    return mlp.project(activations.gated(_joined([mlp.gate, mlp.expand], x), None, kind))
+
+
+def _split_heads(attention: Any, x: Tensor) -> tuple[Tensor, ...]:
+    layer, size = attention.qkv, attention.head_size
+    joined = products.linear(x, [layer.weight], None if layer.bias is None else layer.bias.detach())
+    return heads.split_heads(joined, layer.bias, layer.in_features // size, size)
+
+
+def _both_halves(angles: Tensor) -> Tensor:
+    return angles[:, None].expand(-1, 2, -1)
+
+
+def _turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return rotary.turn(q, k, _both_halves(cos), _both_halves(sin), False)
+
+
+def _qkv_rope(attention: Any, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    joined, size = (
+        _joined([attention.query, attention.key, attention.value], x),
+        attention.head_size,
+    )
+    count = attention.query.out_features // size
+    return heads.split_and_turn(joined, _both_halves(cos), _both_halves(sin), count, size)

@@ -1,0 +1,1 @@
+"""The project's Triton kernels. `orchestrator.kernels` has the public ones."""

@@ -1,0 +1,109 @@
+"""What all kernels share: how they are launched, and how they read and round their tensors."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+LOG2_E = tl.constexpr(math.log2(math.e))
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+    """Runs `kernel` on the device of its tensors."""
+    devices = {arg.device for arg in args if isinstance(arg, Tensor)}
+    if len(devices) > 1:
+        raise ValueError(f"The tensors are on several devices: {sorted(map(str, devices))}.")
+    (device,) = devices
+    if device.type != "cuda" and not INTERPRETED:
+        raise RuntimeError(
+            f"Triton's kernels need tensors on a GPU, and these are on {device}. To check them "
+            "without one, set TRITON_INTERPRET=1 before torch is imported."
+        )
+    if programs:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            kernel[(programs,)](*args, **constants)
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """A matrix whose rows are dense. It is a copy only where no view will do."""
+    return dense_last(tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1]))
+
+
+def dense_last(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """The two arguments by which a kernel takes a matrix that may be absent."""
+    if tensor is None:
+        return None, 0
+    rows = as_rows(tensor)
+    return rows, rows.stride(0)
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def computed_in(x: Tensor) -> torch.dtype:
+    """The dtype that torch would multiply `x` in."""
+    kind = x.device.type
+    casts = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if casts else x.dtype
+
+
+def require_floats(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype not in FLOATS:
+            raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}.")
+        if tensor is not None and tensor.ndim == 0:
+            raise ValueError(f"{name} must have a dimension.")
+
+
+def require_shape(shape: tuple[int, ...], **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}.")
+
+
+@triton.jit
+def read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def write(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, rounded(values, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From float32 to the nearest value of `dtype`.
+
+    The interpreter truncates to bfloat16 and drops FP8's carry, so it gets values that are exact.
+    """
+    if INTERPRETED:
+        bits = x.to(tl.uint32, bitcast=True)
+        if dtype == tl.bfloat16:
+            bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+            x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+        if dtype == tl.float8e4nv:
+            # Adding a number 2^20 times as large leaves three bits of the fraction.
+            large = (
+                tl.maximum((bits & 0x7F800000).to(tl.float32, bitcast=True), 2**-6) * 1.5 * 2**20
+            )
+            x = (x + large) - large
+    return x.to(dtype)

@@ -1,0 +1,97 @@
+"""How each kernel divides its work. `scripts/tune_kernels.py` times other choices."""
+
+from typing import NamedTuple
+
+# A program's loads that are under way wait in shared memory, of which some GPUs have 99 KiB.
+STAGED_BYTES = 64 * 1024
+
+
+class Tile(NamedTuple):
+    """A program of `warps` takes `rows` x `columns` elements at a time."""
+
+    rows: int
+    columns: int
+    warps: int
+    # For a kernel that loops: tiles that are loaded ahead, plus one.
+    stages: int = 1
+    # For a kernel that sums columns: the programs on each multiprocessor.
+    resident: int = 1
+
+
+def ceil_div(amount: int, step: int) -> int:
+    return -(-amount // step)
+
+
+def power_of_two(size: int) -> int:
+    """The smallest that holds `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def norm_forward(width: int) -> Tile:
+    columns = power_of_two(width)
+    rows = max(1, 2048 // columns)
+    return Tile(rows, columns, _warps(rows * columns, 16))
+
+
+def norm_backward(width: int, read_bytes: int, sums: int) -> Tile:
+    """An element takes `read_bytes` to load, and a register for each of the column `sums`."""
+    columns = power_of_two(width)
+    rows = max(1, 1024 // columns)
+    warps = _warps(rows * columns, 16 if sums < 2 else 8, least=4, most=16)
+    # Sixteen warps may have 128 registers a thread.
+    resident = 16 // warps
+    room = min(STAGED_BYTES, 3 * STAGED_BYTES // resident)
+    return Tile(rows, columns, warps, 1 + min(3, room // (rows * columns * read_bytes)), resident)
+
+
+def elementwise(width: int) -> Tile:
+    columns = _fitting(width, 2048)
+    return Tile(2048 // columns, columns, 4)
+
+
+def elementwise_with_sums(width: int) -> Tile:
+    columns = _fitting(width, 512)
+    return Tile(2048 // columns, columns, 4, stages=4, resident=4)
+
+
+def column_sums() -> Tile:
+    return Tile(256, 32, 8)
+
+
+def softmax(width: int) -> Tile:
+    columns = max(256, min(power_of_two(width), 8192))
+    return Tile(1, columns, _warps(columns, 32))
+
+
+def softmax_in_place(width: int) -> Tile:
+    """Large programs, so that the rows under way are few enough to stay in L2 between passes."""
+    columns = max(256, min(power_of_two(width) // 4, 32768))
+    return Tile(1, columns, _warps(columns, 16))
+
+
+def rope(half: int) -> Tile:
+    """Each row is one half of one head."""
+    columns = power_of_two(half)
+    return Tile(max(1, 1024 // columns), columns, 4)
+
+
+def quantise(elements: int) -> Tile:
+    """Each row is the `elements` that share a scale."""
+    rows = max(1, 4096 // elements)
+    return Tile(rows, elements, _warps(rows * elements, 32, least=4))
+
+
+def optimizer() -> Tile:
+    return Tile(1, 2048, 8)
+
+
+def _warps(elements: int, each_thread: int, least: int = 1, most: int = 32) -> int:
+    return max(least, min(most, elements // (32 * each_thread)))
+
+
+def _fitting(width: int, most: int) -> int:
+    """Columns of which at most a sixteenth fall beyond the end of a row, or else 128."""
+    columns = min(most, power_of_two(width))
+    while columns > 128 and -width % columns > width // 16:
+        columns //= 2
+    return columns
