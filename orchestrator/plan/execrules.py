@@ -29,6 +29,9 @@ def faults(config: Config) -> Iterator[str]:
         yield from _compile(config, executor)
     if isinstance(executor, Liger | Triton):
         yield from kernelrules.faults(config, executor, layout)
+    compiles = isinstance(executor, Compile) or getattr(executor, "compile", False)
+    if compiles and (getattr(config.strategy, "bucket_cap_mb", None) or 1) < 1:
+        yield "torch.compile cannot split its graph at buckets below strategy.bucket_cap_mb=1."
     if isinstance(executor, Thunder):
         yield from _thunder(config, executor)
     if isinstance(executor, FlagGems) and executor.include == ():

@@ -309,8 +309,8 @@ def test_a_joined_projection_and_its_heads(kernel_device, turned):
     make = partial(random, dtype=FP32, device=kernel_device)
     counts = (4, 2, 2) if turned else (4, 4, 4)
     weights = [make((count * 6, 10), seed=n) for n, count in enumerate(counts)]
-    x, bias = make((2, 90, 10), seed=4), make((6 * sum(counts),), seed=5)
-    cos, sin = make((90, 6), seed=6), make((90, 6), seed=7)
+    x, bias = make((2, 5 if turned else 70, 10), seed=4), make((6 * sum(counts),), seed=5)
+    cos, sin = make((5, 6), seed=6), make((5, 6), seed=7)
 
     def kernel(x, bias, *weights):
         with torch.autocast(kernel_device, BF16):

@@ -11,6 +11,7 @@ from torch import Tensor
 from . import tiles
 from .launching import (
     LOG2_E,
+    Bound,
     as_rows,
     dense,
     launch,
@@ -76,7 +77,7 @@ def activation_backward_kernel(
     x: tl.tensor, x_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
     d_x: tl.tensor, d_x_stride: tl.tensor, d_value: tl.tensor, d_value_stride: tl.tensor,
     bias: tl.tensor, parts: tl.tensor, parts_stride: tl.tensor,
-    rows: tl.tensor, width: tl.tensor, across: tl.tensor, down: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, across: tl.tensor, down: tl.tensor, turns: Bound,
     KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without an `x` it only copies. With `parts`, each program loops and sums its columns."""
@@ -86,7 +87,6 @@ def activation_backward_kernel(
     if bias is not None:
         offset = read(bias + column, column < width)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    turns = 1 if parts is None else tl.cdiv(rows, down * ROWS)
     for turn in tl.range(turns, num_stages=STAGES):
         row = (band + turn * down) * ROWS + tl.arange(0, ROWS)[:, None]
         mask = (row < rows) & (column < width)
@@ -165,7 +165,7 @@ def pass_back(
     launch(
         activation_backward_kernel, across * down,
         *matrices, dense(bias), parts, 0 if parts is None else parts.stride(0),
-        rows, width, across, down,
+        rows, width, across, down, tiles.ceil_div(rows, max(1, down) * tile.rows),
         KIND=kind, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
 

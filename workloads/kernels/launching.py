@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
@@ -12,6 +12,11 @@ from torch import Tensor
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2_E = tl.constexpr(math.log2(math.e))
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+# An argument that bounds a loop. With NumPy 2.4, Triton 3.6's interpreter takes only constants.
+if TYPE_CHECKING:
+    Bound = Any
+else:
+    Bound = tl.constexpr if INTERPRETED else tl.tensor
 
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:

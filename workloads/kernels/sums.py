@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .launching import launch, read, write
+from .launching import Bound, launch, read, write
 
 
 @triton.jit
 def column_sums_kernel(
     parts: tl.tensor,
     out: tl.tensor,
-    count: tl.tensor,
+    count: Bound,
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,

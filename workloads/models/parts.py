@@ -154,9 +154,10 @@ def _onward(seed: int) -> Callable[[Any], Tensor | None]:
             return None
         if not gradients:
             generator = torch.Generator(outputs[0].device).manual_seed(seed)
-            gradients.extend(
-                torch.empty_like(each).normal_(0, 1e-3, generator=generator) for each in outputs
-            )
+            for each in outputs:
+                # The same values however an executor lays its outputs out in memory.
+                values = each.new_empty(each.shape).normal_(0, 1e-3, generator=generator)
+                gradients.append(torch.empty_like(each).copy_(values))
         return _Onward.apply(gradients, *outputs)
 
     return onward
