@@ -1,6 +1,6 @@
 """A benchmark orchestrator for PyTorch.
 
-The names in `__all__` are the whole Python interface. Every submodule is internal.
+The names in `__all__` and the module `kernels` are the whole Python interface.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from orchestrator.plan.schedule import Need
 
 from .cases import plan
 from .product import MODELS, PROBES, TINY
-from .runtime.test_equivalence import plain_training
+from .runtime.test_equivalence import plain_model, plain_training
 
 FIXED_FIELDS = {
     "case": "workload strategy executor variant phase world_size shape dtype",
@@ -35,6 +35,9 @@ def test_the_main_job_on_a_small_model(product):
 
     loss, _, _ = plain_training("cpu", "optimizer=adamw lr=0.01")
     assert summary["final_loss"] == pytest.approx(loss, rel=1e-4)
+    first = [loss for rank in record["ranks"] for loss in rank["warmup_losses"]]
+    module, batch = plain_model("cpu")
+    assert len(first) == 2 and sum(first) / 2 == pytest.approx(module(*batch).item(), rel=1e-4)
     seconds = max(sum(rank["step_ms"]) for rank in record["ranks"]) / 2 / 1e3
     flops = 8 * 16 * (6 * (24 * 64**2 + 256 * 64) + 12 * 2 * 64 * 16)
     assert summary["flops_per_step"] == flops

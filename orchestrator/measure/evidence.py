@@ -53,6 +53,11 @@ def has_loss(case: Case) -> bool:
     return case.workload_args.get("part", "loss") == "loss" and not case.emulation
 
 
+def on_host(loss: Tensor) -> Tensor:
+    """A copy that holds nothing up. It can be read once the device has come that far."""
+    return loss.detach().to("cpu", non_blocking=True, copy=True)
+
+
 def weight_sizes(module: nn.Module) -> dict[str, int]:
     """Before the model is divided, so that every kind of shard is sampled at the same places."""
     return {name: parameter.numel() for name, parameter in module.named_parameters()}
@@ -96,7 +101,7 @@ def witnessed(step: Step, passes: Passes, sizes: Mapping[str, int]) -> tuple[Ste
             if keep_gradients in passes.observers:
                 passes.observers.remove(keep_gradients)
             if loss is not None and has_loss(case):
-                evidence.losses.append(loss.detach().to("cpu", non_blocking=True, copy=True))
+                evidence.losses.append(on_host(loss))
         return loss
 
     if case.phase in ("forward", "inference"):

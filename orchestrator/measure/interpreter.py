@@ -15,7 +15,7 @@ NOT_TIMED = "Triton's interpreter ran its kernels, so it has no time and no memo
 _MODULE = "triton.runtime.interpreter"
 _STILL_TRUE = (
     "rank", "host", "device", "device_name", "device_uuid", "threads", "parameters", "blocks",
-    "executor_stats", "graphs", "graph_breaks", "recompiles", "final_loss",
+    "executor_stats", "graphs", "graph_breaks", "recompiles", "warmup_losses", "final_loss",
 )  # fmt: skip
 
 

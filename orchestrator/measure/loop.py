@@ -11,6 +11,7 @@ from ..launch.beacon import Beacon, Stage
 from ..runtime.phases import Step
 from ..runtime.world import World
 from .clock import Clock
+from .evidence import on_host
 from .waits import Waits
 
 LAUNCH_SAMPLES = 3
@@ -25,6 +26,7 @@ class Window:
     wait_marks: list[list[Any]] = field(default_factory=list)
     host_ms: list[float] = field(default_factory=list)
     last_loss: Tensor | None = None
+    losses: list[Tensor] = field(default_factory=list)
 
     def step_ms(self) -> list[float]:
         return [self.clock.between_ms(start, end) for start, end in self.spans]
@@ -41,7 +43,7 @@ class Loop:
     waits: Waits
     beacon: Beacon
 
-    def run(self, stage: Stage, count: int) -> Window:
+    def run(self, stage: Stage, count: int, keep_losses: bool = False) -> Window:
         """Without a `prepare`, each step starts at the mark that ended the one before."""
         window, end = Window(self.clock), self.clock.mark()
         for number in range(1, count + 1):
@@ -57,6 +59,8 @@ class Loop:
             end = self.clock.mark()
             window.spans.append((start, end))
             window.wait_marks.append(self.waits.take())
+            if keep_losses and window.last_loss is not None:
+                window.losses.append(on_host(window.last_loss))
         return window
 
     def launch_ms(self, world: World) -> float:

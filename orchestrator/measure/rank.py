@@ -81,7 +81,7 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
     first_step = Stopwatch(world)
     world.barrier()
     with first_step.running(), compiler.unseen() if executor.builds_kernels else nullcontext():
-        loop.run(Stage.FIRST_STEP, 1)
+        losses = loop.run(Stage.FIRST_STEP, 1, has_loss(case)).losses
     if executor.after_first_step is not None:
         executor.after_first_step()
     if (case.strategy, case.device) == ("ddp", "cuda") and not case.emulation:
@@ -92,7 +92,7 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
     gc.freeze()
     beacon.enter(Stage.WARM_UP)
     world.barrier()
-    loop.run(Stage.WARM_UP, case.warmup)
+    losses += loop.run(Stage.WARM_UP, case.warmup, has_loss(case)).losses
 
     compile_s = compiler.seconds
     scale = passes.scaler.scale(torch.ones((), device=world.device))
@@ -131,6 +131,7 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
         setup_peak_bytes=max(result.setup_peak_bytes or 0, memory.earlier_peak_bytes),
         alloc_retries=peaks.retries,
         first_step_s=first_step.seconds,
+        warmup_losses=[each.item() for each in losses] or None,
         final_loss=loss,
         warnings=warnings,
         executor_stats=executor.stats() | passes.parallel.stats or None,

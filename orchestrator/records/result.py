@@ -70,6 +70,7 @@ class RankResult:
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
     flops_per_step: int | None = None
+    warmup_losses: list[float] | None = None
     final_loss: float | None = None
     sm_clock_mhz: float | None = None
     max_sm_clock_mhz: float | None = None
