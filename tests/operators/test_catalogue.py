@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from orchestrator.plan.request import read_config
 from orchestrator.plan.sources import options
 from orchestrator.workloads.formulas import attended_pairs
-from orchestrator.workloads.ops.packages import PACKAGES
+from orchestrator.workloads.ops.packages import PACKAGES, package_of
 from orchestrator.workloads.ops.quantisation import dequantise, quantise
 
 NAMES = [name for name in options("op", []) if name not in ("file", "torch")]
@@ -44,7 +44,7 @@ def phases(spec):
 @pytest.mark.parametrize("name", NAMES)
 def test_in_every_phase(measure, device, name):
     spec, words = small(name)
-    own = [v for v in spec.variants if v not in ("compile", "flex", *PACKAGES)]
+    own = [v for v in spec.variants if package_of(v) not in ("compile", "flex", *PACKAGES)]
     if (name, device) == ("adagrad", "cuda"):
         own.remove("fused")  # Not every supported torch has it.
     for phase in phases(spec):
@@ -79,6 +79,7 @@ WITH_PACKAGES = [
     pytest.param(name, package, marks=[pytest.mark.gpu] * PACKAGES[package].needs_gpu)
     for name in NAMES
     for package in read_config([f"op={name}"], []).op.extras
+    if package_of(package) != "triton"
 ]
 
 

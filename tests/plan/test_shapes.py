@@ -166,12 +166,13 @@ def test_variants_in_any_letter_case_and_what_is_missing():
     on = machine(gpus=1, versions={"triton": "3.6", "liger": "0.8"})
     plan = planned("op=rms_norm skip_variants=[COMPILE]", on)
     assert (
-        plan.groups[0].variants == ("eager", "liger") and "pip install flag-gems" in plan.notes[0]
+        plan.groups[0].variants == ("eager", "triton", "liger")
+        and "pip install flag-gems" in plan.notes[0]
     )
-    group = planned(
-        "op=rms_norm variants=[Liger,EAGER,FlashInfer,triton] dtypes=[BF16]", on
-    ).groups[0]
-    assert (group.variants, list(group.skipped)) == (("eager", "liger"), ["flashinfer", "triton"])
+    group = planned("op=rms_norm variants=[Liger,EAGER,FlashInfer,apex] dtypes=[BF16]", on).groups[
+        0
+    ]
+    assert (group.variants, list(group.skipped)) == (("eager", "liger"), ["flashinfer", "apex"])
     assert (group.case.dtype, group.case.timer["name"], group.case.timer["cache"]) == (
         "bfloat16",
         "kernel",

@@ -1,0 +1,99 @@
+"""executor=triton on whole models, each held against eager by the product's own check."""
+
+import json
+
+import pytest
+
+from ..cases import machine, plan
+from ..product import ROOT, TINY
+from .test_executors import checked
+
+SIZES = {"model.layers": 2, "model.width": 32, "model.heads": 2, "model.vocab_size": 96}
+GPT2 = {"model": "gpt2-tiny", **SIZES}
+LLAMA = {"model": "llama-tiny", **SIZES, "model.kv_heads": 1, "model.mlp_width": 48}
+HF = {"model": "hf", "model.id": str(ROOT / "conf/suite/smoke_files/config.json")}
+ALL = {"norm", "activation", "rope", "loss", "linear"}
+
+
+def run_rows(product, device, *rows, **settings):
+    common = {"executor": "triton", "precision": "bf16-mixed", "warmup": 1, "steps": 1}
+    common |= {"batch_size": 2, "seq_len": 8 if device == "cpu" else 256}
+    suite = {
+        "settings": common | settings,
+        "include": [row | {"seed": seed} for seed, row in enumerate(rows)],
+    }
+    (product.folder / "rows.yaml").write_text(json.dumps(suite))
+    run = product.run("suite=rows.yaml", device=device, TRITON_INTERPRET=str(int(device == "cpu")))
+    assert [record["status"] for record in checked(run)] == ["ok"] * len(rows), run.stdout
+    return [run.by_seed[seed] for seed in range(len(rows))]
+
+
+def replaced(records):
+    return [record["ranks"][0]["executor_stats"] for record in records]
+
+
+def test_on_one_rank(product, device):
+    part = LLAMA | {"model.part": "qkv_rope", "phase": "forward_backward"}
+    records = run_rows(product, device, GPT2, LLAMA, HF, part)
+    gpt2, llama, hf, heads = replaced(records)
+    assert gpt2 == {"norm": 5, "activation": 2, "loss": 1, "linear": 8}
+    assert llama == {"norm": 5, "activation": 2, "rope": 2, "loss": 1, "linear": 8}
+    assert hf == {"norm": 5, "activation": 2, "rope": 2, "loss": 1}
+    assert heads["rope"] == 1
+    for record in records:
+        assert record["interpreted"] == (device == "cpu")
+        figures = {name for name, value in record["summary"].items() if value is not None}
+        assert (figures <= {"parameters", "final_loss"}) == record["interpreted"]
+        assert len(record["ranks"][0]["warmup_losses"] or ()) == 2 * (record is not records[-1])
+        assert bool(record["ranks"][0]["step_ms"]) != record["interpreted"]
+
+
+def test_under_ddp_and_fsdp(product, device):
+    rows = (GPT2 | {"strategy": "fsdp"}, LLAMA | {"strategy": "ddp", "grad_accum": 2})
+    gpt2, llama = replaced(run_rows(product, device, *rows, world_size=2))
+    assert (set(gpt2), set(llama)) == (ALL - {"rope"}, ALL)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"executor.compile": True},
+        {"executor.cudagraphs": True},
+        {"executor.compile": True, "executor.cudagraphs": True},
+        {"executor.compile": True, "strategy": "ddp", "world_size": 2},
+        {"executor.compile": True, "strategy": "fsdp", "world_size": 2},
+        {"checkpointing": "full", "precision": "fp16-mixed"},
+        {"precision": "bf16", "strategy": "pp", "world_size": 2},
+    ],
+    ids=lambda settings: " ".join(f"{key}={value}" for key, value in settings.items()),
+)
+def test_with_the_rest_of_the_product(product, settings):
+    # Wide enough for the optimizer's kernel, also in a shard.
+    wide = {"model.width": 256, "model.heads": 4, "model.vocab_size": 8192}
+    records = run_rows(product, "cuda", GPT2 | wide, LLAMA | wide, warmup=3, steps=3, **settings)
+    for record, stats in zip(records, replaced(records), strict=True):
+        assert ("optimizer" in stats) == ("precision" not in settings)
+        if "executor.compile" in settings and "strategy" not in settings:
+            assert (record["summary"]["graphs"], record["summary"]["graph_breaks"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("words", "left_out"),
+    [
+        ("", set()),
+        ("optimizer=sgd", {"optimizer"}),
+        ("precision=bf16", {"optimizer"}),
+        ("phase=forward", {"loss", "optimizer"}),
+        ("strategy=fsdp strategy.wrap=size", {"loss", "linear"}),
+    ],
+)
+def test_by_default_it_takes_the_kernels_that_go_with_the_case(words, left_out):
+    case = plan(f"model=llama-tiny executor=triton {words}", machine(2)).case
+    assert set(case.executor_args["kernels"]) == (ALL | {"optimizer"}) - left_out
+
+
+def test_a_search_does_not_go_by_the_interpreters_time(product):
+    words = ("model.layers=1", "executor=triton", "executor.kernels=[norm]", "check=false")
+    run = product.run(*TINY, *words, "warmup=1", "steps=1", "search=batch", TRITON_INTERPRET="1")
+    assert run.status == 2 and "Unset TRITON_INTERPRET" in run.stderr
