@@ -27,8 +27,9 @@ from triton.backends.compiler import GPUTarget
 from orchestrator import kernels
 from orchestrator.workloads.kernels import activations, adamw, heads, launching, norms
 
-MULTIPROCESSORS, REGISTERS, SHARED_BYTES, THREADS = 132, 65536, 228 * 1024, 2048
-TOKENS = 64
+REGISTERS, SHARED_BYTES, THREADS = 65536, 228 * 1024, 2048
+# Few multiprocessors, so that programs loop as at real sizes. Triton drops a loop of one turn.
+TOKENS, MULTIPROCESSORS = 64, 3
 _ACCESS = re.compile(r"\b(?:LDG|STG|LDGSTS)\.E(\S*)")
 
 
@@ -119,7 +120,7 @@ def compile_for_hopper(name: str, call: Callable[[], Any]) -> list[Compiled]:
     binaries: dict[str, Any] = {}
 
     def compile_only(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        binary = kernel.warmup(*args, grid=(programs,), **constants)
+        binary = kernel.warmup(*args, grid=(programs,), **launching.OPTIONS, **constants)
         binaries[binary.hash] = binary
 
     users = [m for m in list(sys.modules.values()) if vars(m).get("launch") is launching.launch]

@@ -11,8 +11,8 @@ from torch import Tensor
 from . import tiles
 from .launching import (
     LOG2_E,
-    Bound,
     as_rows,
+    bound,
     dense,
     launch,
     multiprocessors,
@@ -77,7 +77,7 @@ def activation_backward_kernel(
     x: tl.tensor, x_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
     d_x: tl.tensor, d_x_stride: tl.tensor, d_value: tl.tensor, d_value_stride: tl.tensor,
     bias: tl.tensor, parts: tl.tensor, parts_stride: tl.tensor,
-    rows: tl.tensor, width: tl.tensor, across: tl.tensor, down: tl.tensor, turns: Bound,
+    rows: tl.tensor, width: tl.tensor, across: tl.tensor, down: tl.tensor, turns: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without an `x` it only copies. With `parts`, each program loops and sums its columns."""
@@ -165,7 +165,7 @@ def pass_back(
     launch(
         activation_backward_kernel, across * down,
         *matrices, dense(bias), parts, 0 if parts is None else parts.stride(0),
-        rows, width, across, down, tiles.ceil_div(rows, max(1, down) * tile.rows),
+        rows, width, across, down, bound(tiles.ceil_div(rows, max(1, down) * tile.rows)),
         KIND=kind, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import tiles
-from .launching import as_rows, launch, require_floats, require_shape
+from .launching import as_rows, bound, launch, require_floats, require_shape
 from .softmax import entropy_backward_kernel, entropy_forward_kernel, entropy_total_kernel
 
 
@@ -30,7 +30,7 @@ def reduce(
 ) -> None:
     """Fills `loss`, and `share` with the weight that each token has in it."""
     launch(
-        entropy_total_kernel, 1, losses, targets, loss, share, len(losses), ignore_index,
+        entropy_total_kernel, 1, losses, targets, loss, share, bound(len(losses)), ignore_index,
         MEAN=mean, COLUMNS=4096, num_warps=16,
     )  # fmt: skip
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from types import MappingProxyType
+from typing import Any
 
 import torch
 import triton
@@ -11,12 +12,9 @@ from torch import Tensor
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2_E = tl.constexpr(math.log2(math.e))
+# Triton 3.10 would no longer fuse a product and a sum by default.
+OPTIONS = MappingProxyType({"enable_fp_fusion": True})
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-# An argument that bounds a loop. With NumPy 2.4, Triton 3.6's interpreter takes only constants.
-if TYPE_CHECKING:
-    Bound = Any
-else:
-    Bound = tl.constexpr if INTERPRETED else tl.tensor
 
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
@@ -32,7 +30,12 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         )
     if programs:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel[(programs,)](*args, **constants)
+            kernel[(programs,)](*args, **OPTIONS, **constants)
+
+
+def bound(count: int) -> Any:
+    """An argument that ends a loop. With NumPy 2.4, Triton 3.6's interpreter needs a constant."""
+    return tl.constexpr(count) if INTERPRETED else count
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import tiles
 from .launching import (
-    Bound,
+    bound,
     dense,
     launch,
     multiprocessors,
@@ -65,7 +65,7 @@ def norm_forward_kernel(
 def norm_backward_kernel(
     d_out: tl.tensor, d_out_stride: tl.tensor, d_total: tl.tensor, d_total_stride: tl.tensor,
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, scales: tl.tensor, means: tl.tensor,
-    d_x: tl.tensor, d_copy: tl.tensor, parts: tl.tensor, rows: tl.tensor, turns: Bound,
+    d_x: tl.tensor, d_copy: tl.tensor, parts: tl.tensor, rows: tl.tensor, turns: tl.tensor,
     OF_WEIGHT: tl.constexpr, OF_BIAS: tl.constexpr, OF_SHIFT: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -166,7 +166,7 @@ def _norm_backward(
         *strided(d_out), *strided(d_total), *strided(x), dense(weight),
         statistics[0].contiguous(), statistics[1].contiguous() if len(statistics) > 1 else None,
         d_x, None if copy_dtype is None else d_copy, parts,
-        rows, tiles.ceil_div(rows, max(1, programs) * tile.rows),
+        rows, bound(tiles.ceil_div(rows, max(1, programs) * tile.rows)),
         OF_WEIGHT=int(wanted[0]), OF_BIAS=int(wanted[1]), OF_SHIFT=int(wanted[2]), WIDTH=width,
         ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip

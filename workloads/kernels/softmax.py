@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .launching import LOG2_E, Bound, read, write
+from .launching import LOG2_E, read, write
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -86,7 +86,7 @@ def entropy_forward_kernel(
 @triton.jit
 def entropy_total_kernel(
     losses: tl.tensor, targets: tl.tensor, total: tl.tensor, share: tl.tensor,
-    rows: Bound, ignored: tl.tensor, MEAN: tl.constexpr, COLUMNS: tl.constexpr,
+    rows: tl.tensor, ignored: tl.tensor, MEAN: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program, in place of the five launches that torch would need."""
     sums = tl.zeros([COLUMNS], tl.float32)

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .launching import Bound, launch, read, write
+from .launching import bound, launch, read, write
 
 
 @triton.jit
 def column_sums_kernel(
     parts: tl.tensor,
     out: tl.tensor,
-    count: Bound,
+    count: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -30,7 +30,7 @@ def column_sums(parts: Tensor, out: Tensor) -> Tensor:
     tile = tiles.column_sums()
     launch(
         column_sums_kernel, tiles.ceil_div(out.numel(), tile.columns),
-        parts, out, len(parts), out.numel(),
+        parts, out, bound(len(parts)), out.numel(),
         ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip
     return out
