@@ -34,6 +34,8 @@ def measured(task: Task, report: Report, cores: int, environment: dict[str, Any]
         warnings = list(collective_doubts(case, ranks, summary, cores))
         reason, failed_rank = _first_fault(said["faults"])
     elif interpreted:
+        # A rank that ran no kernel has waited for one that did.
+        ranks = [rank.as_interpreted() for rank in ranks]
         summary, warnings = untimed(case, ranks), list(from_ranks(ranks))
     else:
         summary, lag = summarise(case, ranks, task.point.peak_tflops)

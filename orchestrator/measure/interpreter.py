@@ -9,14 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..records.machine import asks_for_interpreter
-from ..records.result import RankResult
 
-NOT_TIMED = "Triton's interpreter ran its kernels, so it has no time and no memory."
 _MODULE = "triton.runtime.interpreter"
-_STILL_TRUE = (
-    "rank", "host", "device", "device_name", "device_uuid", "threads", "parameters", "blocks",
-    "executor_stats", "graphs", "graph_breaks", "recompiles", "warmup_losses", "final_loss",
-)  # fmt: skip
 
 
 @dataclass
@@ -44,8 +38,3 @@ def watched() -> Iterator[Interpreted]:
         yield seen
     finally:
         launcher.__call__ = inner
-
-
-def without_figures(result: RankResult) -> RankResult:
-    kept = {name: getattr(result, name) for name in _STILL_TRUE}
-    return RankResult(**kept, warnings=[*result.warnings, NOT_TIMED], interpreted=True)

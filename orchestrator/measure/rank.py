@@ -69,7 +69,7 @@ def measure_rank(
         ready = _set_up(case, world, beacon, on_built)
         with ready.passes.parallel.executor.context(), interpreter.watched() as interpreted:
             result = _look_closer(_time(ready, compiler, world, beacon), ready, world)
-    return interpreter.without_figures(result) if interpreted.launches else result, ready.evidence
+    return replace(result, interpreted=interpreted.launches > 0), ready.evidence
 
 
 def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) -> RankResult:

@@ -69,7 +69,7 @@ class Contest:
         for call in self._calls:
             notes, timers = self._notes[call.name], self._timers
             if call not in self._timed:
-                rank = interpreter.without_figures(replace(self._rig.blank, warnings=doubts))
+                rank = replace(self._rig.blank, warnings=doubts).as_interpreted()
                 self._outcomes[call.name] = Measured(
                     call.name, "ok", None, rank, check=notes["check"], dtype=self._case.dtype
                 )

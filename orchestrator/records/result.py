@@ -19,6 +19,13 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+NOT_TIMED = "Triton's interpreter ran its kernels, so it has no time and no memory."
+_TRUE_IF_INTERPRETED = (
+    "rank", "host", "device", "device_name", "device_uuid", "threads", "parameters", "blocks",
+    "executor_stats", "graphs", "graph_breaks", "recompiles", "warmup_losses", "final_loss",
+)  # fmt: skip
+
+
 @dataclass(frozen=True, kw_only=True)
 class RankResult:
     """What one rank measured. A figure that was not measured is None."""
@@ -77,6 +84,11 @@ class RankResult:
     throttle_reasons: list[str] | None = None
     warnings: list[str] = field(default_factory=list)
     stack: list[str] | None = None
+
+    def as_interpreted(self) -> "RankResult":
+        """Without any time or memory, which would be the interpreter's."""
+        kept = {name: getattr(self, name) for name in _TRUE_IF_INTERPRETED}
+        return RankResult(**kept, warnings=[*self.warnings, NOT_TIMED], interpreted=True)
 
 
 @dataclass(frozen=True, kw_only=True)

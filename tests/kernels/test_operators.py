@@ -86,7 +86,8 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
         ops.linear_cross_entropy: (
             x, wide[0], None, target, -100, True, 0.0, 4, True, [True, True, False],
         ),
-        ops.joined_linear: (x, [wide[0], wide[1]], None),
+        ops.join_weights: ([wide[0], wide[1]], BF16),
+        ops.joined_linear: (x, make((6, 8)), [wide[0], wide[1]], None),
         ops.rope: (q, q[:, :1], angles, angles, False),
         ops.join_heads: (q, q, q, None, None, True),
         ops.fp8_quantise: (x, 2, 4, False, True),

@@ -1,8 +1,17 @@
 """executor=triton on whole models, each held against eager by the product's own check."""
 
+import gc
 import json
+from dataclasses import replace
 
 import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from orchestrator.runtime.checkpointing import apply_checkpointing
+from orchestrator.runtime.executors.fused import Fuser
+from orchestrator.workloads.kernels import products
 
 from ..cases import machine, plan
 from ..product import ROOT, TINY
@@ -34,7 +43,10 @@ def replaced(records):
 
 def test_on_one_rank(product, device):
     part = LLAMA | {"model.part": "qkv_rope", "phase": "forward_backward"}
-    records = run_rows(product, device, GPT2, LLAMA, HF, part)
+    *records, idle = run_rows(product, device, GPT2, LLAMA, HF, part, part | {"model.part": "sdpa"})
+    assert replaced([idle]) == [None] and "No kernel of executor=triton ran" in str(
+        idle["warnings"]
+    )
     gpt2, llama, hf, heads = replaced(records)
     assert gpt2 == {"norm": 5, "activation": 2, "loss": 1, "linear": 8}
     assert llama == {"norm": 5, "activation": 2, "rope": 2, "loss": 1, "linear": 8}
@@ -48,10 +60,47 @@ def test_on_one_rank(product, device):
         assert bool(record["ranks"][0]["step_ms"]) != record["interpreted"]
 
 
-def test_under_ddp_and_fsdp(product, device):
-    rows = (GPT2 | {"strategy": "fsdp"}, LLAMA | {"strategy": "ddp", "grad_accum": 2})
-    gpt2, llama = replaced(run_rows(product, device, *rows, world_size=2))
-    assert (set(gpt2), set(llama)) == (ALL - {"rope"}, ALL)
+def test_on_two_ranks(product, device):
+    rows = (
+        GPT2 | {"strategy": "fsdp", "checkpointing": "selective"},
+        LLAMA | {"strategy": "ddp", "grad_accum": 2},
+        LLAMA | {"strategy": "pp", "executor.kernels": ["loss"]},
+    )
+    records = run_rows(product, device, *rows, world_size=2)
+    assert [set(stats or ()) for stats in replaced(records)] == [ALL - {"rope"}, ALL, set()]
+    # The first stage runs no kernel, and waits for the one that does.
+    assert bool(records[2]["ranks"][0]["step_ms"]) == (device == "cuda")
+
+
+def test_a_norm_returns_the_dtype_of_torchs(kernel_device):
+    case = plan("model=llama-tiny executor=triton", machine(1)).case
+    x = torch.ones(2, 8, dtype=torch.bfloat16, device=kernel_device)
+    for kind in (torch.nn.LayerNorm, torch.nn.RMSNorm):
+        plain, patched = (kind(8, device=kernel_device) for _ in range(2))
+        assert Fuser(["norm"], replace(case, device=kernel_device)).apply(patched) == {"norm": 1}
+        with torch.autocast(kernel_device, torch.bfloat16):
+            assert patched(x).dtype == plain(x).dtype
+
+
+def test_selective_checkpointing_keeps_no_copy_of_the_weights(device):
+    made = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if operator.__name__.startswith("join"):
+                made.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    layer = torch.nn.Linear(8, 8, device=device)
+    layer.forward = lambda x: products.linear(x, [layer.weight], None).sin()
+    apply_checkpointing(layer, [layer], "selective")
+    with Watch(), torch.autocast(device, torch.bfloat16):
+        out = layer(torch.ones(2, 8, device=device, requires_grad=True))
+    gc.collect()
+    assert [storage.expired() for storage in made] == [True, False]
+    out.sum().backward()
+    assert layer.weight.grad.dtype == torch.float32
 
 
 @pytest.mark.gpu

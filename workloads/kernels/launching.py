@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +18,10 @@ OPTIONS = MappingProxyType({"enable_fp_fusion": True})
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
+# How often this process has launched each kernel, by name.
+LAUNCHED = Counter[str]()
+
+
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """Runs `kernel` on the device of its tensors."""
     devices = {arg.device for arg in args if isinstance(arg, Tensor)}
@@ -29,6 +34,7 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
             "without one, set TRITON_INTERPRET=1 before torch is imported."
         )
     if programs:
+        LAUNCHED[kernel.fn.__name__] += 1
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             kernel[(programs,)](*args, **OPTIONS, **constants)
 

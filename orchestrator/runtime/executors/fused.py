@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...plan.precisions import PRECISIONS
@@ -25,6 +26,7 @@ Stream = Tensor | tuple[Tensor, Tensor, Tensor | None]
 class Fuser:
     def __init__(self, kernels: Collection[str], case: Case) -> None:
         self._kernels, self._replaced = kernels, Counter[str]()
+        self._device = "cuda" if case.device == "cuda" else "cpu"
         casts = PRECISIONS[case.precision].autocast and not case.strategy_args.get("param_dtype")
         # Joining weights is free only while they are being cast.
         self._joins = "linear" in kernels and bool(casts)
@@ -36,7 +38,8 @@ class Fuser:
         whole = isinstance(root, gpt2.Gpt2 | decoder.Decoder)
         for module in root.modules():
             if "norm" in self._kernels and _is_plain_norm(module):
-                self._set("norm", module, "forward", partial(_normalise, module))
+                widens = _autocast_widens(isinstance(module, nn.LayerNorm), self._device)
+                self._set("norm", module, "forward", partial(_normalise, module, widens))
         for module in root.modules():
             if isinstance(module, BLOCKS):
                 self._block(module, carries=whole and self._carries)
@@ -123,12 +126,21 @@ def _is_plain_norm(module: Any) -> bool:
     return floats and module.normalized_shape[0] <= norms.MAX_WIDTH
 
 
-def _normalise(module: Any, input: Stream, with_sum: bool = False) -> Any:
+def _autocast_widens(centred: bool, device: str) -> bool:
+    """Whether torch's norm then gives float32, which depends on the device and the release."""
+    norm = F.layer_norm if centred else F.rms_norm
+    with torch.autocast(device, torch.float16):
+        return norm(torch.ones(1, dtype=torch.float16, device=device), [1]).dtype == torch.float32
+
+
+def _normalise(module: Any, widens: bool, input: Stream, with_sum: bool = False) -> Any:
     """Inside a built-in transformer a product follows, so the result is cast for it here."""
     residual, x, shift = input if isinstance(input, tuple) else (None, input, None)
     bias, centred = getattr(module, "bias", None), isinstance(module, nn.LayerNorm)
     stream = x if residual is None else residual
     dtype = computed_in(stream) if with_sum or residual is not None else None
+    if dtype is None and widens and torch.is_autocast_enabled("cuda"):
+        dtype = torch.float32
     both = norms.norm(x, residual, shift, module.weight, bias, module.eps, centred, dtype)
     return both if with_sum else both[0]
 

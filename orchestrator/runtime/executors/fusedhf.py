@@ -6,6 +6,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -47,7 +48,8 @@ def apply(model: Any, kernels: Collection[str], undo: list[Patch]) -> Counter[st
 
 
 def _norm(norm: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, norm.weight, eps=norm.variance_epsilon)
+    dtype = torch.promote_types(x.dtype, norm.weight.dtype)
+    return rms_norm(x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
 
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:

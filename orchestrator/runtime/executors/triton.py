@@ -10,17 +10,29 @@ from ...plan.execschema import Compile, Triton
 from ...records.case import Case
 from ...workloads.base import Model, WorkloadError
 from ...workloads.kernels.adamw import AdamW
+from ...workloads.kernels.launching import LAUNCHED
 from . import fusedhf
 from .base import Executor
 from .compiled import compiled
 from .fused import Fuser
 from .patches import Patch, undone_afterwards
 
+# A patched place may never be reached, so a kind counts only if one of its kernels was launched.
+WITNESSES = {
+    "norm": {"norm_forward_kernel"},
+    "activation": {"activation_forward_kernel"},
+    "rope": {"rope_kernel"},
+    "loss": {"entropy_in_place_kernel"},
+    "linear": {"joined_linear", "column_sums_kernel"},
+    "optimizer": {"adamw_kernel"},
+}
+
 
 def patched(options: Triton, case: Case) -> Executor:
     base = compiled(Compile()) if options.compile else Executor()
     kernels, replaced = options.kernels or (), Counter[str]()
     undo, optimizers = list[Patch](), list[AdamW]()
+    before = LAUNCHED.copy()
 
     def rewrite(model: Model) -> None:
         replaced.update(Fuser(kernels, case).apply(model.module))
@@ -39,7 +51,9 @@ def patched(options: Triton, case: Case) -> Executor:
         return optimizers[-1]
 
     def stats() -> dict[str, int]:
-        return dict(replaced + Counter(optimizer=sum(each.taken for each in optimizers)))
+        places = replaced + Counter(optimizer=sum(each.taken for each in optimizers))
+        launched = set(LAUNCHED - before)
+        return {kind: count for kind, count in places.items() if WITNESSES[kind] & launched}
 
     def warnings() -> list[str]:
         idle = "No kernel of executor=triton ran, so these are torch's own figures."
