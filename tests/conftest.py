@@ -12,6 +12,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 if shutil.which("nvidia-smi") is None:
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Inductor's C++ builds in half the time without vector instructions, and no test reads its speed.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
 )

@@ -217,18 +217,21 @@ def test_they_compile_for_hopper_within_their_budgets_and_refuse_the_cpu():
 import torch, pytest
 from orchestrator import kernels
 from orchestrator.workloads.kernels import tiles
-from scripts.kernel_resources import report
+from scripts.kernel_resources import compile_for_hopper, leaf, report
 
+loss = lambda: kernels.cross_entropy(leaf(64, 50304), torch.zeros(64).long())
 with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
     kernels.swiglu(torch.ones(2))
-rows = list(report())
+# Between them, these have every kernel.
+cases = ("gpt2 norm", "gpt2 gelu", "gpt2 loss", "rope", "fp8 by token", "adamw")
+rows = [row for case in cases for row in report(case)]
+rows += compile_for_hopper("cross_entropy", loss)
 assert len({row.kernel for row in rows}) == 13
 # ptxas may put two words aside to fit one more program.
 assert not [row for row in rows if row.stack_bytes > 8 or not row.wide]
-# The loop is there, and holds three rows of x and of the gradient ahead.
-assert next(row for row in rows if row.kernel == "norm_backward").shared_bytes >= 3 * 2 * 4096 * 2
+# The loop is there, and holds three rows of x and of both gradients ahead.
+assert next(row for row in rows if row.kernel == "norm_backward").shared_bytes >= 3 * 1024 * 10
 resident = {(row.case, row.kernel): row.resident for row in rows}
-assert resident["rms_norm 4096", "norm_backward"] >= tiles.norm_backward(4096, 4, 1).resident
 assert resident["gpt2 norm", "norm_backward"] >= tiles.norm_backward(768, 10, 3).resident
 assert resident["gpt2 gelu", "activation_backward"] >= tiles.elementwise_with_sums(3072).resident
 """

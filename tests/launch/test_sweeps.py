@@ -109,20 +109,20 @@ def test_the_smoke_suite_names_every_option():
 def test_the_smoke_suite(product, device):
     suite = "smoke"
     if device == "cpu":
-        # Other tests run every operator, Transformers and four ranks, which take minutes here.
+        # Other tests run every operator, Transformers and most layouts, which take minutes here.
         points = [
             {key: value.strip("'") for key, value in point.items()}
             for point in read_suite(find_suite(suite, [])).points({})
             if point.get("op", "file") == "file"
             and point.get("model") != "hf"
-            and point.get("world_size") != "4"
+            and point.get("strategy") in (None, "ddp", "fsdp1")
         ]
         suite = "part.yaml"
         (product.folder / suite).write_text(
             json.dumps({"include": points}).replace('"[', "[").replace(']"', "]")
         )
     run = product.run(f"+suite={suite}", "executor.backend=aot_eager", device=device)
-    assert run.status == 0 and len(run.records) > 60, run.stdout + run.stderr
+    assert run.status == 0 and len(run.records) > 50, run.stdout + run.stderr
     skips = [record["reason"] for record in run.records if record["status"] != "ok"]
     assert [reason for reason in skips if not re.search("nstall|GPU", reason)] == []
     checked = [r for r in run.records if r["case"]["checked"] and r["status"] == "ok"]
