@@ -12,11 +12,11 @@ from unittest.mock import patch
 
 import orchestrator
 
-GB_PER_S, LATENCY_US = 0.05, 5000
+GB_PER_S, LATENCY_US, SEQ_LEN = 0.05, 5000, 128
 MANNERS = {"blocks": ("ddp", "fsdp", "tp", "pp"), "overlaps": ("ddp",)}
 MODEL = (
     "model=llama-tiny", "model.width=256", "model.mlp_width=768", "model.layers=4",
-    "model.vocab_size=2048", "batch_size=4", "seq_len=128", "device=cpu", "world_size=2",
+    "model.vocab_size=2048", "batch_size=4", "device=cpu", "world_size=2",
     "env.OMP_NUM_THREADS=1", "strategy.bucket_cap_mb=1", "warmup=2",
 )  # fmt: skip
 
@@ -32,7 +32,12 @@ class Row(NamedTuple):
 
 
 def compare(
-    manners: Mapping[str, Sequence[str]], folder: Path, steps: int, undelayed: bool
+    manners: Mapping[str, Sequence[str]],
+    folder: Path,
+    steps: int,
+    undelayed: bool,
+    gb_per_s: float = GB_PER_S,
+    seq_len: int = SEQ_LEN,
 ) -> Iterator[Row]:
     """`manners` has the strategies to run with delays that block, or that overlap.
 
@@ -42,17 +47,17 @@ def compare(
 
     def run(name: str, chosen: Sequence[str], *words: str) -> dict[str, Any]:
         sweep = ("-m", f"strategy={','.join(chosen)}", f"steps={steps}", f"out={folder / name}")
-        frame = orchestrator.run([*MODEL, *sweep, *words])
+        frame = orchestrator.run([*MODEL, f"seq_len={seq_len}", *sweep, *words])
         assert set(frame["status"]) == {"ok"}, list(frame["reason"])
         return {row["strategy"]: row for row in frame.to_dict("records")}
 
-    network = f"network.intra_gb_per_s={GB_PER_S}", f"network.intra_latency_us={LATENCY_US}"
+    network = f"network.intra_gb_per_s={gb_per_s}", f"network.intra_latency_us={LATENCY_US}"
     forecasts = run("emulated", strategies, "emulate=true", *network)
     path = filter(None, [str(Path(__file__).with_name("slow_network")), os.getenv("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(path)}
     plain = run("undelayed", strategies) if undelayed else {}
     for manner, chosen in manners.items():
-        slow = f"env.SLOW_NETWORK={GB_PER_S} {LATENCY_US} {manner}"
+        slow = f"env.SLOW_NETWORK={gb_per_s} {LATENCY_US} {manner}"
         with patch.dict(os.environ, variables):
             reals = run(manner, chosen, slow)
         for name, real in reals.items():

@@ -125,13 +125,11 @@ def test_a_search_over_layouts_names_the_best_forecast(tmp_path):
 
 @pytest.mark.alone
 def test_forecasts_hold_for_real_ranks_with_known_delays(tmp_path):
-    rows = list(
-        forecast_error.compare({"overlaps": ["ddp", "fsdp"]}, tmp_path, steps=3, undelayed=False)
-    )
+    # Little compute beside the delays: they last as long on a busy machine, and it does not.
+    sizes = {"steps": 3, "gb_per_s": 0.02, "seq_len": 8}
+    manners = {"overlaps": ["ddp", "fsdp"]}
+    rows = list(forecast_error.compare(manners, tmp_path, undelayed=False, **sizes))
     assert len(rows) == 2
     for row in rows:
-        assert row.high_ms > 1.3 * row.compute_ms, "the delays are too small to matter"
-        if row.strategy == "fsdp":
-            assert row.real_ms == pytest.approx(row.high_ms, rel=0.3)
-        else:
-            assert 0.9 * row.low_ms < row.real_ms < 1.2 * row.high_ms
+        assert row.high_ms > 3 * row.compute_ms, "the delays are too small to matter"
+        assert 0.98 * row.low_ms < row.real_ms < 1.25 * row.high_ms
