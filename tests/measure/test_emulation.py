@@ -132,4 +132,5 @@ def test_forecasts_hold_for_real_ranks_with_known_delays(tmp_path):
     assert len(rows) == 2
     for row in rows:
         assert row.high_ms > 3 * row.compute_ms, "the delays are too small to matter"
-        assert 0.98 * row.low_ms < row.real_ms < 1.25 * row.high_ms
+        ceiling = {"ddp": 1.2, "fsdp": 1.25}[row.strategy]
+        assert max(0.98 * row.low_ms, 0.7 * row.high_ms) < row.real_ms < ceiling * row.high_ms
