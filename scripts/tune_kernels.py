@@ -31,7 +31,7 @@ CHOICES = {
     "elementwise": ("forward_backward", None, ("rows", "columns", "warps")),
     "elementwise_with_sums": ("backward", None, Tile._fields),
     "softmax": ("forward", "entropy_forward", ("columns", "warps")),
-    "softmax_in_place": ("forward", "entropy_in_place", ("columns", "warps")),
+    "softmax_and_gradient": ("forward", "entropy_and_gradient", ("columns", "warps")),
     "rope": ("forward", "rope", ("rows", "warps")),
     "quantise": ("inference", "quantise", ("rows", "warps")),
     "optimizer": ("inference", "adamw", ("columns", "warps")),
@@ -70,14 +70,16 @@ def cases(tokens: int, device: str) -> Iterator[Case]:
     for block in (None, (128, 128)):
         quantise = partial(kernels.fp8_quantise, block=block)
         yield Case(f"fp8_quantise {block or 'by token'}", ("quantise",), quantise, (gate.detach(),))
-    for classes in (50304, 128256):
+    for classes in (32000, 50304, 128256):
         target = torch.randint(classes, (tokens // 4,), device=device)
         loss = partial(kernels.cross_entropy, target=target)
         logits = normal(len(target), classes)
-        yield Case(f"cross_entropy {classes}", ("softmax", "elementwise"), loss, (logits,))
+        yield Case(f"cross_entropy {classes}", ("softmax_and_gradient",), loss, (logits,))
+        late = partial(loss, gradient_in_forward=False)
+        yield Case(f"late cross_entropy {classes}", ("softmax", "elementwise"), late, (logits,))
         fused = partial(kernels.linear_cross_entropy, target=target)
         args = normal(len(target), 16), normal(classes, 16)
-        yield Case(f"linear_cross_entropy {classes}", ("softmax_in_place",), fused, args)
+        yield Case(f"linear_cross_entropy {classes}", ("softmax_and_gradient",), fused, args)
     for size in (64, 128):
         q, k = (normal(1, tokens, heads, size).transpose(1, 2) for heads in (32, 8))
         cos, sin = (normal(tokens, size, learns=False) for _ in range(2))

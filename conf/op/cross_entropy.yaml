@@ -1,4 +1,4 @@
 # Cross entropy of logits.
 family: loss
 kind: cross_entropy
-extras: [triton, liger, flaggems]
+extras: [triton, triton_late, liger, flaggems]

@@ -156,6 +156,23 @@ def test_cross_entropy(kernel_device, rows, classes, dtype, layout, reduction, i
     assert got[0].dtype == FP32
 
 
+def test_a_gradient_from_forward_is_given_away_once_and_scaled_in_one_rounding(kernel_device):
+    logits = random((3, 5000), BF16, kernel_device).requires_grad_()
+    target = targets_for((3,), 5000, -100, kernel_device)
+    (want,) = torch.autograd.grad(F.cross_entropy(logits.double(), target), logits)
+    for scales in ((1, 1), (3, 1)):
+        early, late = (
+            kernels.cross_entropy(logits, target, gradient_in_forward=asked)
+            for asked in (True, False)
+        )
+        assert early.grad_fn.ready.shape == logits.shape and late.grad_fn.ready is None
+        for scale in scales:
+            got = [torch.autograd.grad(x * scale, logits, retain_graph=True) for x in (early, late)]
+            torch.testing.assert_close(*got, rtol=2**-7, atol=0)
+            assert_near(got[0][0], scale * want.double(), roundings=2)
+            got[0][0].zero_()
+
+
 def both_losses(logits, target, **options):
     """The loss and the logits' gradient from each of the two functions."""
     identity = torch.eye(len(logits), device=logits.device)

@@ -82,7 +82,7 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
     calls = {
         ops.norm: (x, wide, gain, gain, gain, 1e-5, True, BF16),
         ops.activation: (x, None, None, "silu", True),
-        ops.cross_entropy: (x, target, -100, "none", 0.0),
+        ops.cross_entropy: (x, target, -100, "sum", 0.0, True),
         ops.linear_cross_entropy: (
             x, wide[0], None, target, -100, True, 0.0, 4, True, [True, True, False],
         ),
@@ -219,7 +219,7 @@ from orchestrator import kernels
 from orchestrator.workloads.kernels import tiles
 from scripts.kernel_resources import compile_for_hopper, leaf, report
 
-loss = lambda: kernels.cross_entropy(leaf(64, 50304), torch.zeros(64).long())
+loss = lambda: kernels.cross_entropy(leaf(64, 50304), torch.zeros(64).long(), reduction="none")
 with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
     kernels.swiglu(torch.ones(2))
 # Between them, these have every kernel.

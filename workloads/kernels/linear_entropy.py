@@ -12,10 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .entropy import reduce, require_targets
+from .entropy import losses_and_gradient, reduce, require_targets
 from .launching import as_rows, computed_in, launch, read, require_floats, require_shape, write
 from .products import multiply
-from .softmax import entropy_in_place_kernel
 
 CHUNK_BYTES = 2**30
 # The tiles of a matrix product have up to this many rows.
@@ -71,8 +70,8 @@ def _linear_cross_entropy(
     )
     rows, targets, classes = as_rows(x), target.flatten().contiguous(), len(weight)
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    losses, share = loss.new_zeros(len(rows)), torch.empty_like(loss)
-    reduce(losses, targets, ignore_index, mean, loss, share)
+    losses, share = loss.new_empty(len(rows)), torch.empty_like(loss)
+    reduce(None, targets, ignore_index, mean, None, share)
     if x.dtype == torch.float16:
         torch.div(share, FLOAT16_LIFT, out=factor)
         share.fill_(FLOAT16_LIFT)
@@ -81,7 +80,6 @@ def _linear_cross_entropy(
     size = chunk_tokens or chunk_size(len(rows), classes, x.itemsize)
     # Rows that start at round addresses, also for a vocabulary of 50,257.
     room = x.new_empty((min(size, len(rows)), tiles.ceil_div(classes, 64) * 64))
-    tile = tiles.softmax_in_place(classes)
     d_bias.zero_()
     for start in range(0, max(1, len(rows)), size):
         own = slice(start, start + size)
@@ -89,12 +87,10 @@ def _linear_cross_entropy(
         torch.mm(rows[own], weight.T, out=logits)
         if bias is not None:
             logits += bias
-        launch(
-            entropy_in_place_kernel, len(logits),
-            logits, logits.stride(0), targets[own], losses[own], share if any(wanted) else None,
-            ignore_index, smoothing or None,
-            WIDTH=classes, COLUMNS=tile.columns, num_warps=tile.warps,
-        )  # fmt: skip
+        d_logits = logits if any(wanted) else None
+        losses_and_gradient(
+            logits, targets[own], losses[own], None, share, d_logits, ignore_index, smoothing
+        )
         if wanted[0]:
             multiply(logits, weight, as_rows(d_x)[own])
         if wanted[1]:

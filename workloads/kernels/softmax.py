@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .launching import LOG2_E, read, write
+from .launching import LOG2_E, read, rounded, write
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -93,10 +93,12 @@ def entropy_total_kernel(
     counts = tl.zeros([COLUMNS], tl.int32)
     for start in range(0, rows, COLUMNS):
         row = start + tl.arange(0, COLUMNS)
-        sums += read(losses + row, row < rows)
+        if total is not None:
+            sums += read(losses + row, row < rows)
         counts += (row < rows) & (tl.load(targets + row, row < rows).to(tl.int64) != ignored)
     count = tl.sum(counts, 0).to(tl.float32) if MEAN else 1.0
-    tl.store(total, tl.sum(sums, 0) / count)
+    if total is not None:
+        tl.store(total, tl.sum(sums, 0) / count)
     tl.store(share, 1.0 / tl.maximum(count, 1.0))
 
 
@@ -104,45 +106,57 @@ def entropy_total_kernel(
 def entropy_backward_kernel(
     logits: tl.tensor, stride: tl.tensor, targets: tl.tensor, statistics: tl.tensor,
     d_loss: tl.tensor, d_loss_stride: tl.tensor, share: tl.tensor, d_logits: tl.tensor,
-    ignored: tl.tensor, smoothing: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+    ignored: tl.tensor, smoothing: tl.tensor,
+    FILLED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TURNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    """`FILLED` says that `d_logits` is right already if `d_loss` is 1."""
+    across: tl.constexpr = (WIDTH + COLUMNS * TURNS - 1) // (COLUMNS * TURNS)
     row = (tl.program_id(0) // across).to(tl.int64)
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    x = read(logits + row * stride + column, column < WIDTH)
-    target = tl.load(targets + row).to(tl.int64)
-    top, spread = tl.load(statistics + 2 * row), tl.load(statistics + 2 * row + 1)
     factor = tl.load(d_loss + row * d_loss_stride)
-    if share is not None:
-        factor *= tl.load(share)
-    result = _gradient(x, column, target, top, spread, smoothing, factor, target != ignored, WIDTH)
-    write(d_logits + row * WIDTH + column, result, column < WIDTH)
+    if not FILLED or factor != 1.0:
+        target = tl.load(targets + row).to(tl.int64)
+        top, spread = tl.load(statistics + 2 * row), tl.load(statistics + 2 * row + 1)
+        if share is not None:
+            factor *= tl.load(share)
+        for turn in range(TURNS):
+            column = (tl.program_id(0) % across * TURNS + turn) * COLUMNS + tl.arange(0, COLUMNS)
+            x = read(logits + row * stride + column, column < WIDTH)
+            x = _gradient(
+                x, column, target, top, spread, smoothing, factor, target != ignored, WIDTH
+            )
+            write(d_logits + row * WIDTH + column, x, column < WIDTH)
 
 
 @triton.jit
-def entropy_in_place_kernel(
-    logits: tl.tensor, stride: tl.tensor, targets: tl.tensor, losses: tl.tensor, share: tl.tensor,
-    ignored: tl.tensor, smoothing: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+def entropy_and_gradient_kernel(
+    logits: tl.tensor, stride: tl.tensor, targets: tl.tensor, losses: tl.tensor,
+    statistics: tl.tensor, share: tl.tensor, d_logits: tl.tensor, d_stride: tl.tensor,
+    ignored: tl.tensor, smoothing: tl.tensor,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ALIGNED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With a `share`, each row is then overwritten by that multiple of its gradient."""
+    """`d_logits`, which may be `logits` or absent, gets `share` times each row's gradient."""
     row = tl.program_id(0).to(tl.int64)
     own, target = logits + row * stride, tl.load(targets + row).to(tl.int64)
-    loss, top, spread = _row_loss(own, target, smoothing, WIDTH, COLUMNS, True, "evict_last")
+    loss, top, spread = _row_loss(own, target, smoothing, WIDTH, COLUMNS, ALIGNED, "evict_last")
     counted = target != ignored
     tl.store(losses + row, tl.where(counted, loss, 0.0))
-    if share is not None:
+    if statistics is not None:
+        tl.store(statistics + 2 * row, top)
+        tl.store(statistics + 2 * row + 1, spread)
+    if d_logits is not None:
         # No thread may overwrite the target's logit before all have read it.
         tl.debug_barrier()
-        factor = tl.load(share)
+        out, factor = d_logits + row * d_stride, tl.load(share)
         # From the end, which is what L2 is most likely still to hold.
         whole: tl.constexpr = WIDTH // COLUMNS
         if WIDTH % COLUMNS:
             last = whole * COLUMNS + tl.arange(0, COLUMNS)
-            tail = read(own + last, last < WIDTH)
+            tail = tl.load(own + last, last < WIDTH, eviction_policy="evict_first").to(tl.float32)
             tail = _gradient(tail, last, target, top, spread, smoothing, factor, counted, WIDTH)
-            write(own + last, tail, last < WIDTH)
+            tail = rounded(tail, out.dtype.element_ty)
+            tl.store(out + last, tail, last < WIDTH, eviction_policy="evict_first")
         for turn in range(whole):
             column = (whole - 1 - turn) * COLUMNS + tl.arange(0, COLUMNS)
             x = tl.load(own + column, eviction_policy="evict_first").to(tl.float32)
             x = _gradient(x, column, target, top, spread, smoothing, factor, counted, WIDTH)
-            write(own + column, x, None)
+            tl.store(out + column, rounded(x, out.dtype.element_ty), eviction_policy="evict_first")

@@ -63,7 +63,7 @@ def softmax(width: int) -> Tile:
     return Tile(1, columns, _warps(columns, 32))
 
 
-def softmax_in_place(width: int) -> Tile:
+def softmax_and_gradient(width: int) -> Tile:
     """Large programs, so that the rows under way are few enough to stay in L2 between passes."""
     columns = max(256, min(power_of_two(width) // 4, 32768))
     return Tile(1, columns, _warps(columns, 16))

@@ -29,10 +29,16 @@ def _cross_entropy(make: Maker) -> Operator:
     logits, targets = make.normal(tokens, vocabulary, std=3.0), make.indices(tokens, vocabulary)
     if not make.meta:
         logits[::2].scatter_(1, targets[::2, None], 10)
+
+    def by_triton(early: bool) -> Variant:
+        loss = partial(own_kernels("entropy").cross_entropy, gradient_in_forward=early)
+        return triton_variant(loss, make.dtype, gradients_in_forward=early)
+
     return Operator(
         variants=eager_and_compiled(F.cross_entropy)
         | {
-            "triton": lambda: triton_variant(own_kernels("entropy").cross_entropy, make.dtype),
+            "triton": partial(by_triton, early=True),
+            "triton_late": partial(by_triton, early=False),
             "liger": lambda: Variant(
                 liger().liger_cross_entropy, consumes_inputs=True, gradients_in_forward=True
             ),

@@ -22,7 +22,7 @@ WITNESSES = {
     "norm": {"norm_forward_kernel"},
     "activation": {"activation_forward_kernel"},
     "rope": {"rope_kernel"},
-    "loss": {"entropy_in_place_kernel"},
+    "loss": {"entropy_and_gradient_kernel"},
     "linear": {"joined_linear", "column_sums_kernel"},
     "optimizer": {"adamw_kernel"},
 }
