@@ -33,12 +33,12 @@ GATES = [[tokens, llama[1]] for tokens in TOKENS for llama in LLAMAS]
 HEADS = [[tokens // 2048, llama[2], 2048, llama[3]] for tokens in TOKENS for llama in LLAMAS]
 LOGITS = [[tokens, classes] for tokens in (2048, 8192) for classes in (32000, 128256)]
 MODELS = {"gpt2": (32, 1024), "llama3-1b": (4, 2048)}
-BASELINE, OURS = "compile", "triton, compile, cudagraphs"
+BASELINE, OURS = "compile", "triton, cudagraphs"
 EXECUTORS: dict[str, Settings] = {
     BASELINE: {"executor": "compile"},
     "compile, cudagraphs": {"executor": "compile", "executor.cudagraphs": True},
     "triton": {"executor": "triton"},
-    OURS: {"executor": "triton", "executor.compile": True, "executor.cudagraphs": True},
+    OURS: {"executor": "triton", "executor.cudagraphs": True},
 }
 
 
@@ -47,8 +47,6 @@ class Kernel(NamedTuple):
     large: list[int]
     peers: Sequence[str] = PEERS
     settings: Settings | None = None
-    # The bytes that it moves, over the fewest possible, which the product counts.
-    traffic: float = 1.0
 
 
 KERNELS = {
@@ -59,8 +57,7 @@ KERNELS = {
     "swiglu": Kernel(GATES, [16384, 14336]),
     "geglu": Kernel(GATES, [16384, 14336]),
     "rope": Kernel(HEADS, [8, 32, 2048, 128], settings={"op.kv_heads": 8}),
-    # It leaves the logits as they are, so backward reads them again: three passes, not two.
-    "cross_entropy": Kernel(LOGITS, [8192, 128256], traffic=1.5),
+    "cross_entropy": Kernel(LOGITS, [8192, 128256]),
     "fp8_quant_token": Kernel(GATES, [16384, 14336], PEERS[:2], {"phase": "forward"}),
     "fp8_quant_block": Kernel(GATES, [16384, 14336], PEERS[:2], {"phase": "forward"}),
 }
@@ -163,7 +160,7 @@ def memory_report(frame: pd.DataFrame) -> Report:
     rows, targets = [], []
     for op, kernel in KERNELS.items():
         large = Contest(frame, op, kernel.large)
-        share = figure(large.of("triton"), "gb_per_s") * kernel.traffic / copy_gb_per_s
+        share = figure(large.of("triton"), "gb_per_s") / copy_gb_per_s
         ratios = [Contest(frame, op, shape).over_fastest(kernel.peers) for shape in kernel.shapes]
         mean = float(np.exp(np.mean(np.log(ratios))))
         rows.append(

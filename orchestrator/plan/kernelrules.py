@@ -30,8 +30,11 @@ def faults(config: Config, executor: Liger | Triton, layout: Layout) -> Iterator
         raise RequestError("executor.kernels is an empty list.")
     if layout.tensor > 1:
         yield f"{name}'s kernels take whole tensors, so they do not go with strategy.tensor."
+    named = set(executor.kernels or ())
+    if "copies" in named and not {"linear", "optimizer"} <= named:
+        yield "Triton's copies need linear and optimizer. Add those to executor.kernels."
     for kernel, why in _misfits(config):
-        if kernel in (executor.kernels or ()):
+        if kernel in named:
             yield f"{name}'s {kernel} {why}. Leave {kernel} out of executor.kernels."
 
 
@@ -53,10 +56,19 @@ def _misfits(config: Config) -> Iterator[tuple[str, str]]:
         yield from [("linear", unseen), ("loss", unseen)][: 1 + has_loss]
     if config.precision.name == "fp8":
         yield "linear", "would take the place of the layers of precision=fp8"
+    for why in _against_the_optimizer(config):
+        yield from [("optimizer", why), ("copies", f"come from an optimizer that {why}")]
+    if config.precision.name != "bf16-mixed":
+        yield "copies", "stand in for the casts of precision=bf16-mixed"
+    if config.strategy.name != "single" or config.grad_clip is not None:
+        yield "copies", "leave gradients in bfloat16, too coarse for a strategy or grad_clip"
+
+
+def _against_the_optimizer(config: Config) -> Iterator[str]:
     fused = config.optimizer == "adamw" and config.optimizer_impl in ("auto", "fused")
     if config.phase != "train" or not fused:
-        yield "optimizer", "stands in for the fused adamw of phase=train"
+        yield "stands in for the fused adamw of phase=train"
     if config.precision.name in ("bf16", "fp16-mixed"):
-        yield "optimizer", "takes float32 weights, and no loss scale"
+        yield "takes float32 weights, and no loss scale"
     if getattr(config.strategy, "cpu_offload", False):
-        yield "optimizer", "does not run on the host, as strategy.cpu_offload needs"
+        yield "does not run on the host, as strategy.cpu_offload needs"

@@ -65,6 +65,18 @@ def test_one_graph_serves_every_length(kernel_device, mixed):
             assert_near(own, true.double(), roundings=4, dtype=BF16 if mixed else FP32)
 
 
+def test_inductor_need_not_find_out_how_to_call_them(kernel_device):
+    from torch._inductor import lowering
+
+    weights, others = inputs_of(kernel_device)
+    torch.compiler.reset()
+    lowering.FALLBACK_ALLOW_LIST.discard("orchestrator::norm_backward")
+    step(torch.compile(network, backend="aot_eager"), weights, others)
+    assert {"orchestrator::norm_backward", "orchestrator::linear_cross_entropy"} <= set(
+        lowering.FALLBACK_ALLOW_LIST
+    )
+
+
 def test_autocast_multiplies_in_its_dtype_and_returns_gradients_in_the_weights(kernel_device):
     (x, _, _, head), (*_, target) = inputs_of(kernel_device)
     with torch.autocast(kernel_device, BF16):
@@ -84,7 +96,7 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
         ops.activation: (x, None, None, "silu", True),
         ops.cross_entropy: (x, target, -100, "sum", 0.0, True),
         ops.linear_cross_entropy: (
-            x, wide[0], None, target, -100, True, 0.0, 4, True, [True, True, False],
+            x, wide[0], None, target, -100, True, 0.0, 4, True, [True, True, False], None,
         ),
         ops.join_weights: ([wide[0], wide[1]], BF16),
         ops.joined_linear: (x, make((6, 8)), [wide[0], wide[1]], None),
@@ -232,7 +244,7 @@ assert not [row for row in rows if row.stack_bytes > 8 or not row.wide]
 # The loop is there, and holds three rows of x and of both gradients ahead.
 assert next(row for row in rows if row.kernel == "norm_backward").shared_bytes >= 3 * 1024 * 10
 resident = {(row.case, row.kernel): row.resident for row in rows}
-assert resident["gpt2 norm", "norm_backward"] >= tiles.norm_backward(768, 10, 3).resident
+assert resident["gpt2 norm", "norm_backward"] >= tiles.norm_backward(768, 10).resident
 assert resident["gpt2 gelu", "activation_backward"] >= tiles.elementwise_with_sums(3072).resident
 """
     done = subprocess.run(

@@ -70,8 +70,8 @@ def test_a_model_is_held_against_plain_compile_at_every_step():
     launches = [
         launch("compile", 100, 8, [10, 8, 6]),
         launch("compile", 119, 9, [10, 8, 6], cudagraphs=True),
-        launch("triton", 110, 8, [10, 8, 6], compile=True, cudagraphs=True),
-        launch("triton", 130, 8, [10, 8.5, 6], compile=True, cudagraphs=True),
+        launch("triton", 110, 8, [10, 8, 6], cudagraphs=True),
+        launch("triton", 130, 8, [10, 8.5, 6], cudagraphs=True),
     ]
     _, targets = script.model_report(pd.DataFrame(launches))
     assert [target.figure for target in targets[:3]] == pytest.approx([1.2, 1, 0.05])

@@ -9,9 +9,13 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from orchestrator.runtime.build import build_model
 from orchestrator.runtime.checkpointing import apply_checkpointing
 from orchestrator.runtime.executors.fused import Fuser
-from orchestrator.workloads.kernels import products
+from orchestrator.runtime.parallel import parallelise
+from orchestrator.runtime.phases import Passes, make_step
+from orchestrator.runtime.world import pretend
+from orchestrator.workloads.kernels import adamw, products
 
 from ..cases import machine, plan
 from ..product import ROOT, TINY
@@ -72,6 +76,35 @@ def test_on_two_ranks(product, device):
     assert bool(records[2]["ranks"][0]["step_ms"]) == (device == "cuda")
 
 
+@pytest.mark.parametrize(
+    ("model", "more", "count"),
+    [(GPT2, "", 9), (LLAMA, "grad_accum=2 checkpointing=full model.tied=true", 15)],
+)
+def test_training_with_copies_follows_eager(kernel_device, monkeypatch, model, more, count):
+    monkeypatch.setattr(adamw, "LARGE", 512)
+    words = " ".join(f"{key}={value}" for key, value in model.items())
+    words += f" {more} batch_size=2 seq_len=8 lr=0.01 precision=bf16-mixed"
+    runs = []
+    with pretend(0, 1, torch.device(kernel_device)) as world:
+        for executor in ("eager", "triton"):
+            case = replace(
+                plan(f"{words} executor={executor}", machine(1)).case, device=kernel_device
+            )
+            passes = Passes(parallelise(build_model(case, world), case, world), case)
+            step = make_step(passes, world)
+            passes.accumulate()
+            gradients = [weight.grad.float() for weight in passes.parallel.plain.parameters()]
+            passes.clear_gradients()
+            runs.append((gradients, [step.run().item() for _ in range(3)]))
+    (gradients, losses), (own_gradients, own_losses) = runs
+    assert own_losses == pytest.approx(losses, rel=2e-3) and losses[2] < 0.9 * losses[0]
+    for own, true in zip(own_gradients, gradients, strict=True):
+        assert (own - true).norm() < 0.03 * true.norm()
+    assert passes.parallel.executor.stats()["copies"] == count
+    for weight, copy in passes.optimizer.copies.items():
+        assert torch.equal(copy, weight.bfloat16())
+
+
 def test_a_norm_returns_the_dtype_of_torchs(kernel_device):
     case = plan("model=llama-tiny executor=triton", machine(1)).case
     x = torch.ones(2, 8, dtype=torch.bfloat16, device=kernel_device)
@@ -123,6 +156,7 @@ def test_with_the_rest_of_the_product(product, settings):
     records = run_rows(product, "cuda", GPT2 | wide, LLAMA | wide, warmup=3, steps=3, **settings)
     for record, stats in zip(records, replaced(records), strict=True):
         assert ("optimizer" in stats) == ("precision" not in settings)
+        assert ("copies" in stats) == (not {"precision", "strategy"} & set(settings))
         if "executor.compile" in settings and "strategy" not in settings:
             assert (record["summary"]["graphs"], record["summary"]["graph_breaks"]) == (1, 0)
 
@@ -131,15 +165,17 @@ def test_with_the_rest_of_the_product(product, settings):
     ("words", "left_out"),
     [
         ("", set()),
-        ("optimizer=sgd", {"optimizer"}),
-        ("precision=bf16", {"optimizer"}),
-        ("phase=forward", {"loss", "optimizer"}),
-        ("strategy=fsdp strategy.wrap=size", {"loss", "linear"}),
+        ("optimizer=sgd", {"optimizer", "copies"}),
+        ("precision=bf16", {"optimizer", "copies"}),
+        ("precision=fp32", {"copies"}),
+        ("grad_clip=1", {"copies"}),
+        ("phase=forward", {"loss", "optimizer", "copies"}),
+        ("strategy=fsdp strategy.wrap=size", {"loss", "linear", "copies"}),
     ],
 )
 def test_by_default_it_takes_the_kernels_that_go_with_the_case(words, left_out):
     case = plan(f"model=llama-tiny executor=triton {words}", machine(2)).case
-    assert set(case.executor_args["kernels"]) == (ALL | {"optimizer"}) - left_out
+    assert set(case.executor_args["kernels"]) == (ALL | {"optimizer", "copies"}) - left_out
 
 
 def test_a_search_does_not_go_by_the_interpreters_time(product):

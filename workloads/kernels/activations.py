@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
+from .internals import register_fake
 from .launching import (
     LOG2_E,
     as_rows,
@@ -204,8 +205,8 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return *(None if given is None else gradient for given, gradient in pairs), None, None
 
 
-activation.register_fake(_output)
-_activation_backward.register_fake(_gradients)
+register_fake(activation, _output)
+register_fake(_activation_backward, _gradients)
 activation.register_autograd(_backward, setup_context=_remember)
 
 

@@ -1,6 +1,7 @@
 """torch's fused AdamW, with a kernel of our own for the large float32 parameters."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from . import tiles
-from .launching import launch, read
+from .launching import launch, read, write
 
 # Smaller ones are better off in torch's kernel, which takes many in one launch.
 LARGE = 2**19
@@ -26,7 +27,8 @@ def _one_less_exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def adamw_kernel(
     weights: tl.tensor, gradients: tl.tensor, means: tl.tensor, squares: tl.tensor,
-    steps: tl.tensor, count: tl.tensor, lr: tl.tensor, kept: tl.tensor, eps: tl.tensor,
+    copies: tl.tensor, steps: tl.tensor, count: tl.tensor,
+    lr: tl.tensor, kept: tl.tensor, eps: tl.tensor,
     rate_1: tl.tensor, rate_2: tl.tensor, log_beta_1: tl.tensor, log_beta_2: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -42,10 +44,18 @@ def adamw_kernel(
     tl.store(weights + at, weight, mask)
     tl.store(means + at, mean, mask)
     tl.store(squares + at, square, mask)
+    if copies is not None:
+        write(copies + at, weight, mask)
 
 
 def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def is_large(parameter: Tensor) -> bool:
+    """Whether the kernel takes it, given a dense gradient."""
+    shard = _local(parameter)
+    return shard.dtype == torch.float32 and shard.numel() >= LARGE and shard.is_contiguous()
 
 
 class AdamW(torch.optim.AdamW):
@@ -53,6 +63,8 @@ class AdamW(torch.optim.AdamW):
 
     # The parameters that the kernel updated in the last step.
     taken = 0
+    # For some large parameters, a dense tensor that gets their new values too.
+    copies: Mapping[Tensor, Tensor] = {}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -76,12 +88,9 @@ class AdamW(torch.optim.AdamW):
         self.taken = len(own)
 
     def _takes(self, parameter: Tensor) -> bool:
-        if parameter.grad is None or parameter.dtype != torch.float32 or parameter.numel() < LARGE:
+        if parameter.grad is None or parameter.numel() < LARGE or not is_large(parameter):
             return False
-        shards = [_local(parameter), _local(parameter.grad)]
-        return shards[0].numel() >= LARGE and all(
-            not shard.is_sparse and shard.is_contiguous() for shard in shards
-        )
+        return not parameter.grad.is_sparse and _local(parameter.grad).is_contiguous()
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state, lr, betas = self.state[parameter], float(group["lr"]), group["betas"]
@@ -89,7 +98,8 @@ class AdamW(torch.optim.AdamW):
         count, tile = shards[0].numel(), tiles.optimizer()
         launch(
             adamw_kernel, tiles.ceil_div(count, tile.columns),
-            *shards, state["step"], count, lr, 1 - lr * group["weight_decay"], group["eps"],
+            *shards, self.copies.get(parameter), state["step"], count,
+            lr, 1 - lr * group["weight_decay"], group["eps"],
             *(1 - beta for beta in betas), *map(math.log, betas),
             COLUMNS=tile.columns, num_warps=tile.warps,
         )  # fmt: skip

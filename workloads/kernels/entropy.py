@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import tiles
+from .internals import register_fake
 from .launching import as_rows, bound, launch, require_floats, require_shape, strided
 from .softmax import (
     entropy_and_gradient_kernel,
@@ -135,8 +136,8 @@ def _backward(ctx: Any, d_loss: Tensor | None, *_: Any) -> tuple[Tensor | None, 
     return _cross_entropy_backward(d_loss, *saved), *[None] * 5
 
 
-_cross_entropy.register_fake(_outputs)
-_cross_entropy_backward.register_fake(lambda d_loss, logits, *_: logits.new_empty(logits.shape))
+register_fake(_cross_entropy, _outputs)
+register_fake(_cross_entropy_backward, lambda d_loss, logits, *_: logits.new_empty(logits.shape))
 _cross_entropy.register_autograd(_backward, setup_context=_remember)
 
 

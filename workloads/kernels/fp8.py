@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
+from .internals import register_fake
 from .launching import INTERPRETED, as_rows, launch, read, require_floats, write
 
 # A program holds all that shares a scale.
@@ -84,7 +85,7 @@ def _fp8_quantise(
     return values, scales
 
 
-_fp8_quantise.register_fake(_outputs)
+register_fake(_fp8_quantise, _outputs)
 
 
 def fp8_quantise(

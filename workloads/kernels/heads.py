@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .activations import bands, pass_back
+from .internals import register_fake
 from .rotary import token_rows, turn, turn_into
 from .sums import column_sums
 
@@ -34,7 +35,7 @@ def _join_heads(
     return joined, column_sums(parts, sums)
 
 
-_join_heads.register_fake(_outputs)
+register_fake(_join_heads, _outputs)
 
 
 class _Split(torch.autograd.Function):

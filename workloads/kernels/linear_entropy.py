@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import tiles
 from .entropy import losses_and_gradient, reduce, require_targets
+from .internals import register_fake
 from .launching import as_rows, computed_in, launch, read, require_floats, require_shape, write
 from .products import multiply
 
@@ -47,6 +48,7 @@ def chunk_size(tokens: int, classes: int, itemsize: int) -> int:
 def _outputs(
     x: Tensor, weight: Tensor, bias: Any, target: Any, ignore_index: int, mean: bool,
     smoothing: float, chunk_tokens: int, fp32_accumulation: bool, wanted: list[bool],
+    cast: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     wide = torch.float32
     summed = wide if fp32_accumulation or x.dtype == torch.float16 else weight.dtype
@@ -63,13 +65,15 @@ def _outputs(
 def _linear_cross_entropy(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, mean: bool,
     smoothing: float, chunk_tokens: int, fp32_accumulation: bool, wanted: list[bool],
+    cast: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The loss, a factor, and the `wanted` gradients of x, weight and bias without that factor."""
     loss, factor, d_x, d_weight, d_bias = _outputs(
-        x, weight, bias, target, ignore_index, mean, smoothing, 0, fp32_accumulation, wanted
+        x, weight, bias, target, ignore_index, mean, smoothing, 0, fp32_accumulation, wanted, cast
     )
     rows, targets, classes = as_rows(x), target.flatten().contiguous(), len(weight)
-    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    weight = weight.to(x.dtype) if cast is None else cast
+    bias = None if bias is None else bias.to(x.dtype)
     losses, share = loss.new_empty(len(rows)), torch.empty_like(loss)
     reduce(None, targets, ignore_index, mean, None, share)
     if x.dtype == torch.float16:
@@ -102,25 +106,24 @@ def _linear_cross_entropy(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:4])
+    ctx.save_for_backward(*inputs[:4], inputs[-1])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.options, ctx.ready = inputs[4:], output[1:]
+    ctx.options, ctx.ready = inputs[4:-1], output[1:]
 
 
 def _backward(ctx: Any, d_loss: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("linear_cross_entropy has no second derivative. Leave out create_graph.")
     if d_loss is None:
-        return (None,) * 10
+        return (None,) * 11
     # The gradients are given away, so a second backward through the same graph makes them anew.
-    inputs, ready, ctx.ready = ctx.saved_tensors, ctx.ready, None
-    factor, *gradients = ready or _linear_cross_entropy(*inputs, *ctx.options)[1:]
+    (*inputs, cast), ready, ctx.ready = ctx.saved_tensors, ctx.ready, None
+    factor, *gradients = ready or _linear_cross_entropy(*inputs, *ctx.options, cast)[1:]
     factor = factor * d_loss
     triples = zip(gradients, inputs, ctx.options[-1], strict=False)
-    return *(_scaled(g, factor).to(t.dtype) if asked else None for g, t, asked in triples), *[
-        None
-    ] * 7
+    scaled = [_scaled(g, factor).to(t.dtype) if asked else None for g, t, asked in triples]
+    return *scaled, *[None] * 8
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     return gradient
 
 
-_linear_cross_entropy.register_fake(_outputs)
+register_fake(_linear_cross_entropy, _outputs)
 _linear_cross_entropy.register_autograd(_backward, setup_context=_remember)
 
 
@@ -170,5 +173,13 @@ def linear_cross_entropy(
     wanted = [learning and each is not None and each.requires_grad for each in (x, weight, bias)]
     return _linear_cross_entropy(
         x, weight, bias, target, ignore_index, reduction == "mean", label_smoothing,
-        chunk_tokens or 0, fp32_accumulation or weight.dtype != x.dtype, wanted,
+        chunk_tokens or 0, fp32_accumulation or weight.dtype != x.dtype, wanted, None,
     )[0]  # fmt: skip
+
+
+def with_cast_weight(x: Tensor, weight: Tensor, cast: Tensor, target: Tensor) -> Tensor:
+    """The mean loss under autocast, where `cast` has the weight's values in that dtype."""
+    wanted = [torch.is_grad_enabled() and each.requires_grad for each in (x, weight)]
+    return _linear_cross_entropy(
+        x.to(cast.dtype), weight, None, target, -100, True, 0.0, 0, True, [*wanted, False], cast
+    )[0]

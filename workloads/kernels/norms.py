@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
+from .internals import register_fake
 from .launching import (
     bound,
     dense,
@@ -158,7 +159,7 @@ def _norm_backward(
     d_x, d_copy, sums = _gradients(None, None, x, None, None, copy_dtype, wanted, sums_dtype)
     rows, width = statistics.shape[1], x.shape[-1]
     read_bytes = sum(each.itemsize for each in (d_out, d_total, x) if each is not None)
-    tile = tiles.norm_backward(width, read_bytes, len(sums))
+    tile = tiles.norm_backward(width, read_bytes)
     programs = min(tiles.ceil_div(rows, tile.rows), tile.resident * multiprocessors(x.device))
     parts = statistics.new_empty((programs, *sums.shape))
     launch(
@@ -199,8 +200,8 @@ def _backward(ctx: Any, d_out: Tensor | None, d_total: Tensor | None, _: Any) ->
     return *terms, d_shift, d_weight, d_bias, None, None, None
 
 
-_norm.register_fake(_outputs)
-_norm_backward.register_fake(_gradients)
+register_fake(_norm, _outputs)
+register_fake(_norm_backward, _gradients)
 _norm.register_autograd(_backward, setup_context=_remember)
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .internals import register_fake
 from .launching import LAUNCHED, as_rows, computed_in
 
 
@@ -79,9 +80,9 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
     return d_out @ joined if of_x else None, None, list(d_weights), d_bias
 
 
-_join_weights.register_fake(_joined_like)
-_joined_linear.register_fake(_output)
-_weight_gradient.register_fake(_weight_like)
+register_fake(_join_weights, _joined_like)
+register_fake(_joined_linear, _output)
+register_fake(_weight_gradient, _weight_like)
 _joined_linear.register_autograd(_backward, setup_context=_remember)
 
 

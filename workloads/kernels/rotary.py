@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
+from .internals import register_fake
 from .launching import dense_last, launch, read, require_floats, require_shape, write
 
 
@@ -116,7 +117,7 @@ def _backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
     return *turn(d_q, d_k, *ctx.saved_tensors, not ctx.back), None, None, None
 
 
-turn.register_fake(_outputs)
+register_fake(turn, _outputs)
 turn.register_autograd(_backward, setup_context=_remember)
 
 

@@ -29,17 +29,17 @@ def power_of_two(size: int) -> int:
 
 def norm_forward(width: int) -> Tile:
     columns = power_of_two(width)
-    rows = max(1, 2048 // columns)
-    return Tile(rows, columns, _warps(rows * columns, 16))
+    rows = max(1, 1024 // columns)
+    return Tile(rows, columns, _warps(rows * columns, 16, least=4))
 
 
-def norm_backward(width: int, read_bytes: int, sums: int) -> Tile:
-    """An element takes `read_bytes` to load, and a register for each of the column `sums`."""
+def norm_backward(width: int, read_bytes: int) -> Tile:
+    """An element takes `read_bytes` to load."""
     columns = power_of_two(width)
     rows = max(1, 1024 // columns)
-    warps = _warps(rows * columns, 16 if sums < 2 else 8, least=4, most=16)
-    # Sixteen warps may have 128 registers a thread.
-    resident = 16 // warps
+    warps = _warps(rows * columns, 4, least=4, most=16)
+    # A thread may have 64 registers if it has four elements, and otherwise 128.
+    resident = 2 if columns <= 2048 else 1
     room = min(STAGED_BYTES, 3 * STAGED_BYTES // resident)
     return Tile(rows, columns, warps, 1 + min(3, room // (rows * columns * read_bytes)), resident)
 
@@ -50,12 +50,12 @@ def elementwise(width: int) -> Tile:
 
 
 def elementwise_with_sums(width: int) -> Tile:
-    columns = _fitting(width, 512)
-    return Tile(2048 // columns, columns, 4, stages=4, resident=4)
+    columns = _fitting(width, 1024)
+    return Tile(1024 // columns, columns, 4, stages=3, resident=4)
 
 
 def column_sums() -> Tile:
-    return Tile(256, 32, 8)
+    return Tile(512, 8, 4)
 
 
 def softmax(width: int) -> Tile:
@@ -65,14 +65,14 @@ def softmax(width: int) -> Tile:
 
 def softmax_and_gradient(width: int) -> Tile:
     """Large programs, so that the rows under way are few enough to stay in L2 between passes."""
-    columns = max(256, min(power_of_two(width) // 4, 32768))
-    return Tile(1, columns, _warps(columns, 16))
+    columns = 32768 if width > 65536 else max(256, min(power_of_two(width) // 4, 8192))
+    return Tile(1, columns, _warps(columns, 8))
 
 
 def rope(half: int) -> Tile:
     """Each row is one half of one head."""
     columns = power_of_two(half)
-    return Tile(max(1, 1024 // columns), columns, 4)
+    return Tile(max(1, 512 // columns), columns, 4)
 
 
 def quantise(elements: int) -> Tile:

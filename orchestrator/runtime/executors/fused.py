@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from ...plan.precisions import PRECISIONS
 from ...records.case import Case
 from ...records.layout import Layout
-from ...workloads.kernels import activations, heads, norms, products, rotary
+from ...workloads.kernels import activations, heads, norms, rotary
+from ...workloads.kernels.copies import Weights
 from ...workloads.kernels.launching import FLOATS, computed_in
-from ...workloads.kernels.linear_entropy import linear_cross_entropy
+from ...workloads.kernels.linear_entropy import linear_cross_entropy, with_cast_weight
+from ...workloads.kernels.lookup import tied_lookup
 from ...workloads.models import decoder, gpt2, mlps
 
 BLOCKS = (gpt2.Block, decoder.Block)
@@ -32,6 +34,10 @@ class Fuser:
         self._joins = "linear" in kernels and bool(casts)
         # A checkpoint would keep both terms, and a stage of a pipeline hands on one tensor.
         self._carries = case.checkpointing in (None, "none") and Layout.of(case).pipeline == 1
+        # Otherwise the embedding and the head may be on different ranks, or gathered apart.
+        self._ties = case.strategy in ("single", "ddp")
+        # All that the patched layers multiply by.
+        self.weights: list[Weights] = []
 
     def apply(self, root: nn.Module) -> Counter[str]:
         """Returns how many places each kind of kernel has taken."""
@@ -48,12 +54,16 @@ class Fuser:
             elif isinstance(module, gpt2.Mlp | mlps.Plain | mlps.Gated | mlps.Experts):
                 self._mlp(module)
             elif isinstance(module, gpt2.Gpt2 | decoder.Decoder) and hasattr(module, "head"):
-                self._loss(module)
+                self._loss(module, ties=whole and self._ties)
         return self._replaced
 
     def _set(self, kind: str | None, module: nn.Module, name: str, function: Any) -> None:
         vars(module)[name] = function
         self._replaced.update([kind] if kind else [])
+
+    def _weights(self, *layers: nn.Module, takes_gradient: bool = True) -> Weights:
+        self.weights.append(Weights(layers, takes_gradient))
+        return self.weights[-1]
 
     def _block(self, block: Any, carries: bool) -> None:
         if "forward" not in vars(block.attention_norm) or getattr(block, "parallel", False):
@@ -65,7 +75,7 @@ class Fuser:
             for layer, followed in ((block.attention.project, True), (block.mlp.project, carries))
         ]
         for end in filter(None, ends):
-            self._set("linear", end, "forward", partial(_without_bias, end))
+            self._set("linear", end, "forward", partial(self._weights(end).linear, bias=None))
 
         def forward(x: Stream, *context: Tensor) -> Stream:
             normal, x = block.attention_norm(x, with_sum=True)
@@ -85,9 +95,11 @@ class Fuser:
         if turns:
             self._set("rope", attention, "turn", _turn)
         if "linear" in self._kernels and hasattr(attention, "qkv"):
-            self._set("linear", attention, "split_heads", partial(_split_heads, attention))
+            split = partial(_split_heads, attention, self._weights(attention.qkv))
+            self._set("linear", attention, "split_heads", split)
         elif self._joins and turns and hasattr(attention, "query"):
-            self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention))
+            weights = self._weights(attention.query, attention.key, attention.value)
+            self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention, weights))
         self._cast_cheaply(attention, "project")
 
     def _mlp(self, mlp: Any) -> None:
@@ -102,21 +114,35 @@ class Fuser:
         if type(getattr(mlp, "expand", None)) is not nn.Linear:
             return
         if gated and self._joins:
-            self._set("linear", mlp, "forward", partial(_gated_mlp, mlp, kind))
+            weights = self._weights(mlp.gate, mlp.expand)
+            self._set("linear", mlp, "forward", partial(_gated_mlp, mlp, weights, kind))
         elif not gated and "linear" in self._kernels:
-            self._set("linear", mlp, "forward", partial(_plain_mlp, mlp, kind))
+            weights = self._weights(mlp.expand)
+            self._set("linear", mlp, "forward", partial(_plain_mlp, mlp, weights, kind))
 
     def _cast_cheaply(self, owner: nn.Module, *names: str) -> None:
         for layer in (getattr(owner, name, None) for name in names) if self._joins else ():
             if type(layer) is nn.Linear and "forward" not in vars(layer):
-                self._set("linear", layer, "forward", partial(_joined, [layer]))
+                self._set("linear", layer, "forward", partial(_joined, self._weights(layer)))
 
-    def _loss(self, model: Any) -> None:
+    def _loss(self, model: Any, ties: bool) -> None:
+        if "loss" not in self._kernels:
+            return
+        head, handed = self._weights(model.head, takes_gradient=False), dict[str, Tensor]()
+
+        def look_up(tokens: Tensor) -> Tensor:
+            rows, handed["weight"] = tied_lookup(tokens, model.head.weight)
+            return rows
+
         def loss(x: Stream, targets: Tensor) -> Tensor:
-            return linear_cross_entropy(model.norm(x), model.head.weight, targets)
+            x, weight = model.norm(x), handed.pop("weight", model.head.weight)
+            if head.copy is None:
+                return linear_cross_entropy(x, weight, targets)
+            return with_cast_weight(x, weight, head.copy, targets)
 
-        if "loss" in self._kernels:
-            self._set("loss", model, "loss", loss)
+        self._set("loss", model, "loss", loss)
+        if ties and model.head.weight is model.tokens.weight:
+            self._set(None, model.tokens, "forward", look_up)
 
 
 def _is_plain_norm(module: Any) -> bool:
@@ -145,31 +171,27 @@ def _normalise(module: Any, widens: bool, input: Stream, with_sum: bool = False)
     return both if with_sum else both[0]
 
 
-def _joined(layers: list[Any], x: Tensor) -> Tensor:
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return products.linear(x, [layer.weight for layer in layers], bias)
-
-
-def _without_bias(layer: Any, x: Tensor) -> Tensor:
-    return products.linear(x, [layer.weight], None)
+def _joined(weights: Weights, x: Tensor) -> Tensor:
+    biases = [layer.bias for layer in weights.layers]
+    return weights.linear(x, None if biases[0] is None else torch.cat(biases))
 
 
 def _activation(kind: str) -> Callable[..., Tensor]:
     return lambda x, value=None: activations.activation(x, value, None, kind, False)
 
 
-def _plain_mlp(mlp: Any, kind: str, x: Tensor) -> Tensor:
-    hidden = _without_bias(mlp.expand, x)
+def _plain_mlp(mlp: Any, weights: Weights, kind: str, x: Tensor) -> Tensor:
+    hidden = weights.linear(x, None)
     return mlp.project(activations.activation(hidden, None, mlp.expand.bias, kind, False))
 
 
-def _gated_mlp(mlp: Any, kind: str, x: Tensor) -> Tensor:
-    return mlp.project(activations.gated(_joined([mlp.gate, mlp.expand], x), None, kind))
+def _gated_mlp(mlp: Any, weights: Weights, kind: str, x: Tensor) -> Tensor:
+    return mlp.project(activations.gated(_joined(weights, x), None, kind))
 
 
-def _split_heads(attention: Any, x: Tensor) -> tuple[Tensor, ...]:
+def _split_heads(attention: Any, weights: Weights, x: Tensor) -> tuple[Tensor, ...]:
     layer, size = attention.qkv, attention.head_size
-    joined = products.linear(x, [layer.weight], None if layer.bias is None else layer.bias.detach())
+    joined = weights.linear(x, None if layer.bias is None else layer.bias.detach())
     return heads.split_heads(joined, layer.bias, layer.in_features // size, size)
 
 
@@ -181,10 +203,9 @@ def _turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
     return rotary.turn(q, k, _both_halves(cos), _both_halves(sin), False)
 
 
-def _qkv_rope(attention: Any, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    joined, size = (
-        _joined([attention.query, attention.key, attention.value], x),
-        attention.head_size,
-    )
+def _qkv_rope(
+    attention: Any, weights: Weights, x: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, ...]:
+    joined, size = _joined(weights, x), attention.head_size
     count = attention.query.out_features // size
     return heads.split_and_turn(joined, _both_halves(cos), _both_halves(sin), count, size)

@@ -25,6 +25,7 @@ WITNESSES = {
     "loss": {"entropy_and_gradient_kernel"},
     "linear": {"joined_linear", "column_sums_kernel"},
     "optimizer": {"adamw_kernel"},
+    "copies": {"adamw_kernel"},
 }
 
 
@@ -32,10 +33,10 @@ def patched(options: Triton, case: Case) -> Executor:
     base = compiled(Compile()) if options.compile else Executor()
     kernels, replaced = options.kernels or (), Counter[str]()
     undo, optimizers = list[Patch](), list[AdamW]()
-    before = LAUNCHED.copy()
+    before, fuser = LAUNCHED.copy(), Fuser(kernels, case)
 
     def rewrite(model: Model) -> None:
-        replaced.update(Fuser(kernels, case).apply(model.module))
+        replaced.update(fuser.apply(model.module))
         # The loss takes the logits away, which a user's own file may be there to return.
         own = [name for name in kernels if name != "loss" or not case.file]
         replaced.update(fusedhf.apply(model.module, own, undo))
@@ -48,6 +49,10 @@ def patched(options: Triton, case: Case) -> Executor:
 
     def optimizer(*args: Any, **settings: Any) -> torch.optim.Optimizer:
         optimizers.append(AdamW(*args, **settings))
+        if "copies" in kernels:
+            parts = [weights.make_copy() for weights in fuser.weights]
+            optimizers[-1].copies = {weight: p[weight] for p in parts for weight in p}
+            replaced["copies"] = len(optimizers[-1].copies)
         return optimizers[-1]
 
     def stats() -> dict[str, int]:
