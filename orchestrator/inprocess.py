@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 import pandas as pd
@@ -76,6 +76,7 @@ def measure_callables(
     flops: int | None = None,
     bytes: int | None = None,
     fixed: Sequence[int] = (),
+    compute_dtype: torch.dtype | None = None,
     device: str | torch.device | None = None,
     **settings: Any,
 ) -> list[Result]:
@@ -84,6 +85,7 @@ def measure_callables(
         operator = from_callables(variants, as_batch(args, "bench"), flops, bytes, fixed)
     except WorkloadError as error:
         raise RequestError(f"{error}.") from None
+    operator = replace(operator, compute_dtype=compute_dtype)
     place = _device(tensors_in(operator.inputs), device)
     given = {key: value for key, value in settings.items() if value is not None}
     values = _checked(OpConfig, given, "", ("phase", "warmup", "steps"))

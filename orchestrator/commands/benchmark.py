@@ -1,10 +1,14 @@
 """The commands that measure: they run what was asked for, or what is left of it, and report."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+import shlex
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import execute
+from ..analysis.graphtable import render_graphs
+from ..analysis.proftable import render_profile
 from ..analysis.sweeptable import render_sweep, render_verdict
 from ..analysis.table import printable, render
 from ..errors import RequestError
@@ -65,6 +69,21 @@ def _carry_out(action: Callable[[Listener], Outcome]) -> int:
     return int(not outcome.succeeded)
 
 
+def _look_inside(record: Mapping[str, Any], root: str, titled: bool) -> None:
+    """What profile=true and graphs=true found."""
+    sections = [render_profile(record, root)] if record["ranks"][0].get("profile") else []
+    if record.get("graph_report"):
+        sections.append(render_graphs(record["graph_report"], root))
+    if sections and titled:
+        words = [w for w in record["arguments"] or () if not w.startswith(("profile=", "graph"))]
+        variant = record["case"]["variant"]
+        sections[0] = (
+            printable(shlex.join(words) + f": {variant}" * bool(variant)) + f"\n{sections[0]}"
+        )
+    for section in sections:
+        print(f"\n{section}")
+
+
 def _report(outcome: Outcome) -> None:
     records, path = outcome.records, Path(outcome.folder)
     if outcome.submitted:
@@ -81,6 +100,8 @@ def _report(outcome: Outcome) -> None:
             search["over_limit"] if search else (),
         )
         print(f"\n{render_sweep(records, metrics, outcome.notes, over_limit)}")
+    for record in records:
+        _look_inside(record, outcome.folder, titled=len(records) > 1)
     if search:
         print(f"\n{render_verdict(search)}")
     print()

@@ -21,13 +21,15 @@ class Stage(IntEnum):
     FIRST_STEP = 3
     WARM_UP = 4
     TIMED_STEPS = 5
-    BREAKDOWN = 6
-    CHECK = 7
+    PROFILE = 6
+    BREAKDOWN = 7
+    CHECK = 8
+    GRAPH_CAPTURE = 9
     # `step` then counts the groups of an operator.
-    OPERATOR = 8
-    GATHERING = 9
+    OPERATOR = 10
+    GATHERING = 11
     # `step` is then the number of the order that is done.
-    DONE = 10
+    DONE = 12
 
     @property
     def label(self) -> str:

@@ -24,9 +24,10 @@ OnNews = Callable[[Sequence[RankState], Sequence[dict[str, Any]]], None]
 
 
 class Pool:
-    def __init__(self, site: Site, logs: Path, home: str) -> None:
+    def __init__(self, site: Site, run: Path, logs: Path, home: str) -> None:
         # How many crews there have been, and whether the last order went to one that was in use.
         self.starts, self.reused = 0, False
+        self.folder = run.absolute()
         self._site, self._logs, self._home = site, logs, home
         self._crew: Crew | None = None
         self._need: Need | None = None
@@ -35,7 +36,8 @@ class Pool:
         if need != self._need:
             self.end(clean=True)
         if self._crew is None:
-            self._crew, self._need = self._site.start(Job(need, self._home)), need
+            job = Job(need, self._home, folder=str(self.folder))
+            self._crew, self._need = self._site.start(job), need
             self.starts += 1
 
     def carry_out(

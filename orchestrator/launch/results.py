@@ -14,7 +14,7 @@ from ..records.result import Failure, RankResult, Result
 
 @dataclass(frozen=True)
 class Report:
-    """`messages` are rank 0's, merged. `failure` came after the figures, in the check."""
+    """`messages` are rank 0's, merged. `failure` came after the figures, in a later pass."""
 
     messages: Mapping[str, Any]
     failure: Failure | None
@@ -44,6 +44,8 @@ def measured(task: Task, report: Report, cores: int, environment: dict[str, Any]
     if report.failure is not None and case.checked and not said.keys() & {"check", "warnings"}:
         advice = " A smaller batch gets it checked." * (report.failure.status == "oom")
         warnings.append(f"It was not checked, since eager failed.{advice} {report.failure.reason}")
+    elif report.failure is not None and case.graph_options and "graphs" not in said:
+        warnings.append(f"Its graphs could not be captured. {report.failure.reason}")
     return Result(
         id=case.id,
         status="incorrect" if reason else "ok",

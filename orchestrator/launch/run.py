@@ -156,7 +156,7 @@ class Run:
 
     @contextmanager
     def _supervisor(self, site: Site, recorder: Recorder) -> Iterator[Supervisor]:
-        pool, clean = Pool(site, self.part.logs(self.path), self.request.home), False
+        pool, clean = Pool(site, self.path, self.part.logs(self.path), self.request.home), False
         try:
             yield Supervisor(site.allocation, pool, recorder, self.listener)
             clean = True

@@ -21,6 +21,13 @@ class Job:
     home: str
     shared_device: bool = False
     store_prefix: str | None = None
+    # The run's folder, for the files that workers write themselves.
+    folder: str | None = None
+
+    @property
+    def files(self) -> Path | None:
+        """Only the first launch of a case writes any."""
+        return None if self.folder is None or self.need.replicate else Path(self.folder)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Job":

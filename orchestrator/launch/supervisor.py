@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..errors import Unfit
 from ..plan.render import arguments_of
 from ..plan.schedule import Need
 from ..plan.seating import Allocation, Seat
+from ..records import folder
 from ..records.case import Case
 from ..records.point import Task
 from ..records.recorder import Recorder
@@ -64,18 +66,32 @@ class Supervisor:
 
         limits = Limits(point.timeout_s, point.compile_timeout_s)
         failure = self._pool.carry_out(need, [task.group], limits, update)
-        if "ranks" in gathered and (failure is None or case.checked):
+        if "ranks" in gathered and (failure is None or case.checked or case.graph_options):
             # Not at the top: pandas takes half a second, which a refusal should not wait for.
             from .results import Report, measured
 
             report = Report(gathered, failure, started_at)
             found = self._describe(case, report.ranks, gathered["variables"])
             result = measured(task, report, self._machine.cores, found)
+            if "graphs" in gathered:
+                result = self._with_graphs(task, result, gathered["graphs"])
         else:
             assert failure is not None
-            result = self._failed(case, failure, started_at)
+            result = self._failed(case, self._with_snapshot(case, failure), started_at)
         shared = result.shared_device or self._seats(case)[0].shared_device
         self._record(task, [replace(result, shared_device=shared)])
+
+    def _with_graphs(self, task: Task, result: Result, report: Mapping[str, Any]) -> Result:
+        from .graphbench import benchmarked
+
+        moved, step_ms = partial(self.listener.moved, task), result.summary.step_ms_mean
+        return replace(result, graph_report=benchmarked(task, report, step_ms, self._pool, moved))
+
+    def _with_snapshot(self, case: Case, failure: Failure) -> Failure:
+        path = folder.profile_of(case) / folder.out_of_memory_file(failure.rank or 0)
+        if failure.status != "oom" or not (self._pool.folder / path).exists():
+            return failure
+        return replace(failure, reason=f"{failure.reason} Its memory snapshot is {path}.")
 
     def _run_groups(self, tasks: Sequence[Task]) -> None:
         case, point = tasks[0].case, tasks[0].point

@@ -2,6 +2,8 @@
 
 import statistics
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +44,7 @@ class Loop:
     clock: Clock
     waits: Waits
     beacon: Beacon
+    named: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
     def run(self, stage: Stage, count: int, keep_losses: bool = False) -> Window:
         """Without a `prepare`, each step starts at the mark that ended the one before."""
@@ -54,7 +57,8 @@ class Loop:
                 self.waits.take()
                 start = self.clock.mark()
             began = time.perf_counter()
-            window.last_loss = self.step.run()
+            with self.named(f"step {number}"):
+                window.last_loss = self.step.run()
             window.host_ms.append((time.perf_counter() - began) * 1e3)
             end = self.clock.mark()
             window.spans.append((start, end))

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from ..runtime.build import build_model
 from ..runtime.parallel import parallelise
 from ..runtime.phases import Passes, make_step
 from ..runtime.world import World
-from . import interpreter, nvml
+from . import interpreter, marks, nvml
 from .breakdown import PartClock, compute_ms, take_stock
 from .clock import clock_for
 from .compilation import CompileWatch
@@ -29,6 +30,7 @@ from .evidence import Evidence, has_loss, weight_sizes, witnessed
 from .loop import Loop
 from .memory import MemoryWatch, forget_memory
 from .probe import describe_device
+from .profiling import Profiler
 from .survey import Survey, step_flops, survey
 from .waits import Waits, has_marked_waits
 
@@ -61,19 +63,24 @@ class Ready:
 
 
 def measure_rank(
-    case: Case, world: World, beacon: Beacon, on_built: Callable[[torch.nn.Module], None]
+    case: Case,
+    world: World,
+    beacon: Beacon,
+    on_built: Callable[[torch.nn.Module], None],
+    files: Path | None = None,
 ) -> tuple[RankResult, Evidence | None]:
     """The evidence is for the check against eager, if the case has one."""
-    compiler = CompileWatch(beacon)
-    with capture.own_stream(case):
+    compiler, profiler = CompileWatch(beacon), Profiler(case, files, world.rank, world.device)
+    with profiler.until_out_of_memory(), capture.own_stream(case):
         ready = _set_up(case, world, beacon, on_built)
         with ready.passes.parallel.executor.context(), interpreter.watched() as interpreted:
-            result = _look_closer(_time(ready, compiler, world, beacon), ready, world)
+            result = _time(ready, compiler, profiler, world)
+            result = _look_closer(result, ready, profiler, world)
     return replace(result, interpreted=interpreted.launches > 0), ready.evidence
 
 
-def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) -> RankResult:
-    passes, loop, result = ready.passes, ready.loop, ready.result
+def _time(ready: Ready, compiler: CompileWatch, profiler: Profiler, world: World) -> RankResult:
+    passes, loop, beacon, result = ready.passes, ready.loop, ready.loop.beacon, ready.result
     case, executor = passes.case, passes.parallel.executor
     assert case.warmup is not None and case.steps is not None
     gpu = nvml.Device(str(result.device_uuid)) if case.device == "cuda" else None
@@ -94,14 +101,19 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
     world.barrier()
     losses += loop.run(Stage.WARM_UP, case.warmup, has_loss(case)).losses
 
+    profiler.record_memory(False)
     compile_s = compiler.seconds
     scale = passes.scaler.scale(torch.ones((), device=world.device))
     memory = MemoryWatch(world.device)
-    world.align()
-    window = loop.run(Stage.TIMED_STEPS, case.steps)
-    # The last steps are still queued, so these are the clocks under load.
-    clocks = gpu.clocks() if gpu else {}
-    world.synchronize()
+    if marks.nsight_is_attached():
+        # The warm-up may still be queued.
+        world.barrier()
+    with marks.measured(world.device):
+        world.align()
+        window = loop.run(Stage.TIMED_STEPS, case.steps)
+        # The last steps are still queued, so these are the clocks under load.
+        clocks = gpu.clocks() if gpu else {}
+        world.synchronize()
     peaks = memory.peaks()
 
     loss = window.last_loss.item() if window.last_loss is not None and has_loss(case) else None
@@ -109,7 +121,7 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
         *result.warnings,
         *compiler.warnings(executor.uses_dynamo, compile_s, case.executor),
     ]
-    warnings += executor.warnings()
+    warnings += executor.warnings() + [marks.ATTACHED] * marks.nsight_is_attached()
     if loss is not None and not math.isfinite(loss):
         warnings.append(f"The loss is {loss}. Kernels may run at another speed on such values.")
     if passes.scaler.get_scale() < scale.item():
@@ -141,11 +153,13 @@ def _time(ready: Ready, compiler: CompileWatch, world: World, beacon: Beacon) ->
     )
 
 
-def _look_closer(result: RankResult, ready: Ready, world: World) -> RankResult:
+def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: World) -> RankResult:
     """What takes steps of its own, after the timed ones."""
     case, loop = ready.passes.case, ready.loop
     if case.device == "cuda" and not case.emulation:
         result = replace(result, launch_ms=loop.launch_ms(world))
+    if profiler.active:
+        result = profiler.added_to(result, loop, ready.passes, world)
     if not case.breakdown:
         return result
     loop.beacon.enter(Stage.BREAKDOWN)
@@ -215,4 +229,10 @@ def _set_up(
         flops_per_step=step_flops(found.flops, case),
         warnings=[*parallel.warnings, *found.warnings],
     )
-    return Ready(result, passes, Loop(step, clock, waits, beacon), evidence, parts)
+    return Ready(
+        result,
+        passes,
+        Loop(step, clock, waits, beacon, marks.ranges(world.device)),
+        evidence,
+        parts,
+    )

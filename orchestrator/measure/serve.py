@@ -6,7 +6,8 @@ from functools import partial
 from ..launch import variables
 from ..launch.beacon import Stage
 from ..launch.orders import Desk
-from ..runtime.world import join, open_store
+from ..records.case import Case
+from ..runtime.world import World, join, open_store
 from ..workloads.userfiles import load_function
 from .afresh import Slate
 from .check import Bench, check
@@ -31,7 +32,7 @@ def serve(desk: Desk) -> None:
                 desk.beacon.enter(Stage.CONSTRUCTION)
                 load_function(case.file)
             slate = Slate(world.device)
-        result, evidence = measure_rank(case, world, desk.beacon, slate.keep_track_of)
+        result, evidence = measure_rank(case, world, desk.beacon, slate.keep_track_of, job.files)
         desk.beacon.enter(Stage.GATHERING)
         ranks = world.gather(result)
         if world.rank == 0:
@@ -44,5 +45,21 @@ def serve(desk: Desk) -> None:
             verdict = check(case, evidence, Bench(world, desk.beacon, clear, slate.keep_track_of))
             if world.rank == 0:
                 desk.report(**verdict)
+        if case.graph_options and job.files:
+            world.barrier()
+            desk.beacon.enter(Stage.GRAPH_CAPTURE)
+            _capture_graphs(case, world, desk, slate)
         world.barrier()
     world.leave()
+
+
+def _capture_graphs(case: Case, world: World, desk: Desk, slate: Slate) -> None:
+    from ..graphs import step
+
+    assert desk.job.files is not None
+    slate.clear(case.strategy != "single")
+    seen = step.capture(case, world, desk.beacon, slate.keep_track_of)
+    slate.clear(case.strategy != "single")
+    report = step.write(case, seen, world, desk.beacon, desk.job.files)
+    if world.rank == 0:
+        desk.report(graphs=report)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..measure import interpreter
+from ..measure import interpreter, marks, profiling
 from ..plan.opschema import Timer
 from ..records.case import Case
 from ..records.group import Measured
@@ -64,6 +64,7 @@ class Contest:
                 self._admit(name, gate)
         del gate
         clocks = self._time()
+        self._profile()
         if self._calls and alike(sample, self._check_again()) and len(names) > 1:
             doubts.append("Fresh inputs hardly change the result, so a stale one would pass.")
         for call in self._calls:
@@ -160,7 +161,10 @@ class Contest:
             self._look_for_side_streams()
         warm_ups = {call: len(timers.samples[call].host_ms) for call in calls}
         graphs = internals.compiler_counts().graphs
-        sampling.sample(timers, calls, self._case.steps)
+        with marks.measured(device):
+            sampling.sample(timers, calls, self._case.steps)
+        if marks.nsight_is_attached():
+            self._warn_all(marks.ATTACHED)
         clocks = self._rig.clocks()
         if timers.settings.name not in ("host", "wall"):
             timers.take_host_times(calls, min(HOST_SAMPLES, len(timers.samples[calls[0]].step_ms)))
@@ -169,6 +173,20 @@ class Contest:
         if internals.compiler_counts().graphs > graphs:
             self._warn_all("torch.compile was still compiling during the timed calls.")
         return clocks
+
+    def _profile(self) -> None:
+        profiler = profiling.Profiler(self._case, self._rig.files, 0, self._rig.device)
+        for call in self._timed if profiler.active else ():
+
+            def once(call: Call = call) -> None:
+                with call.ready() as run:
+                    run()
+
+            with self._guarding(call.name):
+                try:
+                    self._notes[call.name]["profile"] = profiler.of_calls(call.name, once)
+                except OSError as error:
+                    self._warn_all(profiling.unwritten(error))
 
     def _look_for_side_streams(self) -> None:
         try:

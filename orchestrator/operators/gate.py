@@ -48,6 +48,7 @@ class Gate:
         tf32 = device.type == "cuda" and tf32_allowed()
         # An output in float32 is no more exact than the 16-bit inputs that it was computed from.
         inputs = [t.dtype for t in self._operands.inputs if is_inexact(t) and t.itemsize > 1]
+        inputs += filter(None, [operator.compute_dtype])
         self._expected = {}
         for name, result in results.items():
             dtypes = [result.dtype, *inputs] if is_inexact(result) else []

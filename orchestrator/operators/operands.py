@@ -17,6 +17,8 @@ HIGHER = {
 }
 # Exact in every floating dtype, and it keeps signs, ranges and definiteness.
 FRESH_SCALE = 0.75
+# No kernel cares about a multiple of this many elements in an address.
+ALIGNMENT = 512
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -69,16 +71,25 @@ class Operands:
             self._saved.append(cotangent.normal_(generator=generator) if output.ndim else cotangent)
             self.live.append(cotangent.clone())
 
-    def higher(self, jitter_seed: int | None = None) -> list[Tensor] | None:
-        """Copies of `live` in higher precision, if there is one; with a seed, moved by rounding."""
+    def higher(
+        self,
+        jitter_seed: int | None = None,
+        dtype: torch.dtype | None = None,
+        rounding: torch.dtype | None = None,
+    ) -> list[Tensor] | None:
+        """Copies of `live` in `dtype`, or else in higher precision if there is one.
+
+        With a seed they are moved as far as rounding to `rounding`, or to their own dtype, would.
+        """
         if not any(tensor.dtype in HIGHER for tensor in self._saved):
             return None
         copies = []
         for saved, live in zip(self._saved, self.live, strict=True):
-            copy = saved.to(HIGHER.get(saved.dtype, saved.dtype), copy=True)
+            own = HIGHER.get(saved.dtype, saved.dtype)
+            copy = saved.to(dtype if dtype and saved.is_floating_point() else own, copy=True)
             if jitter_seed is not None and saved.dtype in HIGHER:
                 generator = torch.Generator(copy.device).manual_seed(jitter_seed)
-                spread = torch.finfo(saved.dtype).eps / 4
+                spread = torch.finfo(rounding or saved.dtype).eps / 4
                 copy = copy * torch.empty_like(copy).normal_(1, spread, generator=generator)
             copies.append(copy.requires_grad_(live.requires_grad))
         return copies
@@ -134,10 +145,11 @@ def _is_offsets(tensor: Tensor) -> bool:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides, which `clone` drops for a slice or a broadcast."""
-    copy = torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-    )
+    """With the same strides and alignment, which `clone` drops for a slice or a broadcast."""
+    offset = int(tensor.storage_offset()) % ALIGNMENT
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    room = tensor.new_empty(offset + reach + 1 if tensor.numel() else 0, requires_grad=False)
+    copy = room.set_(room.untyped_storage(), offset, tensor.shape, tensor.stride())
     _unbroadcast(copy, copy).copy_(_unbroadcast(tensor, copy))
     return copy
 

@@ -5,6 +5,7 @@ import socket
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +35,10 @@ class DeviceLost(RuntimeError):
 class Rig:
     """A worker has a `beacon`, and logs tracebacks. In a caller's own process there is neither."""
 
-    def __init__(self, device: torch.device, beacon: Beacon | None = None) -> None:
+    def __init__(
+        self, device: torch.device, beacon: Beacon | None = None, files: Path | None = None
+    ) -> None:
+        self.files = files
         self.device, self.cache = device, Cache(device)
         self.beacon = beacon or Beacon()
         self.compiler = None if beacon is None else CompileWatch(beacon)

@@ -49,6 +49,7 @@ class Row:
             host_ms=samples.host_ms,
             end_to_end_ms=statistics.median(samples.end_to_end_ms),
             kernels=kernels if samples.captured else None,
+            profile=notes.get("profile"),
             extra_device_bytes=on_device,
             extra_host_bytes=on_host,
             peak_allocated_bytes=None if on_device is None else inputs + on_device,

@@ -19,7 +19,7 @@ def serve(desk: Desk) -> None:
     need = desk.job.need
     device = own_device(need)
     torch.zeros(1, device=device)
-    rig = Rig(device, desk.beacon)
+    rig = Rig(device, desk.beacon, desk.job.files)
     desk.beacon.enter(Stage.CONSTRUCTION)
     if need.file:
         load_function(need.file)

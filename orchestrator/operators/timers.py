@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..measure import marks
 from ..plan.opschema import Timer
 from ..runtime import internals
 from ..workloads.ops.base import Unsupported
@@ -40,7 +41,7 @@ class Timers:
         self.settings, self.samples = settings, defaultdict[Call, Samples](Samples)
         self._device, self._cache, self._tick = device, cache, tick
         self._queues, self._cold = device.type != "cpu", settings.cache == "cold"
-        self._round = 0
+        self._round, self._named = 0, marks.ranges(device)
 
     def take(self, calls: Sequence[Call], rounds: int) -> None:
         """Adds `rounds` samples to each call's `step_ms`."""
@@ -120,7 +121,8 @@ class Timers:
                 self._tick()
                 if self.settings.pause_ms:
                     time.sleep(self.settings.pause_ms / 1e3)
-                yield call
+                with self._named(call.name):
+                    yield call
 
     def _by_events(self, call: Call) -> float:
         samples = self.samples[call]

@@ -90,6 +90,7 @@ def blank_case(config: OpConfig) -> Case:
         seed=config.seed,
         timer=asdict(config.timer),
         env=config.env,
+        profiled=config.profile or None,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 from ..workloads.base import setting
 from ..workloads.ops.base import Shape
 from ..workloads.ops.specs import OpSpec
-from .schema import Auto, Precision, Shared
+from .schema import PROFILE, Auto, Precision, Shared
 
 TimerName = Literal["auto", "kernel", "events", "graph", "host", "wall"]
 Dtype = Literal[
@@ -69,6 +69,7 @@ class OpConfig(Shared):
     warmup: int | Auto = setting("auto", "Untimed calls. auto: at least two, and 2 ms.", minimum=1)
     steps: int | Auto = setting("auto", "Timed calls. auto: see timer.target_error.", minimum=1)
     metrics: tuple[Metric, ...] = setting(DEFAULT_METRICS, "The table's columns. All are recorded.")
+    profile: bool = setting(False, PROFILE)
     peak_gb_per_s: float | None = setting(
         None, "The device's memory bandwidth. null: the data sheet's, if known.", above=0
     )

@@ -8,7 +8,7 @@ from ..records.case import Case
 from ..records.layout import Layout
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
-from . import degrees, kernelrules, network, rules
+from . import degrees, graphrules, kernelrules, network, rules
 from .batch import split_batch
 from .precisions import PRECISIONS
 from .rules import given
@@ -224,6 +224,8 @@ def _case(config: Config) -> Case:
         emulation={"ranks_per_node": None, "network": None} if config.emulate else None,
         checked=None if plain or config.emulate else config.check,
         breakdown=config.breakdown or config.emulate or None,
+        profiled=config.profile or None,
+        graph_options=graphrules.options_of(config),
     )
 
 

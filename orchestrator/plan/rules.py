@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..errors import RequestError, Unfit
 from ..records.machine import Machine
 from ..workloads.ops.packages import how_to_install
-from . import degrees, execrules, network
+from . import degrees, execrules, graphrules, network
 from .batch import split_batch
 from .netschema import Network
 from .precisions import PRECISIONS
@@ -32,6 +32,7 @@ def check(config: Config) -> None:
         _optimizer,
         _fsdp,
         execrules.faults,
+        graphrules.faults,
         _emulation,
         _cpu,
         _accelerator,
@@ -51,6 +52,11 @@ def check(config: Config) -> None:
 def check_search(config: Config) -> None:
     if config.search is None:
         return
+    if config.profile or config.graphs:
+        raise RequestError(
+            "A search would take profile=true or graphs=true through all its trials. Add them to "
+            "the command that it prints for the winner."
+        )
     goal = config.search.objective if isinstance(config.search, Best) else "batch"
     if (
         config.emulate

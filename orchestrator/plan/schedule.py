@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..records.case import Case, Kind
+from ..records.case import EXTRAS, Case, Kind
 from ..records.journal import key_of
 from ..records.point import Point, Task
 
@@ -26,6 +26,8 @@ class Need:
     offloaded: bool = False
     # The id of a case that wants an empty compiler cache, and so workers of its own.
     cold: str | None = None
+    # The id of a model after which a profiler or the compiler stays at work in the process.
+    inspected: str | None = None
     replicate: int = 0
 
     @classmethod
@@ -43,6 +45,9 @@ class Need:
             else case.executor_args.get("path", case.executor.removesuffix("fx")),
             offloaded=bool(case.strategy_args.get("cpu_offload")),
             cold=case.id if case.executor_args.get("cache") == "cold" else None,
+            inspected=case.id
+            if case.kind == "model" and (case.profiled or case.graph_options)
+            else None,
             replicate=replicate,
         )
 
@@ -55,17 +60,16 @@ def distinct(points: Iterable[Point]) -> list[Point]:
         key = point.groups[0].id, sizes
         if key not in found or (found[key].skip and not point.skip):
             found[key] = point
-        elif point.case.checked or point.case.breakdown:
+        elif any(getattr(point.case, name) for name in EXTRAS):
             found[key] = _with_extras(found[key], point.case)
     return list(found.values())
 
 
 def _with_extras(point: Point, other: Case) -> Point:
     """`point`, with what a repeat of it asks to have found out as well."""
-    (group,), case = point.groups, point.case
-    checked, breakdown = case.checked or other.checked, case.breakdown or other.breakdown
-    case = replace(case, checked=checked, breakdown=breakdown)
-    return replace(point, groups=(replace(group, case=case),))
+    extras = {name: getattr(point.case, name) or getattr(other, name) for name in EXTRAS}
+    groups = (replace(group, case=replace(group.case, **extras)) for group in point.groups)
+    return replace(point, groups=tuple(groups))
 
 
 def share_of(points: Sequence[Point], part: int, parts: int) -> list[Point]:

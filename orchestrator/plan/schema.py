@@ -20,6 +20,7 @@ Optimizer = Literal[
 MeshName = Literal["mesh", "hsdp", "tp", "fsdp_tp", "cp", "pp"]
 PrecisionName = Literal["auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16", "fp8"]
 
+PROFILE = "Write traces and list the top kernels, from a pass that is not timed."
 _SYNC = "Reduce gradients after every micro-batch, and not only after the last."
 
 
@@ -169,4 +170,16 @@ class Config(Shared):
     )
     check: bool = setting(True, "Compare an executor's or fp8's loss and gradients with eager's.")
     breakdown: bool = setting(False, "Measure where a step's time and memory go, and its traffic.")
+    profile: bool = setting(False, PROFILE)
+    graphs: bool = setting(False, "Capture, benchmark and write out each graph of torch.compile.")
+    graph_executors: tuple[str, ...] | None = setting(
+        None, "What each graph is held against eager under. null: the executor's own compiler."
+    )
+    graph_inputs: Literal["random", "saved"] = setting(
+        "random", "Whether scripts make up values in the same range, or load the real tensors."
+    )
+    graph_format: Literal["script", "pytest"] = setting("script", "How graphs are written.")
+    graph_keep: Literal["all", "flagged"] = setting(
+        "all", "flagged: only the files of graphs that an executor fails or makes worse."
+    )
     emulate: bool = setting(False, "Run only one rank's share of world_size, on one device.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["model", "emulation", "operator", "collective"]
+EXTRAS = ("checked", "breakdown", "profiled", "graph_options")
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -49,6 +50,9 @@ class Case:
     # These add to what is found out about a measurement, and do not make it another one.
     checked: bool | None = None
     breakdown: bool | None = None
+    profiled: bool | None = None
+    # With graphs=true: its `executors`, `inputs`, `format` and `keep`.
+    graph_options: Mapping[str, Any] | None = None
 
     @property
     def kind(self) -> Kind:
@@ -80,7 +84,7 @@ class Case:
     @property
     def id(self) -> str:
         """A hash of the settings. None is left out, so a new optional setting changes no id."""
-        return digest(_without_none(vars(self) | {"checked": None, "breakdown": None}))
+        return digest(_without_none(vars(self) | dict.fromkeys(EXTRAS)))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Case":

@@ -1,6 +1,7 @@
 """The folder that holds one run. An earlier run is never overwritten."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from ..errors import RequestError
 from . import journal
+from .case import Case, digest
 from .files import save
 from .locks import locked
 
@@ -16,6 +18,7 @@ CONFIG = "config.yaml"
 PLAN = "plan.json"
 SEARCH = "search.json"
 LOGS = "logs"
+GRAPHS = "graphs"
 OWN_JOB = ".job.json"
 LOCK = ".lock"
 DEFAULT_PARENT = Path("runs")
@@ -23,6 +26,25 @@ DEFAULT_PARENT = Path("runs")
 
 def rank_log(logs: Path, rank: int) -> Path:
     return logs / f"rank{rank}.log"
+
+
+def file_stem(name: str) -> str:
+    """Any name as part of a file's. Two names never give the same."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:40]
+    return plain if plain == name else f"{plain}_{digest(name)[:4]}"
+
+
+def stem_of(case: Case) -> str:
+    return f"{file_stem(case.workload)}_{case.id[:8]}"
+
+
+def profile_of(case: Case) -> Path:
+    """Inside the run's folder."""
+    return Path("profile", stem_of(case))
+
+
+def out_of_memory_file(rank: int) -> str:
+    return f"rank{rank}.out_of_memory.pickle"
 
 
 def check_free(out: str | None) -> None:

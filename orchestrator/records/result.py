@@ -43,6 +43,7 @@ class RankResult:
     launch_ms: float | None = None
     end_to_end_ms: float | None = None
     kernels: list[dict[str, Any]] | None = None
+    profile: dict[str, Any] | None = None
     extra_device_bytes: int | None = None
     extra_host_bytes: int | None = None
     bytes_per_step: int | None = None
@@ -197,5 +198,6 @@ class Result:
     ranks: list[RankResult]
     summary: Summary
     check: Mapping[str, Any] | None = None
+    graph_report: Mapping[str, Any] | None = None
     warnings: list[str]
     environment: dict[str, Any]

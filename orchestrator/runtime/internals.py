@@ -1,6 +1,7 @@
 """Every use of torch's private interfaces. Tests with real ranks and compiles cover each."""
 
 import functools
+import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -190,6 +191,18 @@ def _blocking_calls(module: nn.Module) -> Iterator[tuple[Any, str]]:
             for group in filter(None, groups):
                 for name in ("pre_forward", "pre_backward", "post_backward"):
                     yield group, name
+
+
+def record_memory_history(on: bool) -> None:
+    """Has CUDA's allocator note what it does, and for which line of Python."""
+    torch.cuda.memory._record_memory_history(
+        "all" if on else None, stacks="python", max_entries=200_000
+    )
+
+
+def memory_snapshot() -> bytes:
+    """The file that pytorch.org/memory_viz opens."""
+    return pickle.dumps(torch.cuda.memory._snapshot())
 
 
 def hold_stream(milliseconds: float) -> None:

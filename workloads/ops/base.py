@@ -67,6 +67,8 @@ class Operator:
     bytes_known: bool = True
     # The reference for inputs in higher precision, where the reference itself will not do.
     exact: Callable[..., Any] | None = None
+    # What it casts to inside, if that is coarser than its inputs, as under autocast.
+    compute_dtype: torch.dtype | None = None
     # A user's inputs require grad in forward only if the user said so.
     from_user: bool = False
     # Variants that run only when they are asked for by name.

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from ..base import Batch, Flops, WorkloadError
 from ..usercalls import as_batch, call_with_named, placed, seed_everything, tensors_in
@@ -11,6 +14,8 @@ from ..userfiles import load_function, locate
 from .base import Operator, OpRequest, Shape, Variant
 from .inputs import compiled
 from .specs import FileOpSpec
+
+DECLARED = ("flops", "bytes", "fixed", "compute_dtype")
 
 
 def build(spec: FileOpSpec, request: OpRequest) -> Operator:
@@ -21,17 +26,21 @@ def build(spec: FileOpSpec, request: OpRequest) -> Operator:
     if not isinstance(made, tuple | list) or len(made) not in (2, 3):
         raise WorkloadError(f"{name}() must return (function, args), not {type(made).__name__}")
     work = made[2] if len(made) == 3 else {}
-    if not isinstance(work, Mapping) or not work.keys() <= {"flops", "bytes", "fixed"}:
+    if not isinstance(work, Mapping) or not work.keys() <= set(DECLARED):
         raise WorkloadError(
-            f"The third thing that {name}() returns is a dict of flops, bytes, fixed"
+            f"The third thing that {name}() returns is a dict of {', '.join(DECLARED)}"
         )
     # A function that takes `dtype` has made its own choices.
     inputs = placed(
         as_batch(made[1], name), request.device, None if "dtype" in named else request.dtype
     )
-    return from_callables(
+    computed = work.get("compute_dtype")
+    if computed not in (None, torch.bfloat16, torch.float16, torch.float32):
+        raise WorkloadError("compute_dtype is torch.bfloat16, torch.float16 or torch.float32")
+    operator = from_callables(
         made[0], inputs, work.get("flops"), work.get("bytes"), work.get("fixed", ())
     )
+    return replace(operator, compute_dtype=computed)
 
 
 def from_callables(

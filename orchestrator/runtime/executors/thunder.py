@@ -1,7 +1,7 @@
 """Lightning Thunder: as `thunder.jit`, or as the back end of torch.compile."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,15 +30,20 @@ _FALLBACKS = {"torch", "python"}
 DDP_BUCKET_MB = 25.0
 
 
+def thunder_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    names = options["executors"]
+    return {
+        "executors": names and [_THUNDERS_NAMES.get(name, name) for name in names],
+        "cache": options["cache_mode"].replace("_", " "),
+    }
+
+
 def traced(options: ThunderFx, case: Case) -> Executor:
     thunder = _imported()
-    asked = [_THUNDERS_NAMES.get(name, name) for name in options.executors or ()]
+    settings = thunder_settings(vars(options))
+    asked = settings["executors"] or []
     if absent := set(asked) - {executor.name for executor in thunder.get_all_executors()}:
         raise WorkloadError(f"Thunder could not load its executor {' or '.join(sorted(absent))}")
-    settings = {
-        "executors": None if options.executors is None else asked,
-        "cache": options.cache_mode.replace("_", " "),
-    }
     if isinstance(options, Thunder):
         return _jit(options, case, settings)
     from thunder.dynamo import ThunderCompiler

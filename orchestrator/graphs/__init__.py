@@ -1,0 +1,1 @@
+"""Captures the graphs of torch.compile, and writes each as a script."""

@@ -1,0 +1,163 @@
+"""`explain`: what graphs=true does, for any callable in this process."""
+
+import inspect
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pandas as pd
+import torch
+from torch.fx import GraphModule
+
+from ..analysis import graphs as verdicts
+from ..analysis.graphtable import render_graphs
+from ..errors import RequestError
+from ..inprocess import measure_callables
+from ..launch.raised import describe_exception
+from ..plan.graphrules import check_executor
+from ..plan.schema import Config
+from ..plan.settings import settings_of
+from ..records import folder
+from ..records.files import to_plain, write_json
+from ..workloads.base import WorkloadError
+from ..workloads.usercalls import as_batch
+from ..workloads.userfiles import user_path
+from . import internals, report, scripts
+from .capture import Recorder, arguments, identify
+
+Executor = str | Callable[[torch.nn.Module], Any]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`report` is what a record has as `graph_report`, and `frame` a row for each timing in it."""
+
+    report: Mapping[str, Any]
+    frame: pd.DataFrame
+    # The function, with each graph under its fastest correct executor, and any new one eager.
+    fastest: Callable[..., Any]
+    _folder: str | None = field(default=None, repr=False)
+
+    def __repr__(self) -> str:
+        return render_graphs(self.report, self._folder)
+
+
+def explain(
+    function: Callable[..., Any],
+    args: Any = (),
+    *more_args: Any,
+    executors: Sequence[Executor] | Mapping[str, Executor] = ("compile",),
+    dynamic: bool | None = None,
+    out: str | os.PathLike[str] | None = None,
+    inputs: str = "random",
+    format: str = "script",
+    keep: str = "all",
+) -> Explanation:
+    """Calls `function` once for each set of arguments, and benchmarks every graph that it has.
+
+    A set is a tuple, or a dict of keywords. An executor is a name, FILE.py:FUNCTION, or a function
+    that takes a graph as a module. With `out`, the scripts and the report are kept in that folder.
+    torch.compile forgets what it has compiled in this process.
+    """
+    for key, value in {"inputs": inputs, "format": format, "keep": keep}.items():
+        settings_of(Config)[f"graph_{key}"].convert(value, key)
+    chosen, target = _named(executors), None if out is None else user_path(out)
+    if target and (
+        target.is_file() or any((target / n).exists() for n in ("graphs", "graphs.json"))
+    ):
+        raise RequestError(f"out={out} is a file, or already holds graphs. Name a new folder.")
+    try:
+        batches = [as_batch(each, "explain") for each in (args, *more_args)]
+    except WorkloadError as error:
+        raise RequestError(f"{error}.") from None
+
+    torch.compiler.reset()
+    recorder = Recorder(inputs == "saved")
+    compiled = torch.compile(function, backend="eager", dynamic=dynamic)
+    with recorder.recording():
+        for batch in batches:
+            compiled(*batch.args, **batch.kwargs)
+    torch.compiler.reset()
+
+    name = folder.file_stem(getattr(function, "__name__", type(function).__name__))
+    named = {key: known for key, each in chosen.items() if (known := _known_by(each))}
+    with tempfile.TemporaryDirectory() if target is None else nullcontext(target) as place:
+        root = Path(place)
+        writer = scripts.Writer(root, name, named, as_tests=format == "pytest")
+        found = report.write_out([report.Seen.by(recorder)], writer)
+        found = to_plain(found | {"steps": 1, "executors": list(chosen)})
+        loaded = {g["name"]: scripts.load(root / g["file"]) for g in found["graphs"] if g["file"]}
+        for graph in (graph for graph in found["graphs"] if graph["file"]):
+            _benchmark(graph, loaded[graph["name"]], chosen)
+        found = verdicts.concluded(found, "eager", None, with_backward=True)
+        verdicts.tidy(found, root, keep if target else "none")
+        if target is not None:
+            root.mkdir(parents=True, exist_ok=True)
+            write_json(root / "graphs.json", found, indent=1)
+    torch.compiler.reset()
+    winners = {
+        graph["key"]: (loaded[graph["name"]], chosen[graph["fastest"]])
+        for graph in found["graphs"]
+        if graph["fastest"] not in (None, "eager")
+    }
+    fastest = torch.compile(
+        function, backend=lambda module, _: _under_winner(module, winners), dynamic=dynamic
+    )
+    frame = pd.DataFrame(verdicts.rows(found))
+    return Explanation(found, frame, fastest, str(target) if target else None)
+
+
+def _named(executors: Sequence[Executor] | Mapping[str, Executor]) -> dict[str, Executor]:
+    given = [executors] if isinstance(executors, str) or callable(executors) else executors
+    chosen: dict[str, Executor] = {"eager": "eager"}
+    for key, each in given.items() if isinstance(given, Mapping) else ((None, e) for e in given):
+        if isinstance(each, str):
+            check_executor(each)
+            ((name, each),) = report.by_name([each]).items()
+        elif callable(each):
+            name = getattr(each, "__name__", type(each).__name__)
+        else:
+            raise RequestError(f"An executor is a name or a function, not {each!r}.")
+        if chosen.setdefault(str(key or name), each) != each:
+            raise RequestError(f"Two executors are called {key or name}. Name them in a dict.")
+    if len(set(map(str.lower, chosen))) < len(chosen):
+        raise RequestError(f"Two executors differ only in letter case: {', '.join(chosen)}.")
+    return chosen
+
+
+def _known_by(executor: Executor) -> str | None:
+    """What a script can find it by. Running the main program again is no way to get at one."""
+    if isinstance(executor, str):
+        return executor
+    home = inspect.getmodule(executor)
+    name, file = getattr(executor, "__name__", ""), getattr(home, "__file__", None)
+    found = getattr(home, name, None) is executor and getattr(home, "__name__", "") != "__main__"
+    return f"{file}:{name}" if found and file else None
+
+
+def _benchmark(graph: dict[str, Any], script: ModuleType, chosen: Mapping[str, Executor]) -> None:
+    torch.compiler.reset()
+    try:
+        variants, args, declared = script.make(graph["device"], chosen)
+        for phase in verdicts.phases_of(graph):
+            results = measure_callables(
+                variants, args, name="graph", phase=phase, timer={"cache": "hot"},
+                device=graph["device"], **declared,
+            )  # fmt: skip
+            verdicts.add(graph, to_plain(results))
+    except Exception as error:
+        verdicts.fail(graph, describe_exception(error).text)
+
+
+def _under_winner(module: GraphModule, winners: Mapping[str, Any]) -> Callable[..., Any]:
+    graph, source = identify(module)
+    if source is None or graph.key not in winners:
+        return internals.runnable(module)
+    script, executor = winners[graph.key]
+    run = script.executed(executor)
+    return lambda *args: run(*arguments(source, args))

@@ -1,0 +1,86 @@
+"""What a script needs to know of a tensor to make one like it. It holds none of its data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .spelling import Unwritable
+
+# A float from here down stands for "masked".
+MASKED = -9000.0
+# A matrix of indices with a side up to this long has coordinates, each with a range of its own.
+COORDINATES = 4
+
+
+@torch.no_grad()
+def describe(value: Any, device_type: str) -> Any:
+    """A dict for a tensor, and a number as it is."""
+    if isinstance(value, bool | int | float) or value is None:
+        return value
+    if type(value) not in (Tensor, nn.Parameter):
+        raise Unwritable(f"it takes a {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+        raise Unwritable("it takes a sparse, nested, quantised or meta tensor")
+    layout = {
+        "shape": list(value.shape),
+        "stride": list(value.stride()),
+        "offset": value.storage_offset(),
+        "dtype": str(value.dtype).removeprefix("torch."),
+        "requires_grad": value.requires_grad,
+    }
+    on_host = {"on_host": True} if value.device.type != device_type else {}
+    own = value.detach()[tuple(slice(None if step else 1) for step in value.stride())]
+    return layout | on_host | (_values(own) if own.numel() else {"low": 0, "high": 0})
+
+
+def _values(x: Tensor) -> dict[str, Any]:
+    if x.is_complex():
+        return _spread(torch.view_as_real(x.resolve_conj()))
+    if x.dtype == torch.bool:
+        return {"low": False, "high": False} | _special(x, True)
+    x = x.float() if x.is_floating_point() and x.itemsize < 4 else x
+    lowest = x.min().item()
+    # Such as -inf in a mask, or -100 among labels.
+    if lowest <= MASKED if x.is_floating_point() else lowest < 0:
+        rest = x[x != lowest]
+        if rest.numel() and rest.min() > (MASKED if x.is_floating_point() else -1):
+            whole = {"low": rest.min().item(), "high": rest.max().item()}
+            return (_spread(rest) if x.is_floating_point() else whole) | _special(
+                x == lowest, lowest
+            )
+    return _spread(x) if x.is_floating_point() else _integers(x)
+
+
+def _spread(x: Tensor) -> dict[str, Any]:
+    if not x.isfinite().all():
+        x = x[x.isfinite()] if x.isfinite().any() else x.flatten()[:1]
+    low, high = (end.item() for end in x.aminmax())
+    if not low < high:
+        return {"low": low, "high": high}
+    std, mean = (float(f"{each.item():.4g}") for each in torch.std_mean(x, correction=0))
+    return {"low": low, "high": high, "mean": mean, "std": std}
+
+
+def _integers(x: Tensor) -> dict[str, Any]:
+    if x.ndim == 2 and 1 < min(x.shape) <= COORDINATES:
+        low, high = x.aminmax(dim=int(x.shape[1] > x.shape[0]), keepdim=True)
+        return {"low": low.tolist(), "high": high.tolist()}
+    found = {"low": x.min().item(), "high": x.max().item()}
+    flat = x.flatten()
+    # Offsets must be sorted, and scattering to one place twice has no defined result.
+    traits = {
+        "sorted": len(flat) > 1 and bool((flat[1:] >= flat[:-1]).all()),
+        "unique": len(flat) > 1 and len(flat.unique()) == len(flat),
+    }
+    return found | {name: True for name, holds in traits.items() if holds}
+
+
+def _special(where: Tensor, value: Any) -> dict[str, Any]:
+    """One value, and which places have it."""
+    if where.ndim > 1 and min(where.shape[-2:]) > 1:
+        below = torch.ones_like(where).tril(where.shape[-1] - where.shape[-2])
+        for name, pattern in (("causal", below), ("not causal", ~below)):
+            if torch.equal(where, pattern):
+                return {"special": value, "where": name}
+    return {"special": value, "where": float(f"{where.float().mean().item():.4g}")}

@@ -1,0 +1,49 @@
+"""Where in the user's code something happened."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+_NOT_THE_USERS = (
+    f"{Path(torch.__file__).parent}/",
+    *(f"{Path(__file__).parents[1] / name}/" for name in ("runtime", "measure", "graphs")),
+    "<",
+)
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def place(file: str, line: int | None, function: str) -> Place:
+    """Dynamo renames what is left of a function after a break."""
+    while match := re.fullmatch(r"torch_dynamo_resume_in_(.*)_at_\d+", function):
+        function = match[1]
+    return Place(file, line or 0, function)
+
+
+def own(stack: Iterable[Place]) -> list[Place]:
+    """Outermost first, without torch's frames unless there are no others."""
+    frames = list(stack)
+    return [frame for frame in frames if not frame.file.startswith(_NOT_THE_USERS)] or frames
+
+
+def of_node(node: Node) -> list[Place]:
+    found = re.findall(r'^ *File "(.*)", line (\d+), in (.*)$', node.stack_trace or "", re.M)
+    return own(place(file, int(line), function) for file, line, function in found)
+
+
+def span(nodes: Sequence[Node]) -> dict[str, object] | None:
+    """The function in which a graph starts, and the lines of it that the graph covers."""
+    frames = [stack[0] for node in nodes if (stack := of_node(node))]
+    if not frames:
+        return None
+    first = frames[0]
+    lines = [f.line for f in frames if (f.file, f.function) == (first.file, first.function)]
+    return first._asdict() | {"line": min(lines), "last_line": max(lines)}

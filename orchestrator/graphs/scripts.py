@@ -1,0 +1,144 @@
+"""Writes captured graphs as scripts, and describes them for the report."""
+
+import importlib.util
+import platform
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..records import folder
+from ..records.files import save
+from .capture import Captured
+
+MOST_SHAPES = 20
+_USAGE = """
+    python FILE [EXECUTOR ...] [--device cpu] [--steps 20]
+    python -m orchestrator +op=file op.path=FILE phase=forward_backward
+
+The first checks each executor against eager and times it.
+It needs only {needs}.
+"""
+_TEST = """
+
+def test_{name}():
+    prepare(DEVICE)
+    assert check(as_recorded({executor!r})) is None
+"""
+
+
+@dataclass(frozen=True)
+class Writer:
+    """`executors` gives each name what a script knows it by."""
+
+    root: Path
+    stem: str
+    executors: Mapping[str, str]
+    as_tests: bool
+    thunder: Mapping[str, Any] = field(default_factory=dict)
+
+    def write(self, graph: Captured, name: str) -> Path | None:
+        """The script's path inside `root`, if there can be one."""
+        if graph.unwritable or not graph.examples:
+            return None
+        stem = re.sub(r"\W", "_", f"{'test_' * self.as_tests}{self.stem}_{name}")
+        path, tensors = Path(folder.GRAPHS, f"{stem}.py"), graph.tensors.get(graph.usual_shapes)
+        (self.root / folder.GRAPHS).mkdir(parents=True, exist_ok=True)
+        if tensors is not None:
+            with (self.root / path.with_suffix(".pt")).open("wb") as file:
+                torch.save(tensors, file)
+        save(self.root / path, self._text(graph, name, None if tensors is None else f"{stem}.pt"))
+        return path
+
+    def _text(self, graph: Captured, name: str, saved: str | None) -> str:
+        harness = Path(__file__).with_name("harness.py").read_text(encoding="utf-8")
+        _, start, _, end = re.split(r'"""\n\n(?=import argparse)|# The graph \w+ here\.\n', harness)
+        packages = {module.partition(".")[0] for module in graph.imports} - {"torch"}
+        needs = ", ".join(["torch", *sorted(packages)]) + " and the executors that it names"
+        record: dict[str, Any] = {
+            "versions": _versions(),
+            "executors": dict(self.executors),
+            "thunder": dict(self.thunder),
+            "saved": saved,
+        } | graph.examples[graph.usual_shapes]
+        inputs = "".join(f"        {spec!r},\n" for spec in record.pop("inputs"))
+        fields = "".join(f"    {key!r}: {value!r},\n" for key, value in record.items())
+        tests = (
+            _TEST.format(name=re.sub(r"\W", "_", folder.file_stem(name)), executor=executor)
+            for name, executor in self.executors.items()
+            if self.as_tests and name != "eager"
+        )
+        return "".join(
+            [
+                f'"""Graph {name} of {self.stem}, as torch.compile captured it.\n',
+                _USAGE.format(needs=needs),
+                '"""\n\n',
+                start.rstrip() + "\n",
+                *(f"import {module}\n" for module in graph.imports),
+                f"\nDEVICE = {graph.device!r}\n",
+                f"RECORD = {{\n{fields}    'inputs': [\n{inputs}    ],\n}}\n\n\n",
+                graph.code + "\n",
+                end,
+                *tests,
+                '\n\nif __name__ == "__main__":\n    sys.exit(main())\n',
+            ]
+        )
+
+
+def _versions() -> dict[str, str | None]:
+    found = {
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "python": platform.python_version(),
+        "orchestrator": __version__,
+    }
+    for package in ("triton", "lightning-thunder", "transformers"):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return found
+
+
+def load(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def entries(
+    graph: Captured, name: str, writer: Writer, ranks: Sequence[int] | None = None
+) -> Iterator[dict[str, Any]]:
+    """Writes the graph and its parts, and yields what is known of each before it is timed."""
+    file = writer.write(graph, name)
+    example = graph.examples[graph.usual_shapes] if file else {}
+    yield {
+        "name": name,
+        "key": graph.key,
+        "role": graph.role,
+        "place": graph.place,
+        "operations": graph.operations,
+        "device": graph.device,
+        "ranks": ranks,
+        "calls": graph.calls.total(),
+        "step_calls": graph.step_calls,
+        "step_repeats": graph.step_repeats,
+        "shapes": [{"inputs": s, "calls": n} for s, n in graph.calls.most_common(MOST_SHAPES)],
+        "timed_shapes": graph.usual_shapes if file else None,
+        "backward": example.get("backward"),
+        "tf32": example.get("tf32"),
+        "splits": list(graph.splits),
+        "file": file and str(file),
+        "unwritten": None if file else graph.unwritable or "it never ran to its end",
+    }
+    for number, part in enumerate(graph.parts, start=1):
+        part.step_calls, part.step_repeats = graph.step_calls, graph.step_repeats
+        yield from entries(part, f"{name}.{number}", writer, ranks)
