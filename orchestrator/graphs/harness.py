@@ -162,7 +162,7 @@ def make(device: Any, executors: Any = None) -> tuple[Any, ...]:
 class Widened(TorchDispatchMode):
     """Computes in one dtype, whichever floating one the graph or autocast asks for."""
 
-    dtype = torch.float64
+    dtype, supports_higher_order_operators = torch.float64, True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         asked = (kwargs or {}).get("dtype")

@@ -30,7 +30,7 @@ def take_apart(graph: Captured, script: ModuleType, keeps_tensors: bool) -> None
         ]
         if not graph.splits:
             return compiled
-        split = found.original_split_graph_module
+        split = found.original_split_graph_module.split_graph_module
         for name, part in list(split.named_children()):
             owner = found.submodule_to_compiled_functions[part].compiler.name
             delattr(split, name)

@@ -55,6 +55,8 @@ def find_truths(operator: Operator, reference: Call) -> tuple[dict[str, Tensor],
 class _CastsTo(TorchDispatchMode):
     """Puts one dtype in the place of every floating one that is asked for, also by autocast."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
