@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..records import folder
+from ..records.group import ALIKE, RANDOM
 
 Graph = dict[str, Any]
 # An executor is slower or larger beyond this factor, and beyond what is too little to matter.
@@ -17,17 +18,33 @@ def phases_of(graph: Mapping[str, Any]) -> list[str]:
     return ["forward", *["forward_backward"] * bool(graph["backward"])]
 
 
-def add(graph: Graph, records: Sequence[Mapping[str, Any]]) -> None:
-    """Takes the records of one phase. An executor keeps its first failure."""
+class Run(NamedTuple):
+    """Of a script as an operator: its function, the phase, and whether the times count."""
+
+    function: str
+    phase: str
+    timed: bool
+
+
+def runs_of(graph: Mapping[str, Any]) -> list[Run]:
+    phases = phases_of(graph)
+    check = [Run("make_without_dropout", phases[-1], False)] * graph["dropout"]
+    return [*check, *(Run("make", phase, True) for phase in phases)]
+
+
+def add(graph: Graph, run: Run, records: Sequence[Mapping[str, Any]]) -> None:
+    """An executor keeps its first failure."""
     for record in records:
         case, summary, check = record["case"], record["summary"], record["check"] or {}
         own = _outcome(graph, case["variant"] or "eager")
-        own["warnings"] += [text for text in record["warnings"] if text not in own["warnings"]]
+        left_out = (*own["warnings"], ALIKE, *[RANDOM] * (graph["dropout"] and run.timed))
+        own["warnings"] += [text for text in record["warnings"] if text not in left_out]
         if own["status"] != "ok":
             continue
         own |= {"status": record["status"], "reason": record["reason"]}
-        own |= {key: check.get(key) for key in ("against", "error", "limit")}
-        if summary["step_ms_median"] is not None:
+        if not (graph["dropout"] and run.timed):
+            own |= {key: check.get(key) for key in ("against", "error", "limit")}
+        if run.timed and summary["step_ms_median"] is not None:
             on_gpu = case["timer"]["name"] == "kernel"
             own[case["phase"]] = {
                 "wall_ms": summary["end_to_end_ms" if on_gpu else "step_ms_median"],

@@ -143,13 +143,13 @@ def _known_by(executor: Executor) -> str | None:
 def _benchmark(graph: dict[str, Any], script: ModuleType, chosen: Mapping[str, Executor]) -> None:
     torch.compiler.reset()
     try:
-        variants, args, declared = script.make(graph["device"], chosen)
-        for phase in verdicts.phases_of(graph):
+        for run in verdicts.runs_of(graph):
+            variants, args, declared = getattr(script, run.function)(graph["device"], chosen)
             results = measure_callables(
-                variants, args, name="graph", phase=phase, timer={"cache": "hot"},
-                device=graph["device"], **declared,
+                variants, args, name="graph", phase=run.phase, timer={"cache": "hot"},
+                device=graph["device"], steps=None if run.timed else 1, **declared,
             )  # fmt: skip
-            verdicts.add(graph, to_plain(results))
+            verdicts.add(graph, run, to_plain(results))
     except Exception as error:
         verdicts.fail(graph, describe_exception(error).text)
 

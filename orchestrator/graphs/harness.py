@@ -20,6 +20,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# The check sets it to 0, since no two executors draw the same numbers.
+DROPOUT = 1
+
 # The graph goes here.
 DEVICE = "cpu"
 RECORD: dict[str, Any] = {}
@@ -135,12 +138,12 @@ def as_recorded(executor: Any) -> Callable[..., Any]:
     return call
 
 
-def make(device: Any, executors: Any = None) -> tuple[Any, ...]:
+def make(device: Any, executors: Any = None, dropout: int = 1) -> tuple[Any, ...]:
     """For `python -m orchestrator +op=file`. Unlike the rest, this needs the orchestrator."""
     from orchestrator import Variant
 
-    global DEVICE
-    DEVICE = torch.device(device).type
+    global DEVICE, DROPOUT
+    DEVICE, DROPOUT = torch.device(device).type, dropout
     inputs, specs = make_inputs(), RECORD["inputs"]
     given = [n for n, spec in enumerate(specs) if isinstance(spec, dict) and "on_host" not in spec]
 
@@ -157,6 +160,10 @@ def make(device: Any, executors: Any = None) -> tuple[Any, ...]:
     dtype = RECORD["compute_dtype"] and getattr(torch, RECORD["compute_dtype"])
     variants = {name: variant(each) for name, each in (executors or RECORD["executors"]).items()}
     return variants, [inputs[n] for n in given], {"fixed": fixed, "compute_dtype": dtype}
+
+
+def make_without_dropout(device: Any, executors: Any = None) -> tuple[Any, ...]:
+    return make(device, executors, dropout=0)
 
 
 class Widened(TorchDispatchMode):
@@ -193,13 +200,19 @@ def cotangent(seed: int, shape: torch.Size, dtype: torch.dtype, device: torch.de
 
 
 def results(function: Callable[..., Any], wide: torch.dtype | None = None) -> dict[str, Any]:
+    """Without dropout, and in `wide` throughout if that is given."""
+    global DROPOUT
     inputs, mode = make_inputs(), Widened()
     context: AbstractContextManager[Any] = mode if wide else nullcontext()
     for n, each in enumerate(inputs):
         if wide and isinstance(each, Tensor) and each.is_floating_point():
             mode.dtype, inputs[n] = wide, each.detach().to(wide).requires_grad_(each.requires_grad)
-    with context:
-        found = step(function, inputs, backward=True)
+    try:
+        DROPOUT = 0
+        with context:
+            found = step(function, inputs, backward=True)
+    finally:
+        DROPOUT = 1
     return {name: torch.as_tensor(x).detach() for name, x in found.items() if x is not None}
 
 
@@ -276,9 +289,9 @@ def main() -> int:
     print(f"Captured with torch {RECORD['versions']['torch']}; this is {torch.__version__}.")
     print(f"Wall time on {DEVICE} in ms, the median of {max(1, options.steps)} calls.")
     for name in dict.fromkeys(["eager", *(options.executors or RECORD["executors"])]):
-        function = as_recorded(RECORD["executors"].get(name, name))
+        function, checked = (as_recorded(RECORD["executors"].get(name, name)) for _ in range(2))
         try:
-            fault = None if name == "eager" else check(function)
+            fault = None if name == "eager" else check(checked)
             phases = {"forward": False} | ({"with backward": True} if RECORD["backward"] else {})
             times = (
                 f"{k} {wall_ms(function, v, max(1, options.steps)):.4g}" for k, v in phases.items()

@@ -79,9 +79,10 @@ class Writer:
                 f'"""Graph {name} of {self.stem}, as torch.compile captured it.\n',
                 _USAGE.format(needs=needs),
                 '"""\n\n',
-                start.rstrip() + "\n",
-                *(f"import {module}\n" for module in graph.imports),
-                f"\nDEVICE = {graph.device!r}\n",
+                start.replace(
+                    "\n\n#", "".join(f"\nimport {m}" for m in graph.imports) + "\n\n#", 1
+                ),
+                f"DEVICE = {graph.device!r}\n",
                 f"RECORD = {{\n{fields}    'inputs': [\n{inputs}    ],\n}}\n\n\n",
                 graph.code + "\n",
                 end,
@@ -134,6 +135,7 @@ def entries(
         "shapes": [{"inputs": s, "calls": n} for s, n in graph.calls.most_common(MOST_SHAPES)],
         "timed_shapes": graph.usual_shapes if file else None,
         "backward": example.get("backward"),
+        "dropout": "* DROPOUT" in graph.code,
         "tf32": example.get("tf32"),
         "splits": list(graph.splits),
         "file": file and str(file),

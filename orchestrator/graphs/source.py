@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from . import internals, places
-from .spelling import Speller, Unwritable
+from .spelling import Code, Speller, Unwritable
 
 _INFIX = {
     operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/",
@@ -20,6 +21,10 @@ _INFIX = {
     operator.or_: "|", operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=",
     operator.gt: ">", operator.ge: ">=",
 }  # fmt: skip
+# The place and the name of the argument that is a probability.
+_DROPOUTS: dict[Any, tuple[int, str]] = dict.fromkeys(
+    (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout), (1, "p")
+) | {F.scaled_dot_product_attention: (4, "dropout_p")}
 _SAVING = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
 
@@ -136,7 +141,11 @@ class Source:
             return f"{spell.value(args[0])}[{spell.index(args[1])}]"
         if target in _INFIX:
             return f"{spell.value(args[0])} {_INFIX[target]} {spell.value(args[1])}"
-        return f"{spell.function(target)}({spell.arguments(args, node.kwargs)})"
+        given: dict[Any, Any] = dict(enumerate(args)) | node.kwargs
+        for key in (key for key in _DROPOUTS.get(target, ()) if given.get(key)):
+            given[key] = Code(f"{spell.value(given[key])} * DROPOUT")
+        places_taken = [given.pop(place) for place in range(len(args))]
+        return f"{spell.function(target)}({spell.arguments(places_taken, given)})"
 
     def _higher_order(self, module: GraphModule, node: Node, name: str) -> Any:
         """Yields what must come first, and returns the call."""

@@ -16,11 +16,17 @@ _HOMES = (
     "operator", "math",
 )  # fmt: skip
 # What a script defines or imports, and a graph's values must not be called.
-RESERVED = frozenset({"DEVICE", "ctx", "math", "operator", "partial", "self", "inf", "nan"})
+RESERVED = frozenset(
+    {"DEVICE", "DROPOUT", "ctx", "math", "operator", "partial", "self", "inf", "nan"}
+)
 
 
 class Unwritable(Exception):
     """The message says what about the graph no script can do."""
+
+
+class Code(str):
+    """Python that is spelled already."""
 
 
 class Speller:
@@ -30,6 +36,8 @@ class Speller:
         self.device_type, self.imports = device_type, set[str]()
 
     def value(self, value: Any) -> str:
+        if isinstance(value, Code):
+            return value
         if isinstance(value, Node):
             return value.name + "_" * (value.name in RESERVED)
         if isinstance(value, enum.Enum) or hasattr(type(value), "__members__"):

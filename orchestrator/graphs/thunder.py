@@ -25,7 +25,7 @@ def take_apart(graph: Captured, script: ModuleType, keeps_tensors: bool) -> None
         compiler = ThunderCompiler(**options, transforms=[fusions])
         compiled, (found,) = compiler(module, examples), compiler.subgraph_infos
         graph.splits = [
-            " ".join(filter(None, [reason.info, reason.exception])).partition("\n")[0]
+            ": ".join(filter(None, [reason.info, reason.exception])).partition("\n")[0]
             for reason in found.split_reasons
         ]
         if not graph.splits:

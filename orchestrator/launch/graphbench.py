@@ -24,20 +24,20 @@ from .watch import Limits
 def benchmarked(
     task: Task,
     report: Mapping[str, Any],
-    step_ms: float | None,
+    result: Result,
     pool: Pool,
     moved: Callable[[Sequence[RankState]], None],
 ) -> dict[str, Any]:
     """The finished report, from the one that the model's workers began."""
     case, options, tasks, owners = task.case, task.case.graph_options or {}, [], {}
     for graph in (graph for graph in report["graphs"] if graph["file"]):
-        for phase in graphs.phases_of(graph):
-            own = _as_operator(case, graph, pool.folder / graph["file"], phase)
+        for run in graphs.runs_of(graph):
+            own = _as_operator(result, graph, pool.folder / graph["file"], run)
             tasks.append(replace(task, group=Group(own, None)))
-            owners[own.id] = graph
+            owners[own.id] = graph, run
 
     def take(done: Task, results: Sequence[Result]) -> None:
-        graphs.add(owners[done.case.id], to_plain(results))
+        graphs.add(*owners[done.case.id], to_plain(results))
 
     def update(states: Sequence[RankState], messages: Sequence[dict[str, Any]]) -> None:
         for message in messages:
@@ -47,34 +47,36 @@ def benchmarked(
     if tasks:
         queue = Queue(tasks, lambda _: {}, take)
         # All scripts share a worker: unlike a user's own files, they change nothing in it.
-        need = replace(Need.of(tasks[0].case), file=None, device=case.device, inspected=case.id)
+        need = replace(Need.of(tasks[0].case), file=None, inspected=case.id)
         limits = Limits(None, task.point.compile_timeout_s, for_each_step=True)
         while groups := queue.next_order():
             if failure := pool.carry_out(need, groups, limits, update):
                 queue.recover(failure)
     backward = case.phase in ("train", *BACKWARD_PHASES)
     # A step of backward alone has no share that a graph's forward and backward could be.
-    whole_ms = None if case.phase == "backward" else step_ms
+    whole_ms = None if case.phase == "backward" else result.summary.step_ms_mean
     found = graphs.concluded(report, options["as_in_the_step"], whole_ms, backward)
     graphs.tidy(found, pool.folder, options["keep"])
     return found
 
 
-def _as_operator(case: Case, graph: Mapping[str, Any], script: Path, phase: str) -> Case:
+def _as_operator(model: Result, graph: Mapping[str, Any], script: Path, run: graphs.Run) -> Case:
+    """With the threads that one of the model's ranks had."""
+    case, threads = model.case, model.ranks[0].threads
     return Case(
         workload="graph",
-        workload_args={"family": "file", "path": f"{script}:make"},
+        workload_args={"family": "file", "path": f"{script}:{run.function}"},
         strategy="single",
         executor="eager",
-        phase=phase,
+        phase=run.phase,
         device=case.device,
         world_size=1,
         precision="tf32" if graph["tf32"] else "fp32",
         dtype="auto",
         shape=None,
         warmup=None,
-        steps=None,
+        steps=None if run.timed else 1,
         seed=case.seed,
         timer=asdict(resolve_timer(Timer(cache="hot"), case.device, None)),
-        env=case.env,
+        env={**(case.env or {}), "OMP_NUM_THREADS": str(threads)},
     )

@@ -84,8 +84,8 @@ class Supervisor:
     def _with_graphs(self, task: Task, result: Result, report: Mapping[str, Any]) -> Result:
         from .graphbench import benchmarked
 
-        moved, step_ms = partial(self.listener.moved, task), result.summary.step_ms_mean
-        return replace(result, graph_report=benchmarked(task, report, step_ms, self._pool, moved))
+        moved = partial(self.listener.moved, task)
+        return replace(result, graph_report=benchmarked(task, report, result, self._pool, moved))
 
     def _with_snapshot(self, case: Case, failure: Failure) -> Failure:
         path = folder.profile_of(case) / folder.out_of_memory_file(failure.rank or 0)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..measure import interpreter, marks, profiling
 from ..plan.opschema import Timer
 from ..records.case import Case
-from ..records.group import Measured
+from ..records.group import ALIKE, Measured
 from ..runtime import internals
 from ..workloads.base import BACKWARD_PHASES
 from ..workloads.ops.base import Operator, Unsupported
@@ -66,7 +66,7 @@ class Contest:
         clocks = self._time()
         self._profile()
         if self._calls and alike(sample, self._check_again()) and len(names) > 1:
-            doubts.append("Fresh inputs hardly change the result, so a stale one would pass.")
+            doubts.append(ALIKE)
         for call in self._calls:
             notes, timers = self._notes[call.name], self._timers
             if call not in self._timed:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..records.group import RANDOM
 from ..workloads.ops.base import Operator
 from .calls import Call, CallFailed
 from .operands import is_inexact
@@ -63,7 +64,7 @@ class Gate:
         if not self._expected:
             yield "The reference returns no tensor or number, so no result was checked."
         elif self.random:
-            yield "The reference draws random numbers, so only shapes and NaN were checked."
+            yield RANDOM
         if any(expected.non_finite for expected in self._expected.values()):
             yield "The reference gives NaN or infinity for these inputs."
         for name, expected in self._expected.items():

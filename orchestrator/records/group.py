@@ -7,6 +7,9 @@ from typing import Any
 from .case import Case, digest
 from .result import RankResult, Status
 
+RANDOM = "The reference draws random numbers, so only shapes and NaN were checked."
+ALIKE = "Fresh inputs hardly change the result, so a stale one would pass."
+
 
 @dataclass(frozen=True)
 class Group:

@@ -132,6 +132,19 @@ def test_only_flagged_graphs_keep_their_files(tmp_path):
     assert "graphed.py:wrong" in (tmp_path / "graphs/Broken_2.py").read_text()
 
 
+def test_dropout_hides_no_wrong_executor():
+    def dropping(x):
+        return torch.nn.functional.dropout(x.exp(), 0.5) + 1
+
+    def doubling(graph):
+        return lambda x: (2 * graph(x)[0],)
+
+    found = orchestrator.explain(dropping, torch.ones(99), executors=["aot_eager", doubling])
+    assert list(found.frame["status"]) == ["ok", "ok", "incorrect"]
+    assert found.report["graphs"][0]["outcomes"]["aot_eager"]["against"] == "higher precision"
+    assert 10 < (found.fastest(torch.ones(99)) == 1).sum() < 90
+
+
 def test_thunders_parts_and_fusions_are_graphs_too(tmp_path):
     try:
         import thunder  # noqa: F401

@@ -155,11 +155,12 @@ def test_a_hugging_face_model_under_autocast(tmp_path, device):
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    config.attention_dropout = 0.1
     model, tokens = LlamaForCausalLM(config).to(device), torch.randint(50, (6, 9), device=device)
     labels = tokens.masked_fill(tokens < 9, -100)
     with torch.autocast(device, torch.bfloat16):
         found, _ = written(tmp_path, lambda: model(tokens, labels=labels).loss, ())
-        loss = model(tokens, labels=labels).loss
+        loss = model.eval()(tokens, labels=labels).loss
     assert found[-1].results(found[-1].as_recorded("eager"))["output 0"] == loss
     for script in found:
         agrees(script)
