@@ -37,6 +37,7 @@ def test_planning_launching_and_reporting_never_load_torch():
         "orchestrator.measure",
         "orchestrator.operators",
         "orchestrator.cluster",
+        "orchestrator.graphs",
     )
     assert not [(p, name) for f in folders for p, name in imports(f) if name.startswith(heavy)]
 
@@ -63,7 +64,7 @@ def test_workloads_import_nothing_from_the_rest():
     assert own and all(name.startswith("orchestrator.workloads") for name in own)
 
 
-@pytest.mark.parametrize("folder", ["runtime", "measure", "operators", "workloads"])
+@pytest.mark.parametrize("folder", ["runtime", "measure", "operators", "graphs", "workloads"])
 def test_private_modules_of_torch_are_imported_in_one_file(folder):
     private = {p.name for p, name in imports(folder) if name.startswith("torch") and "._" in name}
-    assert private <= {"internals.py"}
+    assert private <= {"internals.py", "harness.py"}

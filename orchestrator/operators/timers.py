@@ -1,5 +1,6 @@
 """The timers. Each takes some rounds of samples, in which the variants take turns."""
 
+import random
 import time
 import warnings
 from collections import defaultdict
@@ -41,7 +42,7 @@ class Timers:
         self.settings, self.samples = settings, defaultdict[Call, Samples](Samples)
         self._device, self._cache, self._tick = device, cache, tick
         self._queues, self._cold = device.type != "cpu", settings.cache == "cold"
-        self._round, self._named = 0, marks.ranges(device)
+        self._order, self._named = random.Random(0), marks.ranges(device)
 
     def take(self, calls: Sequence[Call], rounds: int) -> None:
         """Adds `rounds` samples to each call's `step_ms`."""
@@ -113,11 +114,9 @@ class Timers:
         return order, recording
 
     def _turns(self, calls: Sequence[Call], rounds: int) -> Iterator[Call]:
-        """Each round starts with another variant, so that none always follows the same one."""
+        """In a new order each round: a variant runs faster after one that draws less power."""
         for _ in range(rounds):
-            self._round += 1
-            shift = self._round % len(calls)
-            for call in (*calls[shift:], *calls[:shift]):
+            for call in self._order.sample(calls, len(calls)):
                 self._tick()
                 if self.settings.pause_ms:
                     time.sleep(self.settings.pause_ms / 1e3)

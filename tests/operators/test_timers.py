@@ -1,5 +1,6 @@
 """What the timers count. Sleeps and kernel counts give bounds that do not depend on speed."""
 
+import itertools
 import random
 import time
 
@@ -32,6 +33,9 @@ def test_variants_take_turns_on_the_same_tensors():
     timed = [name for name, _ in calls[-94:-4]]
     assert all(set(timed[i : i + 3]) == set("abc") for i in range(0, 90, 3))
     assert len({timed[i] for i in range(0, 90, 3)}) == 3
+    for name in "abc":
+        after = [later for own, later in itertools.pairwise(timed) if own == name]
+        assert max(map(after.count, after)) < 0.7 * len(after)
     medians = frame["step_ms_median"]
     assert list(frame["speedup"]) == pytest.approx(list(medians[0] / medians))
 
