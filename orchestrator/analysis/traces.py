@@ -1,6 +1,7 @@
 """Reads and merges the Chrome traces that torch's profiler writes."""
 
 import gzip
+import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -81,8 +82,18 @@ def merge(traces: Iterable[tuple[str, Mapping[str, Any]]], path: Path) -> None:
             shift = (base_ns - first_base_ns) / 1e3
             shift += offsets.setdefault(host, first_meeting - meeting - shift)
             moved = [_moved(event, rank, shift, processes) for event in events]
+            _keep_apart(moved)
             file.write("," * bool(rank) + json.dumps(moved)[1:-1])
         file.write("]}")
+
+
+def _keep_apart(events: Sequence[Event]) -> None:
+    """From Hopper on a kernel may start before the last one ends, and Perfetto then drops it."""
+    work = (event for event in events if event.get("cat") in DEVICE_WORK)
+    ordered = sorted(work, key=lambda event: (event["pid"], event["tid"], event["ts"]))
+    for first, second in itertools.pairwise(ordered):
+        if (first["pid"], first["tid"]) == (second["pid"], second["tid"]):
+            first["dur"] = max(0, min(first["dur"], round(second["ts"] - first["ts"] - 0.002, 3)))
 
 
 def _moved(event: Event, rank: int, shift: float, processes: dict[tuple[int, Any], int]) -> Event:

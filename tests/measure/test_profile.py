@@ -86,3 +86,10 @@ def test_merging_sets_other_hosts_clocks_by_the_barrier(tmp_path):
     arrows = events_in(tmp_path / "all.gz")[1::2]
     assert [arrow["ts"] for arrow in arrows] == [105, 107, 105, 108]
     assert len({arrow["id"] for arrow in arrows}) == len({arrow["pid"] for arrow in arrows}) == 4
+
+
+def test_a_merged_stream_has_no_overlapping_kernels(tmp_path):
+    kernels = [span("a", 0, 10, "kernel"), span("b", 9, 5, "kernel"), span("c", 1, 50, "kernel", 2)]
+    events = [*kernels, span(traces.MEETING, 0, 1)]
+    traces.merge([("host", {"traceEvents": events})], tmp_path / "all.gz")
+    assert [event["dur"] for event in events_in(tmp_path / "all.gz")] == [8.998, 5, 50, 1]
