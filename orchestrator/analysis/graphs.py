@@ -77,6 +77,7 @@ def concluded(
     graphs = [graph | {"outcomes": graph.get("outcomes", {})} for graph in report["graphs"]]
     for graph in graphs:
         outcomes, phase = graph["outcomes"], phases_of(graph)[-1]
+        _doubt_the_inputs(outcomes)
         timed = {
             n: own[phase] for n, own in outcomes.items() if own["status"] == "ok" and own[phase]
         }
@@ -99,6 +100,17 @@ def concluded(
 
     about = {"share_of": "the step" if step_ms else "all graphs", "share_under": in_the_step}
     return {**report, **about, "graphs": sorted(graphs, key=order)}
+
+
+def _doubt_the_inputs(outcomes: Mapping[str, dict[str, Any]]) -> None:
+    """Where eager itself does not pass, no executor is to blame."""
+    eager, hint = outcomes.get("eager", {}), " If the made-up inputs are why, save the real ones."
+    if eager.get("status") == "incorrect":
+        for own in outcomes.values():
+            own.update(status="skipped", reason=None)
+        eager["reason"] = "Its results differ from call to call, so nothing can be checked." + hint
+    elif eager.get("status") == "error":
+        eager["reason"] = eager["reason"].rstrip(".") + "." + hint
 
 
 def _flags(outcome: Mapping[str, Any], own: Any, eager: Any) -> Iterator[str]:

@@ -19,12 +19,16 @@ def render_graphs(report: Entry, root: str | None) -> str:
     counts = [
         plural(sum(graph["role"] is None for graph in graphs), "graph"),
         plural(len(report["breaks"]), "break"),
-        plural(len(report["recompiles"]), "recompile"),
+        plural(sum(not item["refused"] for item in report["recompiles"]), "recompile"),
     ]
     lines = [", ".join(counts) + f" in {steps} steps" * (steps > 1)]
     for item in report["breaks"]:
         lines += wrapped("break      ", f"{_where(item)}: {item['reason']}. {item['explanation']}")
-    causes = Counter(f"{_where(r)}: {'; '.join(r['causes'][:2])}" for r in report["recompiles"])
+    refusal = ". That was over the recompile limit, so such calls ran uncompiled"
+    causes = Counter(
+        f"{_where(item)}: {'; '.join(item['causes'][:2])}{refusal * item['refused']}"
+        for item in report["recompiles"]
+    )
     for text, count in causes.items():
         lines += wrapped("recompile  ", text + f" ({count} times)" * (count > 1))
     for graph in graphs:
@@ -41,7 +45,7 @@ def render_graphs(report: Entry, root: str | None) -> str:
 
 def _where(place: Entry | None) -> str:
     if not place or not place["file"]:
-        return "at an unknown place"
+        return "in torch's own code"
     last = place.get("last_line", place["line"])
     lines = f"{place['line']}" + f"-{last}" * (last != place["line"])
     return f"{Path(place['file']).name}:{lines} in {place['function']}"
@@ -72,8 +76,10 @@ def _graph(graph: Entry, report: Entry, root: str | None) -> Iterator[str]:
         yield printable(f"  {Path(root or '', graph['file'])}")
 
 
-def _shapes(inputs: Sequence[Sequence[int]]) -> str:
-    texts = ["x".join(map(str, shape)) for shape in inputs]
+def _shapes(inputs: Sequence[Sequence[int] | int]) -> str:
+    texts = [
+        f"int {shape}" if isinstance(shape, int) else "x".join(map(str, shape)) for shape in inputs
+    ]
     more = f" and {len(texts) - 6} more" * (len(texts) > 6)
     return ", ".join(texts[:6]) + more if texts else "no tensors but weights and scalars"
 
@@ -93,6 +99,7 @@ def _table(graph: Entry) -> Iterator[str]:
         peak = (timed[phases[-1]] or {}).get("peak_bytes")
         error = MISSING if outcome["error"] is None else f"{outcome['error']:.0e}"
         verdict = ", ".join(outcome["flags"]).upper() or "fastest" * (name == graph["fastest"])
+        verdict = verdict or "unchecked" * (outcome["against"] == "nothing")
         rows.append(
             [printable(name)[:12], *times, number(peak and peak / 2**20, 3), error, verdict]
         )

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,10 +21,13 @@ def parse(data: bytes) -> dict[str, Any]:
     return json.loads(data.decode(errors="replace"), strict=False)
 
 
-def top(events: Iterable[Event], steps: int, on_device: bool) -> dict[str, Any]:
+def top(events: Sequence[Event], steps: int, on_device: bool) -> dict[str, Any]:
     """For one step: the GPU's kernels, or else operators without the time of those they call."""
     kinds = DEVICE_WORK if on_device else ("cpu_op",)
-    spans = [event for event in events if event.get("ph") == "X" and event.get("cat") in kinds]
+    start = next((event["ts"] for event in events if event.get("name") == MEETING), -math.inf)
+    spans = [e for e in events if e.get("ph") == "X" and e.get("cat") in kinds]
+    # The barrier is no part of a step. It runs no kernel, and the GPU's clock may be a little off.
+    spans = spans if on_device else [span for span in spans if span["ts"] >= start]
     calls, times_us = Counter(span["name"] for span in spans), defaultdict[str, float](float)
     for name, us in ((s["name"], s["dur"]) for s in spans) if on_device else _own_times(spans):
         times_us[name] += us
@@ -61,7 +65,7 @@ def _own_times(spans: Sequence[Event]) -> Iterator[tuple[str, float]]:
 
 
 def _covered_us(spans: Sequence[Event]) -> float:
-    total, until = 0.0, -float("inf")
+    total, until = 0.0, -math.inf
     for start, end in sorted((span["ts"], span["ts"] + span["dur"]) for span in spans):
         total, until = total + max(0.0, end - max(start, until)), max(until, end)
     return total

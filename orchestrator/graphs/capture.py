@@ -87,7 +87,7 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         """Inside the block, every torch.compile has this back end."""
         with (
-            internals.observed(self._broke, self._recompiled),
+            internals.observed(self._broke, self._recompiled, self._refused),
             torch.compiler.set_stance(force_backend=lambda module, _: self.watch(module)),
         ):
             yield
@@ -102,8 +102,7 @@ class Recorder:
         graph, run = self.graphs.setdefault(found.key, found), internals.runnable(module)
 
         def call(*args: Any) -> Any:
-            shapes = tuple(map(_shape, (a for a in args if not isinstance(a, nn.Parameter))))
-            shapes = tuple(shape for shape in shapes if shape is not None)
+            shapes = _shapes([args[n] for n in source.taken] if source else args)
             graph.calls[shapes] += 1
             graph.step_calls += 1
             graph.step_repeats += internals.in_backward()
@@ -136,6 +135,9 @@ class Recorder:
             if internals.version_of(tensor) != versions[n]
             or (n in copies and not _same(tensor, copies[n]))
         ]
+        places_of = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+        if any(places_of[tensors[n].untyped_storage().data_ptr()] > 1 for n in changes):
+            graph.unwritable = "it changes an input that shares memory with another"
         returned = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
         returned += [tensors[n] for n in changes]
         graph.code = source.constants() + source.code
@@ -161,10 +163,21 @@ class Recorder:
         # Each starts with the number of the compile whose guard it is, and may end in a comment.
         causes = (re.sub(r"^\d+/\d+: |\s+#.*", "", text.partition("\n")[0]) for text in guards)
         self.recompiles.append(where._asdict() | {"causes": list(dict.fromkeys(causes))})
+        self.recompiles[-1]["refused"] = False
+
+    def _refused(self) -> None:
+        for recompile in self.recompiles[-1:]:
+            recompile["refused"] = True
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
-    return tuple(value.shape) if isinstance(value, Tensor) and value.ndim else None
+def _shapes(args: Sequence[Any]) -> Shapes:
+    """Of the tensors that are no weights, and the integers, which may be sizes too."""
+    return tuple(
+        arg if isinstance(arg, int) else tuple(arg.shape)
+        for arg in args
+        if isinstance(arg, int) or (isinstance(arg, Tensor) and arg.ndim)
+        if not isinstance(arg, nn.Parameter)
+    )
 
 
 def _on_host(value: Any) -> Tensor | None:

@@ -43,13 +43,18 @@ def made_up(spec: dict[str, Any], shape: list[int], seed: int) -> Tensor:
         values = torch.view_as_complex(values) if parts == 2 else values[..., 0]
     elif isinstance(low, float):
         values = torch.full(shape, low, dtype=torch.float64, device=DEVICE)
-    elif spec.get("unique"):
+    elif spec.get("unique") == "all":
         inner = random.Random(seed).sample(range(low + 1, high), count - 2)
         values = torch.tensor([low, *inner, high], device=DEVICE).view(shape)
     else:
         low, high = (torch.tensor(end, dtype=torch.int64, device=DEVICE) for end in (low, high))
         width = (high.double() - low.double() + 1).clamp(1, 2**62).long()
-        values = low + torch.randint(2**62, shape, **draw) % width
+        values = torch.randint(2**61, shape, **draw)
+        if (dim := spec.get("unique")) is not None:
+            steps = random.Random(seed).sample(range(int(width.min())), shape[dim])
+            line = torch.tensor(steps, device=DEVICE).view(-1, *[1] * (len(shape) - 1 - dim))
+            values = values.narrow(dim, 0, 1) + line
+        values = low + values % width
     if spec.get("sorted"):
         values = values.flatten().sort().values.view(shape)
         values.view(-1)[0], values.view(-1)[-1] = low, high
@@ -243,6 +248,9 @@ def check(function: Callable[..., Any]) -> str | None:
     (eager, truth), got = expected(), results(function)
     unit = {"bfloat16": 2**-7, "float16": 2**-10}.get(RECORD["compute_dtype"], 1e-5)
     unit = max(unit, 1e-3) if RECORD["tf32"] else unit
+    # A bias before a norm has no gradient but rounding errors, as large as the others' are.
+    gradients = [t for name, t in (truth or {}).items() if "gradient" in name and t.numel()]
+    scale = max((t.norm().item() / math.sqrt(t.numel()) for t in gradients), default=0.0)
     for name, want in eager.items():
         own = got.get(name, torch.zeros_like(want))
         if (own.shape, own.dtype) != (want.shape, want.dtype):
@@ -253,6 +261,8 @@ def check(function: Callable[..., Any]) -> str | None:
             continue
         true, inexact = truth[name], want.is_floating_point() or want.is_complex()
         size = true[true.abs() < 1e30].abs().double().norm().item() if inexact else 0
+        if "gradient" in name and size < unit**2 * (usual := scale * math.sqrt(true.numel())) < inf:
+            size = usual
         limit = max(4 * distance(want, true), (4 if truth is eager else 1.5) * unit * size)
         if not (error := distance(own, true)) <= limit:
             return f"{name} is off by {error:.3g}, and {limit:.3g} is allowed"

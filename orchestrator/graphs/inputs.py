@@ -9,7 +9,7 @@ from .spelling import Unwritable
 
 # A float from here down stands for "masked".
 MASKED = -9000.0
-# A matrix of indices with a side up to this long has coordinates, each with a range of its own.
+# A first or last side up to this long may hold coordinates, each with a range of its own.
 COORDINATES = 4
 
 
@@ -63,17 +63,36 @@ def _spread(x: Tensor) -> dict[str, Any]:
 
 
 def _integers(x: Tensor) -> dict[str, Any]:
-    if x.ndim == 2 and 1 < min(x.shape) <= COORDINATES:
-        low, high = x.aminmax(dim=int(x.shape[1] > x.shape[0]), keepdim=True)
-        return {"low": low.tolist(), "high": high.tolist()}
-    found = {"low": x.min().item(), "high": x.max().item()}
-    flat = x.flatten()
-    # Offsets must be sorted, and scattering to one place twice has no defined result.
-    traits = {
-        "sorted": len(flat) > 1 and bool((flat[1:] >= flat[:-1]).all()),
-        "unique": len(flat) > 1 and len(flat.unique()) == len(flat),
-    }
-    return found | {name: True for name, holds in traits.items() if holds}
+    """Offsets must be sorted, and scattering to one place twice has no defined result."""
+    found: dict[str, Any] = {"low": x.min().item(), "high": x.max().item()}
+    flat, values = x.flatten(), x.unique()
+    if len(values) == 1:
+        return found
+    ranges, across = _coordinates(x)
+    if not ranges and (flat[1:] >= flat[:-1]).all():
+        found["sorted"] = True
+    if not ranges and len(values) == len(flat):
+        return found | {"unique": "all"}
+    for dim in reversed(range(x.ndim)):
+        if dim != across and x.shape[dim] > 1 and x.sort(dim).values.diff(dim=dim).all():
+            return (ranges or {"low": found["low"], "high": found["high"]}) | {"unique": dim}
+    second, highest = values[-2:].tolist()
+    # Such as 255 among labels.
+    apart = highest > 2 * second + 1 or (highest in (255, 65535) and highest > second + 1)
+    if apart and not ranges and "sorted" not in found:
+        return found | {"high": second} | _special(x == highest, highest)
+    return ranges or found
+
+
+def _coordinates(x: Tensor) -> tuple[dict[str, Any], int | None]:
+    """The range of each, if they differ, and the dimension that numbers them."""
+    for dim in (x.ndim - 1, 0) if x.ndim > 1 else ():
+        if 1 < x.shape[dim] <= COORDINATES:
+            others = [other for other in range(x.ndim) if other != dim]
+            low, high = x.amin(others, keepdim=True), x.amax(others, keepdim=True)
+            differ = low.min() < low.max() or high.min() < high.max()
+            return ({"low": low.tolist(), "high": high.tolist()}, dim) if differ else ({}, None)
+    return {}, None
 
 
 def _special(where: Tensor, value: Any) -> dict[str, Any]:

@@ -24,11 +24,14 @@ OnRecompile = Callable[[Any, Sequence[str]], None]
 
 
 @contextmanager
-def observed(on_break: OnBreak, on_recompile: OnRecompile) -> Iterator[None]:
+def observed(
+    on_break: OnBreak, on_recompile: OnRecompile, on_limit: Callable[[], None]
+) -> Iterator[None]:
     """They get a break's kind, explanation and stack, and a function's code and failed guards."""
     translator: Any = symbolic_convert.InstructionTranslatorBase
     log, find = translator.log_graph_break, "get_and_maybe_log_recompilation_reasons"
-    find_reasons = getattr(convert_frame, find)
+    find_reasons, limit = getattr(convert_frame, find), "exceeds_recompile_limit"
+    exceeds_limit = getattr(convert_frame, limit)
 
     def log_break(self: Any, code_options: Any, reason: str, exc: Any) -> None:
         if not getattr(exc, "logged", False):
@@ -43,7 +46,13 @@ def observed(on_break: OnBreak, on_recompile: OnRecompile) -> Iterator[None]:
         on_recompile(frame.f_code, found := find_reasons(entries, frame, *args, **kwargs))
         return found
 
+    def exceeds(*args: Any) -> Any:
+        if (answer := exceeds_limit(*args))[0]:
+            on_limit()
+        return answer
+
     with (
+        patch.object(convert_frame, limit, exceeds),
         patch.object(translator, "log_graph_break", log_break),
         patch.object(convert_frame, find, reasons),
         # Otherwise the back end would get the pieces between DDP's buckets.

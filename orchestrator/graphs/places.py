@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-_NOT_THE_USERS = (
-    f"{Path(torch.__file__).parent}/",
+_TORCH = f"{Path(torch.__file__).parent}/"
+_NOBODYS = (
     *(f"{Path(__file__).parents[1] / name}/" for name in ("runtime", "measure", "graphs")),
     "<",
 )
@@ -30,8 +30,8 @@ def place(file: str, line: int | None, function: str) -> Place:
 
 def own(stack: Iterable[Place]) -> list[Place]:
     """Outermost first, without torch's frames unless there are no others."""
-    frames = list(stack)
-    return [frame for frame in frames if not frame.file.startswith(_NOT_THE_USERS)] or frames
+    frames = [frame for frame in stack if not frame.file.startswith(_NOBODYS)]
+    return [frame for frame in frames if not frame.file.startswith(_TORCH)] or frames
 
 
 def of_node(node: Node) -> list[Place]:

@@ -24,7 +24,10 @@ _INFIX = {
 # The place and the name of the argument that is a probability.
 _DROPOUTS: dict[Any, tuple[int, str]] = dict.fromkeys(
     (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout), (1, "p")
-) | {F.scaled_dot_product_attention: (4, "dropout_p")}
+) | {
+    F.scaled_dot_product_attention: (4, "dropout_p"),
+    F.multi_head_attention_forward: (10, "dropout_p"),
+}
 _SAVING = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
 
@@ -44,6 +47,9 @@ class Source:
         # For each selective checkpoint, the operators that its policy has been seen to keep.
         self._kept: list[set[Any]] = []
         inputs = placeholders(module)
+        for fake in (fake for fake in map(example, inputs) if isinstance(fake, Tensor)):
+            if type(fake).__name__ != "FakeTensor":
+                raise Unwritable(f"it takes a {type(fake).__name__}")
         self._floats = {node for node in inputs if _stands_for_a_float(node)}
         sizes = {node: text for node in inputs if (text := self._from_a_tensor(node, inputs))}
         self.taken = [place for place, node in enumerate(inputs) if node not in sizes]
@@ -164,6 +170,7 @@ class Source:
         if name == "invoke_subgraph":
             return f"{spell.value(node.args[0])}({spell.arguments(node.args[2:])})"
         if name != "tag_activation_checkpoint":
+            spell.imports.add(type(node.target).__module__)
             home = "torch" if name == "cond" else "torch.ops.higher_order"
             return f"{home}.{name}({spell.arguments(node.args, node.kwargs)})"
         call = spell.arguments(node.args, {**node.kwargs, "use_reentrant": False})

@@ -73,13 +73,21 @@ class Supervisor:
             report = Report(gathered, failure, started_at)
             found = self._describe(case, report.ranks, gathered["variables"])
             result = measured(task, report, self._machine.cores, found)
-            if "graphs" in gathered:
-                result = self._with_graphs(task, result, gathered["graphs"])
         else:
             assert failure is not None
             result = self._failed(case, self._with_snapshot(case, failure), started_at)
         shared = result.shared_device or self._seats(case)[0].shared_device
-        self._record(task, [replace(result, shared_device=shared)])
+        result, reused = replace(result, shared_device=shared), self._pool.reused
+        try:
+            if "graphs" in gathered:
+                result = self._with_graphs(task, result, gathered["graphs"])
+        except BaseException:
+            text = "The run was stopped while its graphs were being timed."
+            result = replace(result, warnings=[*result.warnings, text])
+            raise
+        finally:
+            self._pool.reused = reused
+            self._record(task, [result])
 
     def _with_graphs(self, task: Task, result: Result, report: Mapping[str, Any]) -> Result:
         from .graphbench import benchmarked

@@ -139,6 +139,9 @@ class Call:
             return {name: t.clone() if name in self.aliases else t for name, t in named.items()}
 
     def _find_weights(self, tensors: Sequence[Tensor] | None) -> None:
+        if tensors is not None and self.variant.consumes_inputs:
+            # Nobody restores these, and the call that counts is still to come.
+            tensors = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
         with Call(self.name, self.variant, self.operands, "forward").ready(tensors) as run:
             self.weights = find_weights(outputs_in(run()), tensors or self.operands.live)
         if self.operands.weights is None:

@@ -50,11 +50,17 @@ class Gate:
         # An output in float32 is no more exact than the 16-bit inputs that it was computed from.
         inputs = [t.dtype for t in self._operands.inputs if is_inexact(t) and t.itemsize > 1]
         inputs += filter(None, [operator.compute_dtype])
+        # A bias before a norm has no gradient but rounding errors, as large as the others' are.
+        gradients = {n: t for n, t in truths.items() if "gradient" in n and operator.from_user}
+        sizes = (t.norm().item() / math.sqrt(t.numel()) for t in gradients.values() if t.numel())
+        scale = max(filter(math.isfinite, sizes), default=0.0)
         self._expected = {}
         for name, result in results.items():
             dtypes = [result.dtype, *inputs] if is_inexact(result) else []
             floor = max((unit(dtype, tf32) for dtype in dtypes), default=0.0)
-            self._expected[name] = Expected(result, truths.get(name), floor, wobbles.get(name, 0.0))
+            self._expected[name] = Expected(
+                result, truths.get(name), floor, wobbles.get(name, 0.0), scale * (name in gradients)
+            )
 
     @property
     def results(self) -> dict[str, Tensor]:

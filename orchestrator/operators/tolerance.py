@@ -48,11 +48,17 @@ class Verdict:
 class Expected:
     """`truth` is the reference's result in higher precision, or None if there is none.
 
-    `wobble` is how far rounding the inputs moves the truth, where that has been tried.
+    `wobble` is how far rounding the inputs moves the truth, where that has been tried. `scale`
+    stands in for the root mean square of a result that is truly zero.
     """
 
     def __init__(
-        self, reference: Tensor, truth: Tensor | None, floor: float, wobble: float = 0.0
+        self,
+        reference: Tensor,
+        truth: Tensor | None,
+        floor: float,
+        wobble: float = 0.0,
+        scale: float = 0.0,
     ) -> None:
         self.reference, self.exact = reference, not is_inexact(reference)
         usable = truth is not None and truth.shape == reference.shape and not self.exact
@@ -70,6 +76,8 @@ class Expected:
             self.non_finite += int((~finite).sum())
             squares += _squared_norm(_magnitudes(truths.where(finite, 0)))
         size, root = math.sqrt(squares), math.sqrt(reference.numel())
+        if usable and size < unit(self._truth.dtype) * scale * root:
+            size = scale * root
         info = torch.finfo(reference.dtype)
         smallest = max(info.tiny * info.eps, 1e-37)
         self._size = size or 1.0

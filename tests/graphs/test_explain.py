@@ -145,6 +145,44 @@ def test_dropout_hides_no_wrong_executor():
     assert 10 < (found.fastest(torch.ones(99)) == 1).sum() < 90
 
 
+def outcomes(function, *calls, **options):
+    found = orchestrator.explain(function, *calls, **options)
+    return found.report["graphs"][-1]["outcomes"]
+
+
+def test_an_input_that_is_changed_does_not_spoil_the_truth():
+    def doubling(x, w):
+        return x.mul_(2) @ w
+
+    def without_gradients(graph):
+        return lambda *args: [y.detach() + 0 * y for y in graph(*args)]
+
+    args = torch.randn(5, 4), torch.randn(4, 3, requires_grad=True)
+    eager, wrong = outcomes(doubling, args, executors=without_gradients).values()
+    assert eager["error"] < 1e-6 and wrong["flags"] == ["wrong"]
+
+
+def test_a_gradient_that_is_truly_zero_may_have_rounding_errors():
+    def centred(x, bias):
+        return (x + bias) - (x + bias).mean(0)
+
+    def noisy(graph):
+        return lambda x, bias: [graph(x, bias)[0] + 1e-8 * (bias - bias.detach())]
+
+    args = [torch.randn(shape, requires_grad=True) for shape in ((8, 20), (20,))]
+    for own in outcomes(centred, args, executors=noisy).values():
+        assert own["status"] == "ok" and own["error"] < 1e-5
+
+
+def test_integers_count_as_shapes_and_the_recompile_limit_is_told():
+    calls = [(torch.ones(50), n) for n in (2, 3, 40, 40)]
+    found = orchestrator.explain(lambda x, n: x[:n].sin(), *calls, executors=[])
+    assert [[50], 40] in [graph["timed_shapes"] for graph in found.report["graphs"]]
+    with torch._dynamo.config.patch(recompile_limit=1):
+        found = orchestrator.explain(lambda x, n: x[:n].cos(), *calls, executors=[])
+    assert "0 recompiles" in repr(found) and found.report["recompiles"][0]["refused"]
+
+
 def test_thunders_parts_and_fusions_are_graphs_too(tmp_path):
     try:
         import thunder  # noqa: F401

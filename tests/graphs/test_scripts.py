@@ -208,5 +208,10 @@ def test_values_that_mean_something_keep_their_meaning():
     assert sorted(rebuilt(torch.randperm(30)).tolist()) == list(range(30))
     coordinates = torch.stack([torch.arange(40) % 3, torch.arange(40)], dim=1)
     assert rebuilt(coordinates)[:, 0].max() == 2
+    assert rebuilt(coordinates.view(4, 10, 2))[..., 0].max() == 2
+    orders = rebuilt(torch.rand(3, 20).argsort(1))
+    assert torch.equal(orders.sort(1).values, torch.arange(20).expand(3, -1))
+    pixels = rebuilt(torch.arange(900).remainder(150).masked_fill(torch.arange(900) % 7 == 0, 255))
+    assert pixels.max() == 255 and pixels[pixels < 255].max() < 150
     weights = torch.randn(10_000) * 0.02
     assert rebuilt(weights).std() == pytest.approx(0.02, rel=0.05)

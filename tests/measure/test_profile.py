@@ -58,6 +58,7 @@ def test_running_out_of_memory_leaves_a_snapshot(product):
 
 def test_an_operator_gets_only_its_own_time():
     events = [span("linear", 0, 100), span("t", 0, 10), span("mm", 20, 70), span("mm", 100, 30)]
+    events += [span("barrier", -9, 5), span(traces.MEETING, -1, 1, "user_annotation")]
     found = traces.top([*events, span("mm", 5, 20, tid=2)], steps=2, on_device=False)
     rows = [(row["name"], row["calls"], row["ms"]) for row in found["top"]]
     assert rows == [("mm", 1.5, 0.06), ("linear", 0.5, 0.01), ("t", 0.5, 0.005)]
