@@ -36,10 +36,15 @@ def device(request):
 
 
 @pytest.fixture
-def kernel_device(device):
+def kernel_device(device, monkeypatch):
     """A device on which this process can run Triton's kernels."""
     if (device == "cpu") != (os.getenv("TRITON_INTERPRET") == "1"):
         pytest.skip("a process runs Triton either on the GPU or in the interpreter")
+    if device == "cpu":
+        from orchestrator.workloads.kernels import tiles
+
+        # The interpreter's time goes by programs, and the GPU's tile has one for eight columns.
+        monkeypatch.setattr(tiles, "column_sums", lambda: tiles.Tile(2, 512, 4))
     return device
 
 
