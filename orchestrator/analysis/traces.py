@@ -36,7 +36,7 @@ def top(events: Sequence[Event], steps: int, on_device: bool) -> dict[str, Any]:
         "of": "kernels" if on_device else "operators",
         "steps": steps,
         "total_ms": total_us / 1e3 / steps,
-        "busy_ms": _covered_us(spans) / 1e3 / steps,
+        "busy_ms": covered((span["ts"], span["ts"] + span["dur"]) for span in spans) / 1e3 / steps,
         "names": len(calls),
         "top": [
             {
@@ -64,9 +64,10 @@ def _own_times(spans: Sequence[Event]) -> Iterator[tuple[str, float]]:
         yield span["name"], span["dur"]
 
 
-def _covered_us(spans: Sequence[Event]) -> float:
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The time that lies between the start and the end of at least one of them."""
     total, until = 0.0, -math.inf
-    for start, end in sorted((span["ts"], span["ts"] + span["dur"]) for span in spans):
+    for start, end in sorted(spans):
         total, until = total + max(0.0, end - max(start, until)), max(until, end)
     return total
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from ..operators.operands import identical
 from ..operators.truth import tf32_allowed
 from ..records.case import digest
 from . import inputs, internals, places
@@ -133,7 +134,7 @@ class Recorder:
             n
             for n, tensor in tensors.items()
             if internals.version_of(tensor) != versions[n]
-            or (n in copies and not _same(tensor, copies[n]))
+            or (n in copies and not identical(tensor, copies[n]))
         ]
         places_of = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
         if any(places_of[tensors[n].untyped_storage().data_ptr()] > 1 for n in changes):
@@ -162,8 +163,9 @@ class Recorder:
         where = places.place(code.co_filename, code.co_firstlineno, code.co_name)
         # Each starts with the number of the compile whose guard it is, and may end in a comment.
         causes = (re.sub(r"^\d+/\d+: |\s+#.*", "", text.partition("\n")[0]) for text in guards)
-        self.recompiles.append(where._asdict() | {"causes": list(dict.fromkeys(causes))})
-        self.recompiles[-1]["refused"] = False
+        self.recompiles.append(
+            where._asdict() | {"causes": list(dict.fromkeys(causes)), "refused": False}
+        )
 
     def _refused(self) -> None:
         for recompile in self.recompiles[-1:]:
@@ -182,12 +184,6 @@ def _shapes(args: Sequence[Any]) -> Shapes:
 
 def _on_host(value: Any) -> Tensor | None:
     return value.detach().to("cpu", copy=True).contiguous() if isinstance(value, Tensor) else None
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
-    return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
 def _modes(device: str) -> dict[str, Any]:

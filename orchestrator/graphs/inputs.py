@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..operators.operands import unbroadcast
+from ..operators.tolerance import SENTINEL
 from .spelling import Unwritable
 
-# A float from here down stands for "masked".
-MASKED = -9000.0
 # A first or last side up to this long may hold coordinates, each with a range of its own.
 COORDINATES = 4
 
@@ -30,7 +30,7 @@ def describe(value: Any, device_type: str) -> Any:
         "requires_grad": value.requires_grad,
     }
     on_host = {"on_host": True} if value.device.type != device_type else {}
-    own = value.detach()[tuple(slice(None if step else 1) for step in value.stride())]
+    own = unbroadcast(value.detach(), value)
     return layout | on_host | (_values(own) if own.numel() else {"low": 0, "high": 0})
 
 
@@ -42,9 +42,9 @@ def _values(x: Tensor) -> dict[str, Any]:
     x = x.float() if x.is_floating_point() and x.itemsize < 4 else x
     lowest = x.min().item()
     # Such as -inf in a mask, or -100 among labels.
-    if lowest <= MASKED if x.is_floating_point() else lowest < 0:
+    if lowest <= SENTINEL if x.is_floating_point() else lowest < 0:
         rest = x[x != lowest]
-        if rest.numel() and rest.min() > (MASKED if x.is_floating_point() else -1):
+        if rest.numel() and rest.min() > (SENTINEL if x.is_floating_point() else -1):
             whole = {"low": rest.min().item(), "high": rest.max().item()}
             return (_spread(rest) if x.is_floating_point() else whole) | _special(
                 x == lowest, lowest

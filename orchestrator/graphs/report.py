@@ -47,9 +47,10 @@ def write_out(
     entries, notes = list[dict[str, Any]](), []
     for number, (graph, owners) in enumerate(graphs.values(), start=1):
         tick()
-        if {"thunder", "thunderfx"} & set(writer.executors.values()):
-            notes += _take_apart(graph, str(number), writer)
-        entries += scripts.entries(graph, str(number), writer, owners)
+        file = writer.write(graph, name := str(number))
+        if file and {"thunder", "thunderfx"} & set(writer.executors.values()):
+            notes += _take_apart(graph, name, writer.root / file)
+        entries += scripts.entries(graph, name, file, writer, owners)
     return {
         "graphs": entries,
         "breaks": _once([seen.breaks for seen in ranks]),
@@ -58,11 +59,9 @@ def write_out(
     }
 
 
-def _take_apart(graph: Captured, name: str, writer: scripts.Writer) -> list[str]:
-    path: Path | None = writer.write(graph, name)
+def _take_apart(graph: Captured, name: str, script: Path) -> list[str]:
     try:
-        if path is not None:
-            thunder.take_apart(graph, scripts.load(writer.root / path), bool(graph.tensors))
+        thunder.take_apart(graph, scripts.load(script), bool(graph.tensors))
     except Exception as error:
         return [f"Thunder could not take graph {name} apart: {describe_exception(error).text}"]
     return []

@@ -116,10 +116,9 @@ def load(path: Path) -> ModuleType:
 
 
 def entries(
-    graph: Captured, name: str, writer: Writer, ranks: Sequence[int] | None = None
+    graph: Captured, name: str, file: Path | None, writer: Writer, ranks: Sequence[int]
 ) -> Iterator[dict[str, Any]]:
-    """Writes the graph and its parts, and yields what is known of each before it is timed."""
-    file = writer.write(graph, name)
+    """Writes the graph's parts, and yields what is known of it and them before they are timed."""
     example = graph.examples[graph.usual_shapes] if file else {}
     yield {
         "name": name,
@@ -143,4 +142,5 @@ def entries(
     }
     for number, part in enumerate(graph.parts, start=1):
         part.step_calls, part.step_repeats = graph.step_calls, graph.step_repeats
-        yield from entries(part, f"{name}.{number}", writer, ranks)
+        own = f"{name}.{number}"
+        yield from entries(part, own, writer.write(part, own), writer, ranks)

@@ -1,5 +1,7 @@
 """profile=true: traces and memory snapshots, from steps that are not timed."""
 
+from __future__ import annotations
+
 import gzip
 import socket
 import tempfile
@@ -7,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -19,9 +21,12 @@ from ..records import folder
 from ..records.case import Case
 from ..records.result import RankResult
 from ..runtime import internals
-from ..runtime.phases import Part, Passes
-from ..runtime.world import World
-from .loop import Loop
+
+# An operator's worker imports this too, and should not load the strategies and executors.
+if TYPE_CHECKING:
+    from ..runtime.phases import Part, Passes
+    from ..runtime.world import World
+    from .loop import Loop
 
 STEPS = 3
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.traces import covered
 from ..runtime import internals
 
 
@@ -72,9 +73,5 @@ def capture(device: torch.device) -> Iterator[Capture]:
 
 
 def busy_ms(activities: Sequence[Activity]) -> float:
-    """The time in which at least one of them ran. They come in the order of their starts."""
-    total = until = 0
-    for activity in activities:
-        total += max(0, activity.end_ns - max(activity.start_ns, until))
-        until = max(until, activity.end_ns)
-    return total / 1e6
+    """The time in which at least one of them ran."""
+    return covered((activity.start_ns, activity.end_ns) for activity in activities) / 1e6

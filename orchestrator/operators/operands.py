@@ -25,6 +25,12 @@ def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def higher_dtype(tensor: Tensor, floats: torch.dtype | None) -> torch.dtype:
+    """`floats`, if it is given, is that of every floating tensor."""
+    own = HIGHER.get(tensor.dtype, tensor.dtype)
+    return floats if floats and tensor.is_floating_point() else own
+
+
 class Operands:
     """`live` is what variants see: the inputs, then the gradients of the outputs."""
 
@@ -85,8 +91,7 @@ class Operands:
             return None
         copies = []
         for saved, live in zip(self._saved, self.live, strict=True):
-            own = HIGHER.get(saved.dtype, saved.dtype)
-            copy = saved.to(dtype if dtype and saved.is_floating_point() else own, copy=True)
+            copy = saved.to(higher_dtype(saved, dtype), copy=True)
             if jitter_seed is not None and saved.dtype in HIGHER:
                 generator = torch.Generator(copy.device).manual_seed(jitter_seed)
                 spread = torch.finfo(rounding or saved.dtype).eps / 4
@@ -96,7 +101,7 @@ class Operands:
 
     def written(self) -> list[int]:
         pairs = enumerate(zip(self.live, self._saved, strict=True))
-        return [index for index, (live, saved) in pairs if not _identical(live.detach(), saved)]
+        return [index for index, (live, saved) in pairs if not identical(live.detach(), saved)]
 
     def changed(self) -> str | None:
         """The name of the first tensor that is not as it should be."""
@@ -109,7 +114,7 @@ class Operands:
         for live, saved in zip(self.live, self._saved, strict=True):
             if live.shape != saved.shape:
                 live.data = _copy(saved)
-            _unbroadcast(live, live).copy_(_unbroadcast(saved, live))
+            unbroadcast(live, live).copy_(unbroadcast(saved, live))
 
     def refresh(self, shift: bool) -> Callable[[], None]:
         """Puts new values into the same tensors, which defeats a cache keyed on their addresses.
@@ -150,17 +155,17 @@ def _copy(tensor: Tensor) -> Tensor:
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     room = tensor.new_empty(offset + reach + 1 if tensor.numel() else 0, requires_grad=False)
     copy = room.set_(room.untyped_storage(), offset, tensor.shape, tensor.stride())
-    _unbroadcast(copy, copy).copy_(_unbroadcast(tensor, copy))
+    unbroadcast(copy, copy).copy_(unbroadcast(tensor, copy))
     return copy
 
 
-def _unbroadcast(tensor: Tensor, like: Tensor) -> Tensor:
+def unbroadcast(tensor: Tensor, like: Tensor) -> Tensor:
     if 0 not in like.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in like.stride())]
 
 
-def _identical(first: Tensor, second: Tensor) -> bool:
+def identical(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if first.is_floating_point():

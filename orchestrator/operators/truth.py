@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..runtime.internals import TorchDispatchMode
 from ..workloads.ops.base import Operator
 from .calls import Call, CallFailed
-from .operands import HIGHER
+from .operands import HIGHER, higher_dtype
 
 # A result this small has too few elements for its own error to show how well it is conditioned.
 FEW_ELEMENTS = 16
@@ -30,11 +30,7 @@ def find_truths(operator: Operator, reference: Call) -> tuple[dict[str, Tensor],
         if isinstance(function, nn.Module):
             function = copy.deepcopy(function)
             for weight in (*function.parameters(), *function.buffers()):
-                weight.data = weight.data.to(
-                    wide
-                    if wide and weight.is_floating_point()
-                    else HIGHER.get(weight.dtype, weight.dtype)
-                )
+                weight.data = weight.data.to(higher_dtype(weight, wide))
         variant = replace(reference.variant, function=function)
         variant = replace(variant, context=partial(_CastsTo, wide)) if wide else variant
         call = Call(reference.name, variant, operands, reference.phase)

@@ -177,7 +177,9 @@ def test_a_gradient_that_is_truly_zero_may_have_rounding_errors():
 def test_integers_count_as_shapes_and_the_recompile_limit_is_told():
     calls = [(torch.ones(50), n) for n in (2, 3, 40, 40)]
     found = orchestrator.explain(lambda x, n: x[:n].sin(), *calls, executors=[])
-    assert any(40 in graph["timed_shapes"] for graph in found.report["graphs"])
+    assert any(
+        graph["timed_shapes"] in ([[50], 40], [40, [50]]) for graph in found.report["graphs"]
+    )
     with torch._dynamo.config.patch(recompile_limit=1):
         found = orchestrator.explain(lambda x, n: x[:n].cos(), *calls, executors=[])
     assert "0 recompiles" in repr(found) and found.report["recompiles"][0]["refused"]

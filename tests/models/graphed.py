@@ -1,6 +1,5 @@
 """A model with two graph breaks, and executors that spoil one of its graphs each."""
 
-import os
 import time
 
 import torch
@@ -43,7 +42,3 @@ def slow(graph):
         return graph(*args)
 
     return call
-
-
-def crashing(graph):
-    return lambda *args: os.abort() if _takes(args, (11, 8)) else graph(*args)
