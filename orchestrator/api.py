@@ -4,15 +4,16 @@ import os
 import shlex
 import warnings
 from collections.abc import Sequence
+from typing import Literal
 
 import pandas as pd
 
 from . import execute
-from .analysis.frame import to_frame
+from .analysis.frame import TABLES, to_frame
+from .errors import RequestError, suggest
 from .launch.listener import Listener
 from .plan.amend import Amendment, statuses_to_retry
 from .plan.request import read_request
-from .records import journal
 from .records.outcome import Outcome
 from .workloads.userfiles import user_path
 
@@ -50,10 +51,20 @@ def resume(
     return _frame(execute.resume(user_path(path), amendment, statuses, _Warner()))
 
 
-def load(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """The results in a run's folder, or in a results.jsonl, with a row for each record."""
+def load(
+    path: str | os.PathLike[str], table: Literal["cases", "ranks", "samples"] = "cases"
+) -> pd.DataFrame:
+    """The results in a run's folder, or in a results.jsonl.
+
+    `cases` has a row for each record, `ranks` for each of its ranks, `samples` for each timed step.
+    """
+    from .analysis.stored import collector_paused, read_records
+
+    if table not in TABLES:
+        raise RequestError(f"There is no table '{table}'. {suggest(str(table), TABLES)}")
     place = user_path(path)
-    frame = to_frame(journal.read(place))
+    with collector_paused():
+        frame = TABLES[table](read_records(place))
     return frame.assign(folder=str(place if place.is_dir() else place.parent))
 
 

@@ -18,7 +18,7 @@ from .plan.amend import Amendment, statuses_to_retry
 from .plan.request import read_request
 from .workloads.userfiles import user_path
 
-COMMANDS = ("list", "describe", "doctor", "resume")
+COMMANDS = ("list", "describe", "doctor", "resume", "compare", "paired", "report", "export")
 
 
 class Parser(argparse.ArgumentParser):
@@ -111,7 +111,9 @@ def _dispatch(options: argparse.Namespace) -> int:
     if words and "=" not in words[0] and not words[0].startswith("~"):
         return _command(words[0], words[1:], options)
     if options.json:
-        raise RequestError("--json goes with list or describe. A run writes results.jsonl.")
+        raise RequestError(
+            "--json goes with list, describe or compare. A run writes results.jsonl."
+        )
     if options.cfg:
         usage.show_config(words, config_dirs, options.config_name, options.package)
         return 0
@@ -135,6 +137,8 @@ def _command(name: str, arguments: Sequence[str], options: argparse.Namespace) -
         amendment = Amendment(arguments[1:], options.config_dir)
         retry = statuses_to_retry(options.retry or "")
         return benchmark.resume(user_path(arguments[0]), amendment, retry, options.part)
+    if name in ("compare", "paired", "report", "export"):
+        return _on_results(name, arguments, options)
     if name == "describe":
         if not arguments or any("=" not in word for word in arguments[1:]):
             raise RequestError("describe takes one name, for example: describe gpt2")
@@ -146,3 +150,20 @@ def _command(name: str, arguments: Sequence[str], options: argparse.Namespace) -
         return doctor.examine()
     catalogue.list_all(options.config_dir, options.json)
     return 0
+
+
+def _on_results(name: str, arguments: Sequence[str], options: argparse.Namespace) -> int:
+    """Their modules load pandas or SciPy, which no other command should wait for."""
+    flags = [f"--config-dir={folder.absolute()}" for folder in options.config_dir]
+    flags += [f"--config-name={options.config_name}"] * bool(options.config_name)
+    flags += ["--multirun"] * options.multirun
+    if options.cfg or options.package or options.resolve or (flags and name != "paired"):
+        raise RequestError(f"{name} does not take Hydra's flags.")
+    words = [*arguments, *["format=json"] * options.json]
+    if name in ("compare", "paired"):
+        from .commands import comparing
+
+        return comparing.compare(words) if name == "compare" else comparing.run_paired(words, flags)
+    from .commands import publishing
+
+    return publishing.report(words) if name == "report" else publishing.export(words)

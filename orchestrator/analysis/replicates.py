@@ -10,6 +10,11 @@ from .intervals import mean_interval
 Record = Mapping[str, Any]
 
 
+def time_field(kind: str) -> str:
+    """The field of the summary that a case's speed goes by."""
+    return {"operator": "step_ms_median", "emulation": "compute_ms"}.get(kind, "step_ms_mean")
+
+
 def combine(records: Sequence[Record]) -> list[dict[str, Any]]:
     """A record for each case, with the number of `launches` that went well.
 
@@ -19,10 +24,10 @@ def combine(records: Sequence[Record]) -> list[dict[str, Any]]:
     by_id: dict[str, list[Record]] = {}
     for record in records:
         by_id.setdefault(record["id"], []).append(record)
-    return list(map(_combined, by_id.values()))
+    return list(map(combined, by_id.values()))
 
 
-def _combined(launches: Sequence[Record]) -> dict[str, Any]:
+def combined(launches: Sequence[Record]) -> dict[str, Any]:
     good = [record for record in launches if record["status"] == "ok"]
     bad = [record for record in launches if record["status"] != "ok"]
     wrong = [record for record in bad if record["status"] == "incorrect"]
@@ -31,14 +36,18 @@ def _combined(launches: Sequence[Record]) -> dict[str, Any]:
     summary = dict(good[0]["summary"])
     for name, first in summary.items():
         values = [record["summary"].get(name) for record in good]
+        if name == "compile_s":
+            # A mean over a cold and a warm cache would be true of neither.
+            cache = summary.get("compile_cache")
+            pairs = zip(values, good, strict=True)
+            values = [value for value, r in pairs if r["summary"].get("compile_cache") == cache]
         if None in values:
             summary[name] = None
         elif name.endswith("_bytes"):
             summary[name] = max(values)
         elif isinstance(first, float):
             summary[name] = statistics.fmean(values)
-    times = {"operator": "step_ms_median", "emulation": "compute_ms"}
-    time = times.get(kind_of(good[0]["case"]), "step_ms_mean")
+    time = time_field(kind_of(good[0]["case"]))
     half = None if summary[time] is None else mean_interval([r["summary"][time] for r in good])
     warnings = [text for record in good for text in record["warnings"]]
     warnings += [

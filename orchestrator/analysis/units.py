@@ -56,3 +56,19 @@ def ranges(numbers: Sequence[int]) -> str:
 
 def plural(amount: int, noun: str, nouns: str | None = None) -> str:
     return f"{amount} {noun if amount == 1 else nouns or noun + 's'}"
+
+
+def duration(value_ms: float | None) -> str:
+    if value_ms is None:
+        return MISSING
+    scale, unit = (1e-3, "s") if value_ms >= 1e4 else (1, "ms") if value_ms >= 1 else (1e3, "us")
+    return f"{number(value_ms * scale)} {unit}"
+
+
+def figure(metric: str, value: float | None) -> str:
+    """A time in ms, memory in bytes, or a compile time in seconds."""
+    if value is None:
+        return MISSING
+    if metric == "memory":
+        return amount(round(value))
+    return duration(value) if metric == "time" else f"{number(value, 3)} s"

@@ -32,6 +32,13 @@ Usage:
   python -m orchestrator +suite=smoke            or +suite=FILE.yaml
   python -m orchestrator +model=gpt2 search=best
   python -m orchestrator resume DIR [--retry]    run what is missing
+  python -m orchestrator compare BASE NEW [policy=FILE] [format=markdown|json]
+  python -m orchestrator compare DIR along=executor [baseline=eager]
+  python -m orchestrator paired +model=gpt2 new.KEY=VALUE [budget_s=600]
+                                 also base.KEY, new.python=ENV and new.dir=DIR
+  python -m orchestrator report DIR... [out=FILE.html]
+  python -m orchestrator export DIR FILE [table=cases|ranks|samples]
+                                 [format=csv|parquet|json|markdown|github]
   python -m orchestrator list [--json]           everything that can be chosen
   python -m orchestrator describe NAME [--json]  its arguments
   python -m orchestrator doctor                  what this machine can run
@@ -46,6 +53,7 @@ Flags:
   --version, --help
 
 Exit status: 0 if something ran and nothing failed, 2 for a bad request, else 1.
+compare and paired give 1 for a regression.
 """
 
 

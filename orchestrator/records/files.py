@@ -22,12 +22,12 @@ def write_json(path: Path, value: Any, indent: int | None = None) -> None:
     partial.replace(path)
 
 
-def save(path: Path, text: str, exclusive: bool = False) -> None:
+def save(path: Path, text: str | bytes, exclusive: bool = False) -> None:
     """Puts a whole file on the disk, or none. With `exclusive` it may raise FileExistsError."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with partial.open("w", encoding="utf-8", errors="surrogateescape") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(text.encode(errors="surrogateescape") if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())
         if exclusive:

@@ -17,6 +17,9 @@ REQUEST = "request.json"
 CONFIG = "config.yaml"
 PLAN = "plan.json"
 SEARCH = "search.json"
+PAIRED = "paired.json"
+# The folders of a paired run.
+SIDES = ("base", "new")
 LOGS = "logs"
 GRAPHS = "graphs"
 OWN_JOB = ".job.json"
@@ -55,7 +58,7 @@ def check_free(out: str | None) -> None:
     try:
         if folder.exists() and not folder.is_dir():
             raise RequestError(f"out={out} is a file. Name a folder.")
-        for name in (journal.FILE_NAME, REQUEST, CONFIG, PLAN, LOGS):
+        for name in (journal.FILE_NAME, REQUEST, CONFIG, PLAN, LOGS, PAIRED):
             if (folder / name).exists():
                 resumable = (folder / REQUEST).exists()
                 raise RequestError(
@@ -100,7 +103,7 @@ def claim_for_callables(out: str) -> Path:
 def _abandon(folder: Path, first_file: str, remove: bool) -> None:
     """Takes back the claim of a request that was refused before anything ran."""
     with suppress(OSError):
-        if not any((folder / name).exists() for name in (journal.FILE_NAME, PLAN, LOGS)):
+        if not any((folder / name).exists() for name in (journal.FILE_NAME, PLAN, LOGS, *SIDES)):
             for name in (first_file, OWN_JOB, LOCK):
                 (folder / name).unlink(missing_ok=True)
             if remove:

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
@@ -11,7 +11,7 @@ from typing import Any, get_args
 from ..errors import RequestError
 from .files import save
 from .result import SCHEMA, Status
-from .text import read_text
+from .text import decoded, read_lines
 
 FILE_NAME = "results.jsonl"
 # Jobs that run at the same time each have a file here: appends to one file are not safe on NFS.
@@ -20,6 +20,14 @@ RETRIED = "retried.jsonl"
 _FIRST_BYTES = '{"schema":'
 
 Record = dict[str, Any]
+# Takes a line and the words for its place. Raises ValueError if the line is not JSON.
+Parse = Callable[[bytes, str], Record]
+
+
+def parse_line(line: bytes, place: str) -> Record:
+    record = json.loads(decoded(line))
+    _check(record, place)
+    return record
 
 
 def key_of(record: Mapping[str, Any]) -> tuple[str, int]:
@@ -47,18 +55,22 @@ def append(file: Path, records: Sequence[Mapping[str, Any]]) -> None:
         os.close(descriptor)
 
 
-def read(path: Path) -> list[Record]:
+def read(path: Path, parse: Parse = parse_line) -> list[Record]:
     """The records in a results folder or file. A torn last line is left out, with a warning."""
     if not path.is_dir():
-        return _read_file(path, warn=True)
-    if not (path / FILE_NAME).exists() and not (path / SHARDS).is_dir():
+        return _read_file(path, True, parse)
+    if not is_in(path):
         raise RequestError(f"Cannot read results from {path}: it has no {FILE_NAME}.")
-    return gather(path, warn=True)
+    return _with_shards(path, _shards(path), True, parse)
 
 
-def gather(folder: Path, warn: bool = False) -> list[Record]:
+def is_in(folder: Path) -> bool:
+    return (folder / FILE_NAME).exists() or (folder / SHARDS).is_dir()
+
+
+def gather(folder: Path) -> list[Record]:
     """What a folder has so far, with the shards that are not merged yet."""
-    return _with_shards(folder, _shards(folder), warn)
+    return _with_shards(folder, _shards(folder), warn=False)
 
 
 def merge(folder: Path, shards: Sequence[Path] | None = None) -> None:
@@ -112,10 +124,12 @@ def _shards(folder: Path) -> list[Path]:
     return sorted((folder / SHARDS).glob("*.jsonl"))
 
 
-def _with_shards(folder: Path, shards: Sequence[Path], warn: bool) -> list[Record]:
+def _with_shards(
+    folder: Path, shards: Sequence[Path], warn: bool, parse: Parse = parse_line
+) -> list[Record]:
     # Shards first: one that is merged meanwhile is then found in the main file.
-    late = [record for shard in shards for record in _read_if_there(shard, warn)]
-    return _joined(_read_if_there(folder / FILE_NAME, warn), late)
+    late = [record for shard in shards for record in _read_if_there(shard, warn, parse)]
+    return _joined(_read_if_there(folder / FILE_NAME, warn, parse), late)
 
 
 def _joined(records: list[Record], late: Sequence[Record]) -> list[Record]:
@@ -131,35 +145,35 @@ def _joined(records: list[Record], late: Sequence[Record]) -> list[Record]:
     return [*kept, *fresh.values()]
 
 
-def _read_if_there(file: Path, warn: bool) -> list[Record]:
+def _read_if_there(file: Path, warn: bool, parse: Parse = parse_line) -> list[Record]:
     try:
-        return _read_file(file, warn)
+        return _read_file(file, warn, parse)
     except RequestError:
         if file.exists():
             raise
         return []
 
 
-def _read_file(file: Path, warn: bool) -> list[Record]:
+def _read_file(file: Path, warn: bool, parse: Parse) -> list[Record]:
+    records, name = [], str(file)
     try:
-        lines = read_text(file).rstrip().split("\n")
-    except OSError as error:
-        raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None
-    records = []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            # After a power cut, a file can end in zeros.
-            if number == len(lines) and _FIRST_BYTES.startswith(line[:10].split("\0")[0]):
+        lines = read_lines(file)
+        for number, line in enumerate(lines, start=1):
+            try:
+                records.append(parse(line, f"{name}, line {number},"))
+            except RequestError:
+                raise
+            except (ValueError, RecursionError) as error:
+                if not (text := decoded(line).strip()):
+                    continue
+                # After a power cut, a file can end in zeros.
+                torn = _FIRST_BYTES.startswith(text[:10].split("\0")[0])
+                if not torn or any(rest.strip() for rest in lines):
+                    raise RequestError(f"{file}, line {number}, is not JSON: {error}.") from None
                 if warn:
                     warnings.warn(f"{file} ends in a torn line, which was left out.", stacklevel=4)
-                break
-            raise RequestError(f"{file}, line {number}, is not JSON: {error}.") from None
-        _check(record, f"{file}, line {number},")
-        records.append(record)
+    except OSError as error:
+        raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None
     return records
 
 

@@ -1,13 +1,29 @@
 """Reads text files as editors and shells really save them."""
 
 import codecs
+from collections.abc import Iterator
 from pathlib import Path
+
+_UTF16 = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16 or Windows-1252 file, with plain line ends and no BOM."""
-    raw = path.read_bytes()
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    return decoded(path.read_bytes())
+
+
+def read_lines(path: Path) -> Iterator[bytes]:
+    """The lines of such a file, each for `decoded`. A plain one is never in memory whole."""
+    with path.open("rb", buffering=2**20) as file:
+        start = file.peek()  # type: ignore[attr-defined]
+        if start.startswith(_UTF16) or b"\r" in start.partition(b"\n")[0].rstrip():
+            yield from decoded(file.read()).encode().split(b"\n")
+        else:
+            yield from file
+
+
+def decoded(raw: bytes) -> str:
+    if raw.startswith(_UTF16):
         text = raw.decode("utf-16", errors="replace")
     else:
         try:

@@ -28,6 +28,8 @@ def test_format_1_opens_whole():
     assert list(frame["status"]) == ["ok", "error"]
     for (_, row), record in zip(frame.iterrows(), stored(), strict=True):
         assert Case.from_json(record["case"]).id == record["id"]
+        for found, rank in zip(row["ranks"], record.pop("ranks"), strict=True):
+            assert {name: found[name] for name in rank} == rank
         flat = record.pop("case") | record.pop("summary") | record
         for name, value in flat.items():
             assert row.isna()[name] if value is None else row[name] == value
@@ -52,7 +54,7 @@ def test_a_torn_last_line_loses_only_itself(tmp_path):
         ('{"schema": 99}\n', "Upgrade"),
         ('{"schema": 1}\n', "`case` is missing"),
         (json.dumps(stored()[0] | {"status": "OK"}), "unknown status 'OK'"),
-        (json.dumps(stored()[0] | {"summary": {"mfu": "n/a"}}), "`mfu` is damaged"),
+        (json.dumps(stored()[0] | {"summary": {"mfu": "n/a"}}), "`summary.mfu` is damaged"),
         ("[]\n", "not a result"),
         ('{"sch\n{}\n', "line 1, is not JSON"),
     ],

@@ -1,0 +1,177 @@
+"""A whole comparison, and whether it passes."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..analysis.entries import Entry
+from ..analysis.naming import SAMPLING, differences, labels
+from ..analysis.units import plural
+from . import environments, matching
+from .changes import ASSUMED_CPU_TIME, ASSUMED_GPU_TIME, UNCLEAR, Change
+from .environments import HARDWARE, Difference
+from .matching import Matching, Pair
+from .policy import Policy
+from .rows import Row, judged
+
+
+class Listed(NamedTuple):
+    label: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: str
+    new: str
+    rows: Sequence[Row]
+    newly_failing: Sequence[Listed]
+    missing: Sequence[Listed]
+    # Cases with nothing to be held against, which never fail the gate.
+    others: Sequence[Listed]
+    # In the settings of the whole sides, and in their environments.
+    differences: Sequence[Difference]
+    notes: Sequence[str] = ()
+    # Why the gate fails. None if there is no gate.
+    faults: Sequence[str] | None = None
+
+    @property
+    def changes(self) -> list[Change]:
+        return [change for row in self.rows for change in row.changes]
+
+    @property
+    def tally(self) -> dict[str, Counter[str]]:
+        """For each metric, how often each verdict was given."""
+        found: dict[str, Counter[str]] = {}
+        for change in self.changes:
+            found.setdefault(change.metric, Counter())[change.verdict] += 1
+        return found
+
+
+def of_two_runs(
+    base: Sequence[Entry], new: Sequence[Entry], policy: Policy, in_rounds: bool = False
+) -> Comparison:
+    found = matching.across(base, new, any_workload=in_rounds)
+    apart = _apart(found.pairs) if found.loose else []
+    result = _compared(
+        found, policy, in_rounds, [one.name for one in apart], base[0].run, new[0].run
+    )
+    result = replace(result, differences=[*apart, *result.differences])
+    faults = list(_faults(result, policy))
+    if found.loose and not in_rounds:
+        note = "No case is on both sides. Cases were paired across the settings that differ."
+        result = replace(result, notes=[note, *result.notes])
+        faults += ["no case of the base was run again"] * ("missing" in policy.fail_on)
+    return replace(result, faults=faults)
+
+
+def along_an_axis(
+    entries: Sequence[Entry], axis: str, baseline: str | None, policy: Policy | None
+) -> Comparison:
+    """That one strategy is slower than another is no regression, unless a policy says so."""
+    found, value = matching.along(entries, axis, baseline)
+    sides = f"{axis}={value} in {entries[0].run}", f"every other {axis}"
+    result = _compared(found, policy or Policy(), False, [axis], *sides, shown=axis)
+    return replace(result, faults=None if policy is None else list(_faults(result, policy)))
+
+
+def _compared(
+    found: Matching,
+    policy: Policy,
+    in_rounds: bool,
+    intended: Sequence[str],
+    base: str,
+    new: str,
+    shown: str | None = None,
+) -> Comparison:
+    entries = [*(pair.new for pair in found.pairs), *found.only_new, *found.only_base]
+    # The baselines take part, so that a label has the axis even if it has only one other value.
+    entries += [pair.base for pair in found.pairs] if shown else []
+    label = dict(zip(entries, labels([entry.settings for entry in entries]), strict=True))
+    failing, missing, others = list[Listed](), list[Listed](), list[Listed]()
+    for before, after in (*found.pairs, *((None, entry) for entry in found.only_new)):
+        if after.failed and not (before and before.failed and (after.good or not before.good)):
+            failing.append(Listed(label[after], _failure(after)))
+        elif before is None:
+            others.append(Listed(label[after], _state(after, "no counterpart")))
+        elif before.good and not after.good:
+            missing.append(Listed(label[after], _state(after, "")))
+        elif not before.good:
+            others.append(
+                Listed(label[after], f"was {before.whole['status']}, is {_state(after, 'ok')}")
+            )
+    missing += [Listed(label[entry], "not run") for entry in found.only_base if entry.good]
+    sound = [pair for pair in found.pairs if pair.base.good and pair.new.good]
+    rows = judged(sound, [label[pair.new] for pair in sound], policy, in_rounds, intended)
+    result = Comparison(base, new, rows, failing, missing, others, environments.differences(sound))
+    return replace(result, notes=[*_notes(result, in_rounds), *_idle_rules(policy, entries)])
+
+
+def _failure(entry: Entry) -> str:
+    first, count = entry.failed[0], len(entry.failed)
+    often = f" in {count} of {len(entry.records)} launches" * (count < len(entry.records))
+    return f"{first['status']}{often}: {first['reason']}"
+
+
+def _state(entry: Entry, if_ok: str) -> str:
+    return if_ok if entry.good else f"{entry.whole['status']}: {entry.whole['reason']}"
+
+
+def _apart(pairs: Sequence[Pair]) -> list[Difference]:
+    """The settings in which every pair differs in the same way."""
+    sides = [(base.settings, new.settings) for base, new in pairs]
+    return [
+        Difference(key, *values.pop())
+        for key in differences(*sides[0], (*SAMPLING, "global_batch_size"))
+        if len(values := {(a.get(key, "null"), b.get(key, "null")) for a, b in sides}) == 1
+    ]
+
+
+def _faults(result: Comparison, policy: Policy) -> Iterator[str]:
+    rows = result.rows
+    unclear = sum(any(c.verdict == UNCLEAR and r.gates(c.metric) for c in r.changes) for r in rows)
+    counts = {
+        "regressed": sum(row.regressed for row in rows),
+        "newly failing": len(result.newly_failing),
+        "missing": len(result.missing) * ("missing" in policy.fail_on),
+        "undecided": unclear * ("cant_tell" in policy.fail_on),
+        "with a changed loss": sum(bool(row.loss) and row.gates("loss") for row in rows)
+        * ("changed_loss" in policy.fail_on),
+    }
+    yield from (f"{plural(count, 'case')} {what}" for what, count in counts.items() if count)
+    if "different_hardware" in policy.fail_on and _other_hardware(result):
+        yield "the hardware differs"
+    if not result.changes:
+        yield "nothing could be compared"
+
+
+def _other_hardware(result: Comparison) -> bool:
+    return any(difference.name in HARDWARE for difference in result.differences)
+
+
+def _notes(result: Comparison, in_rounds: bool) -> Iterator[str]:
+    if _other_hardware(result):
+        yield "The hardware differs, so a change need not come from the code."
+    times = [change for change in result.changes if change.metric == "time" and change.ratio]
+    lone = sum(change.launches == (1, 1) for change in times)
+    if lone:
+        yield (
+            f"One replicate proves little, and {plural(lone, 'case has', 'cases have')} only one "
+            "on each side. Launches differ by more than the steps of one launch show, so there is "
+            "no interval. Only a change far beyond an assumed noise is called: "
+            f"{ASSUMED_GPU_TIME:.0%} a launch on a GPU, {ASSUMED_CPU_TIME:.0%} on the CPU. "
+            + ("Raise budget_s." if in_rounds else "Use replicates=5, or the command paired.")
+        )
+    elif any(change.verdict == UNCLEAR for change in times):
+        more = "A larger budget_s" if in_rounds else "More replicates"
+        yield f"{more} or a higher threshold would settle the times that say {UNCLEAR}."
+    resident = (r.pair for r in result.rows if r.pair.new.field("memory") == "peak_resident_bytes")
+    if any(record["reused_workers"] for pair in resident for side in pair for record in side.good):
+        yield "On the CPU, a model's memory includes what earlier cases left in its workers."
+
+
+def _idle_rules(policy: Policy, entries: Sequence[Entry]) -> Iterator[str]:
+    for number, rule in enumerate(policy.rules, start=1):
+        if not any(rule.applies(entry.id, entry.settings) for entry in entries):
+            yield f"Rule {number} of the policy matches no case."

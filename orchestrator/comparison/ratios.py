@@ -1,0 +1,132 @@
+"""The ratio of two sides from one figure for each launch: its interval, and its p-value.
+
+All work on logarithms, so a ratio is that of geometric means and its inverse is as certain.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
+
+ALPHA = 0.05
+# The variance of the effect, in deviations of one round, that the sequential test is tuned to.
+_EFFECT_VARIANCE = 10.0
+# Below this, a spread is rounding error.
+_NO_SPREAD = 1e-12
+
+Basis = Literal["launches", "pairs", "rounds", "exact", "assumed"]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """`half` is half the 95% interval of `log`. `p` is two-sided, and not corrected."""
+
+    log: float
+    half: float
+    p: float
+    basis: Basis
+
+    @property
+    def value(self) -> float:
+        return math.exp(self.log)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """None where the launches do not give one."""
+        if self.basis == "assumed" or self.half > 20:
+            return None
+        return math.exp(self.log - self.half), math.exp(self.log + self.half)
+
+
+def of_launches(base: Sequence[float], new: Sequence[float]) -> Ratio:
+    """From launches that have nothing to do with each other. One side needs two or more."""
+    (m, mean_a, var_a), (n, mean_b, var_b) = _moments(_logs(base)), _moments(_logs(new))
+    pooled = m + n - 2
+    if min(m, n) < 3:
+        # So few cannot tell two spreads apart.
+        variance = ((m - 1) * var_a + (n - 1) * var_b) / pooled * (1 / m + 1 / n)
+        return _student(mean_b - mean_a, variance, pooled, pooled, "launches")
+    a, b = var_a / m, var_b / n
+    welch = (a + b) ** 2 / (a**2 / (m - 1) + b**2 / (n - 1)) if a + b > _NO_SPREAD**2 else pooled
+    # If nothing has changed the spreads are equal, and for equal counts Student's test is exact.
+    return _student(mean_b - mean_a, a + b, welch, pooled if m == n else welch, "launches")
+
+
+def of_pairs(base: Sequence[float], new: Sequence[float]) -> Ratio:
+    """From two or more launches in each of which both sides were timed."""
+    count, mean, variance = _moments(_gaps(base, new))
+    return _student(mean, variance / count, count - 1, count - 1, "pairs")
+
+
+def of_rounds(base: Sequence[float], new: Sequence[float]) -> Ratio:
+    """As `of_pairs`, but it holds however often it is looked at and whenever the rounds stop.
+
+    Under a normal prior on the effect, the Bayes factor of the t statistic is a martingale if
+    there is no effect. So it ever reaches 1/p with a chance of at most p.
+    """
+    count, mean, variance = _moments(_gaps(base, new))
+    if variance <= _NO_SPREAD**2:
+        return _exact(mean)
+    prior = 1 + count * _EFFECT_VARIANCE
+    x = count * mean**2 / variance / (count - 1)
+    log_factor = count / 2 * (math.log1p(x) - math.log1p(x / prior)) - math.log(prior) / 2
+    reach = (math.sqrt(prior) / ALPHA) ** (2 / count)
+    edge = (reach - 1) / (1 - reach / prior) if reach < prior else math.inf
+    half = math.sqrt(edge * (count - 1) * variance / count)
+    return Ratio(mean, half, math.exp(-max(0.0, log_factor)), "rounds")
+
+
+def of_one_each(base: float, new: float, deviation: float) -> Ratio:
+    """`deviation` is that of the ratio's logarithm, and has to be assumed."""
+    log = math.log(new) - math.log(base)
+    if not deviation:
+        return _exact(log)
+    half = float(ndtri(1 - ALPHA / 2)) * deviation
+    return Ratio(log, half, 2 * float(ndtr(-abs(log) / deviation)), "assumed")
+
+
+def corrected(ratios: Sequence[Ratio]) -> list[float]:
+    """Holm's p-values: the chance of any false finding among them all, however they depend.
+
+    An exact figure cannot be a false finding, and so does not count against the others.
+    """
+    found = [ratio.p for ratio in ratios]
+    tested = sorted((i for i, r in enumerate(ratios) if r.basis != "exact"), key=found.__getitem__)
+    highest = 0.0
+    for place, index in enumerate(tested):
+        found[index] = highest = max(highest, min(1.0, (len(tested) - place) * found[index]))
+    return found
+
+
+def geometric_mean(values: Sequence[float]) -> float:
+    if len(set(values)) == 1:
+        return values[0]
+    return math.exp(math.fsum(_logs(values)) / len(values))
+
+
+def _student(log: float, variance: float, freedom: float, of_test: float, basis: Basis) -> Ratio:
+    if variance <= _NO_SPREAD**2:
+        return _exact(log)
+    error = math.sqrt(variance)
+    half = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
+    return Ratio(log, half, 2 * float(stdtr(of_test, -abs(log) / error)), basis)
+
+
+def _exact(log: float) -> Ratio:
+    same = abs(log) <= _NO_SPREAD
+    return Ratio(0.0 if same else log, 0.0, float(same), "exact")
+
+
+def _logs(values: Sequence[float]) -> list[float]:
+    return list(map(math.log, values))
+
+
+def _gaps(base: Sequence[float], new: Sequence[float]) -> list[float]:
+    return [b - a for a, b in zip(_logs(base), _logs(new), strict=True)]
+
+
+def _moments(values: Sequence[float]) -> tuple[int, float, float]:
+    count, mean = len(values), math.fsum(values) / len(values)
+    return count, mean, math.fsum((value - mean) ** 2 for value in values) / max(1, count - 1)

@@ -1,0 +1,206 @@
+"""What the page opens with: the fastest, the leanest, failures and warnings."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..analysis.entries import Entry
+from ..analysis.naming import differences, grouped
+from ..analysis.units import amount, duration, figure, number, plural
+from ..comparison import ratios
+from ..records.result import FAILURES
+from .shown import Shown, families, short_labels
+
+# How a model is run, as against what it computes.
+CONFIGURATION = (
+    "strategy.", "executor.", "precision.", "env.", "world_size", "batch_size", "grad_accum",
+    "global_batch_size", "checkpointing", "optimizer_impl", "warmup", "steps", "seed", "network",
+)  # fmt: skip
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Best:
+    title: str
+    name: str
+    figure: str
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Cases that answer the same question."""
+
+    title: str
+    bests: Sequence[Best]
+
+
+@dataclass(frozen=True)
+class Trouble:
+    text: str
+    cases: str
+
+
+def contests(shown: Shown) -> list[Contest]:
+    models = families(shown.timed("model", "emulation"), CONFIGURATION)
+    operators = families(shown.timed("operator"), ("shape", "variant"))
+    sending = [entry for entry in shown.timed("collective") if entry.summary["bus_gb_per_s"]]
+    return [
+        *(Contest(title, list(_of_models(own))) for title, own in models.items()),
+        *(Contest(title, list(_of_variants(own))) for title, own in operators.items()),
+        *(
+            Contest(title, [_widest(own)])
+            for title, own in families(sending, ("size", "warmup", "steps")).items()
+        ),
+    ]
+
+
+def failures(shown: Shown) -> list[Trouble]:
+    found = [(f"{r['status']}: {r['reason']}", e) for e in shown.entries for r in e.failed]
+    return _troubles(shown, found)
+
+
+def warnings(shown: Shown) -> list[Trouble]:
+    good = [entry for entry in shown.entries if entry.good]
+    found = [(text, entry) for entry in good for text in entry.whole["warnings"]]
+    return _troubles(shown, found)
+
+
+def caveats(shown: Shown) -> Iterator[str]:
+    timed = [entry for entry in shown.entries if entry.figure("time")]
+    if lone := sum(len(entry.good) == 1 for entry in timed):
+        who = (
+            "Every figure comes"
+            if lone == len(timed)
+            else f"{plural(lone, 'case comes', 'cases come')}"
+        )
+        yield f"{who} from one launch, and another may differ. replicates=5 gives intervals."
+    marks = {mark for entry in shown.entries for mark in entry.marks}
+    meanings = {
+        "EMULATED": "one device played the job. Its step is a forecast, and not measured.",
+        "SHARED GPU": "ranks took turns on one GPU, so these times say nothing about scaling.",
+        "NOT TIMED": "Triton's interpreter ran the kernels.",
+    }  # fmt: skip
+    yield from (f"{mark}: {meaning}" for mark, meaning in meanings.items() if mark in marks)
+    if len(shown.latest) < len(shown.entries):
+        yield "Where several runs have a case on one device, findings and charts use the latest."
+
+
+def tally(shown: Shown) -> str:
+    counts = Counter(entry.whole["status"] for entry in shown.entries)
+    order = ("ok", *FAILURES, "skipped")
+    return ", ".join(f"{counts[status]:,} {status}" for status in order if counts[status])
+
+
+def rate_field(entries: Sequence[Entry], prefix: str = "", suffix: str = "") -> str | None:
+    """The throughput that all of them have."""
+    names = (f"{prefix}{unit}_per_s{suffix}" for unit in ("tokens", "samples"))
+    return next((name for name in names if all(e.summary[name] for e in entries)), None)
+
+
+def unit_of(field: str) -> str:
+    return "tokens/s" if "tokens" in field else "samples/s"
+
+
+def _troubles(shown: Shown, found: Sequence[tuple[str, Entry]]) -> list[Trouble]:
+    troubles = []
+    for text, own in grouped(found, lambda item: item[0]).items():
+        several = len(shown.runs) > 1
+        names = list(dict.fromkeys(shown.label[e] + f" in {e.run}" * several for _, e in own))
+        more = f"; and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+        troubles.append((len(names), Trouble(text, "; ".join(names[:_MOST_NAMED]) + more)))
+    return [trouble for _, trouble in sorted(troubles, key=lambda item: -item[0])]
+
+
+def _of_models(entries: Sequence[Entry]) -> Iterator[Best]:
+    name = dict(zip(entries, short_labels(entries), strict=True))
+    alone = len(entries) == 1
+    if entries[0].kind == "emulation":
+        forecast = [entry for entry in entries if entry.summary["forecast_step_ms_low"]]
+        if forecast and (low := rate_field(forecast, "forecast_", "_low")):
+            ends = {
+                e: (e.summary[low], e.summary[low.replace("_low", "_high")] or 0) for e in forecast
+            }
+            best = max(ends, key=lambda entry: sum(ends[entry]))
+            span = f"{' to '.join(map(number, ends[best]))} {unit_of(low)}"
+            yield Best(
+                "FORECAST" if alone else "Fastest FORECAST", name[best], span, "Not measured."
+            )
+    else:
+        field = rate_field(entries)
+        speed = {e: e.summary[field] if field else 1 / e.figure("time") for e in entries}
+        best, *others = sorted(entries, key=lambda entry: -speed[entry])
+        step = f"{duration(best.figure('time'))} a step"
+        shown = f"{number(speed[best])} {unit_of(field)}" if field else step
+        remark = f"{step}. " * bool(field)
+        if others:
+            remark += _lead(best, others[0], speed[best] / speed[others[0]], name[others[0]])
+        yield Best("Throughput" if alone else "Fastest", name[best], shown, remark)
+    if sized := [entry for entry in entries if entry.figure("memory")]:
+        lean = min(sized, key=lambda entry: entry.figure("memory"))
+        most = max(entry.figure("memory") for entry in sized)
+        where = "host memory" if lean.case["device"] == "cpu" else "GPU memory"
+        remark = f"Peak {where} of a rank."
+        remark += f" The largest needs {amount(most)}." * (most > lean.figure("memory"))
+        yield Best(
+            "Memory" if alone else "Leanest", name[lean], amount(lean.figure("memory")), remark
+        )
+
+
+def _lead(best: Entry, second: Entry, factor: float, name: str) -> str:
+    times = [[r["summary"]["step_ms_mean"] for r in entry.good] for entry in (second, best)]
+    lead = f"{factor - 1:.1%} ahead of {name}"
+    if min(map(len, times)) < 2 or not all([*times[0], *times[1]]):
+        lead += ", by one launch"
+    elif ratios.of_launches(*times).half >= math.log(factor):
+        lead += ", which is within the noise"
+    other = differences(best.settings, second.settings)
+    unequal = [
+        key.replace("_size", "").replace("_", " ")
+        for key in ("precision", "global_batch_size")
+        if key in other
+    ]
+    return f"{lead}." + f" They differ in {' and '.join(unequal)}." * bool(unequal)
+
+
+def _of_variants(entries: Sequence[Entry]) -> Iterator[Best]:
+    """A variant without a speed-up does other work than the reference, and is not ranked."""
+    ranked = [entry for entry in entries if entry.summary["speedup"]] or entries
+    shapes = list(grouped(ranked, lambda entry: entry.settings.get("shape")).values())
+    for metric, title in (("time", "Fastest"), ("memory", "Leanest")):
+        known = [[e for e in own if e.figure(metric) is not None] for own in shapes]
+        if not (known := [own for own in known if own]):
+            continue
+        least = [min(entry.figure(metric) for entry in own) for own in known]
+        wins = Counter(
+            entry.case["variant"]
+            for own, smallest in zip(known, least, strict=True)
+            for entry in own
+            if entry.figure(metric) == smallest
+        )
+        most = max(wins.values())
+        winners = [variant for variant, count in wins.items() if count == most]
+        own = [entry for entry in ranked if entry.case["variant"] == winners[0]]
+        name = ", ".join(map(str, winners))
+        if len(known) == 1:
+            shown = "+" * (metric == "memory") + figure(metric, least[0])
+        else:
+            shown = f"at {most:,} of {len(known):,} shapes"
+        reference, remark = own[0].summary["reference"], ""
+        if metric == "time" and reference not in (None, winners[0]):
+            gain = ratios.geometric_mean([entry.summary["speedup"] or 1.0 for entry in own])
+            remark = f"{number(gain, 3)}x {reference}{' in geometric mean' * (len(own) > 1)}."
+        if len({entry.case["variant"] for entry in ranked}) == 1:
+            title, remark = metric.capitalize(), "The only variant."
+            shown = " to ".join(dict.fromkeys(figure(metric, end(least)) for end in (min, max)))
+        yield Best(title, name, shown, remark)
+
+
+def _widest(entries: Sequence[Entry]) -> Best:
+    best = max(entries, key=lambda entry: entry.summary["bus_gb_per_s"])
+    shown = f"{number(best.summary['bus_gb_per_s'])} GB/s"
+    remark = f"{duration(min(entry.figure('time') for entry in entries))} for the quickest message."
+    return Best(
+        "Best bus bandwidth", f"at {amount(best.summary['bytes_per_step'] or 0)}", shown, remark
+    )

@@ -1,0 +1,156 @@
+"""Operators and collectives over their sizes: latency, speed-up, the roofline, bus bandwidth."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ..analysis.entries import Entry
+from ..analysis.naming import grouped
+from ..analysis.units import amount, duration, number
+from . import charts
+from .charts import Chart, Styles, Trace, View, axis, chart, log_axis, points
+from .shown import Shown, families
+
+_MOST_LINES = 8
+
+
+def latency(shown: Shown, styles: Styles) -> Chart:
+    views = (
+        _latency(title, own, styles)
+        for title, own in families(shown.timed("operator"), ("shape", "variant")).items()
+    )
+    caption = "The median time of a call, and the speed-up over the reference at the same shape."
+    return chart("latency", "Latency against size", caption, views)
+
+
+def _elements(entry: Entry) -> int:
+    return max(1, math.prod(entry.case["shape"] or ()))
+
+
+def _about(entry: Entry) -> list[str]:
+    speedup = entry.summary["speedup"]
+    gain = f", {number(speedup, 3)}x {entry.summary['reference']}" if speedup else ""
+    what = (entry.case["workload"], entry.settings.get("shape"), entry.case["variant"])
+    return [" ".join(filter(None, what)), duration(entry.figure("time")) + gain]
+
+
+def _latency(title: str, entries: Sequence[Entry], styles: Styles) -> View:
+    timer = entries[0].case["timer"]
+    what = f"{timer['name']} time, {timer.get('cache')} cache, µs".capitalize()
+    if len({entry.settings.get("shape") for entry in entries}) == 1:
+        return _one_shape(title, entries, what, styles)
+    traces: list[Trace] = []
+    for variant, own in grouped(entries, lambda entry: str(entry.case["variant"])).items():
+        own.sort(key=_elements)
+        x, hover = list(map(_elements, own)), list(map(_about, own))
+        us = [entry.figure("time") * 1e3 for entry in own]
+        style = styles.of(variant, 8 if len(own) < 50 else 4, legendgroup=str(len(traces)))
+        gains = [entry.summary["speedup"] for entry in own]
+        traces += [
+            points(x, us, hover, **style, **charts.error_bars(own, us)),
+            points(x, gains, hover, **style, xaxis="x2", yaxis="y2", showlegend=False),
+        ]
+    size = "Product of the shape"
+    layout = {
+        "xaxis": log_axis(size, domain=[0, 0.45]),
+        "yaxis": log_axis(what),
+        "xaxis2": log_axis(size, domain=[0.57, 1], anchor="y2"),
+        "yaxis2": axis("Speed-up", ticksuffix="x", rangemode="tozero", anchor="x2"),
+    }
+    return View(title, traces, layout)
+
+
+def _one_shape(title: str, entries: Sequence[Entry], what: str, styles: Styles) -> View:
+    names = [str(entry.case["variant"]) for entry in entries]
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "x": [entry.figure("time") * 1e3 for entry in entries],
+        "y": list(range(len(entries))),
+        "text": [charts.literal(_about(entry)[1]) for entry in entries],
+        "marker": {"color": [styles.of(name)["marker"]["color"] for name in names]},
+        "hoverinfo": "skip",
+        "showlegend": False,
+    }
+    layout = {"height": charts.rows_height(len(names)), "xaxis": axis(what)}
+    caption = f"At one shape, {entries[0].settings.get('shape', 'its own')}."
+    return View(title, [trace], layout | {"yaxis": charts.rows_axis(names)}, caption)
+
+
+def roofline(shown: Shown, styles: Styles) -> Chart:
+    rated = [
+        e for e in shown.timed("operator") if e.summary["tflops_per_s"] and e.summary["gb_per_s"]
+    ]
+    peaks = grouped(
+        rated, lambda e: (e.device, e.summary["peak_tflops"], e.summary["peak_gb_per_s"])
+    )
+    caption = (
+        "FLOPs and bytes are those that the operator needs, whatever a variant really moves. "
+        "Under the slope memory is the limit, and under the flat part arithmetic."
+    )
+    views = (_roofline(*key, own, styles) for key, own in peaks.items())
+    return chart("roofline", "Roofline", caption, views)
+
+
+def _roofline(
+    device: str,
+    tflops: float | None,
+    gb_per_s: float | None,
+    entries: Sequence[Entry],
+    styles: Styles,
+) -> View:
+    def intensity(entry: Entry) -> float:
+        return entry.summary["tflops_per_s"] * 1e3 / entry.summary["gb_per_s"]
+
+    traces = []
+    for variant, own in grouped(entries, lambda entry: str(entry.case["variant"])).items():
+        x, y = list(map(intensity, own)), [entry.summary["tflops_per_s"] for entry in own]
+        hover = (
+            [*_about(entry), f"{number(rate)} TFLOP/s, {number(entry.summary['gb_per_s'])} GB/s"]
+            for entry, rate in zip(own, y, strict=True)
+        )
+        traces.append(points(x, y, hover, mode="markers", opacity=0.8, **styles.of(variant)))
+    layout = {"xaxis": log_axis("FLOPs for each byte"), "yaxis": log_axis("TFLOP/s")}
+    if not (tflops and gb_per_s):
+        return View(device, traces, layout, "No roof is known. Give peak_tflops and peak_gb_per_s.")
+    ridge, seen = tflops * 1e3 / gb_per_s, list(map(intensity, entries))
+    x = [min(*seen, ridge) / 2, ridge, max(*seen, ridge) * 2]
+    roof = f"{tflops:g} TFLOP/s, {gb_per_s:g} GB/s"
+    line = {"color": "#222", "width": 1.5}
+    y = [min(tflops, at * gb_per_s / 1e3) for at in x]
+    traces.append(points(x, y, [[roof]] * 3, mode="lines", line=line, name=f"peak: {roof}"))
+    return View(f"{device}, {roof}", traces, layout)
+
+
+def bus_bandwidth(shown: Shown, styles: Styles) -> Chart:
+    caption = "As nccl-tests counts it. Between nodes it is not the speed of one link."
+    return chart("bandwidth", "Bus bandwidth against size", caption, _bandwidths(shown, styles))
+
+
+def _bandwidths(shown: Shown, styles: Styles) -> Iterator[View]:
+    sending = [
+        entry
+        for entry in shown.timed("collective")
+        if entry.summary["bus_gb_per_s"] and entry.summary["bytes_per_step"]
+    ]
+    for (device, marks), family in grouped(sending, lambda e: (e.device, e.marks)).items():
+        lines = list(families(family, ("size", "warmup", "steps")).items())
+        for start in range(0, len(lines), _MOST_LINES):
+            traces = [_bandwidth(*line, styles) for line in lines[start : start + _MOST_LINES]]
+            sizes = sorted({size for trace in traces for size in trace["x"]})
+            ticks = sizes[:: math.ceil(len(sizes) / 10)]
+            layout = {
+                "xaxis": log_axis("Buffer", tickvals=ticks, ticktext=list(map(amount, ticks))),
+                "yaxis": axis("Bus GB/s", rangemode="tozero"),
+            }
+            more = [f"({start // _MOST_LINES + 1})"] * (start > 0)
+            yield View(" ".join([device, *marks, *more]), traces, layout)
+
+
+def _bandwidth(name: str, entries: Sequence[Entry], styles: Styles) -> Trace:
+    own = sorted(entries, key=lambda entry: entry.summary["bytes_per_step"])
+    x, y = ([entry.summary[key] for entry in own] for key in ("bytes_per_step", "bus_gb_per_s"))
+    hover = (
+        [name, f"{amount(size)} in {duration(entry.figure('time'))}", f"{number(rate)} GB/s"]
+        for entry, size, rate in zip(own, x, y, strict=True)
+    )
+    return points(x, y, hover, **styles.of(name), **charts.error_bars(own, y))
