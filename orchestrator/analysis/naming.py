@@ -20,16 +20,21 @@ DERIVED = (
     "collective.ranks", "collective.nodes",
 )  # fmt: skip
 _ALWAYS = {
-    "model": ("strategy", "executor"),
-    "op": ("shape", "dtype", "variant"),
+    "model": ("model.path", "model.id", "phase", "strategy", "executor", "executor.path"),
+    "op": ("op.path", "op.function", "phase", "shape", "dtype", "variant"),
     "collective": ("size", "dtype"),
 }
 # Their values speak for themselves.
 _BARE = (
     *WORKLOAD_KEYS, "strategy", "executor", "variant", "shape", "size", "dtype", "phase",
-    "precision", "device",
+    "precision", "device", "model.path", "model.id", "op.path", "op.function", "executor.path",
 )  # fmt: skip
-_FIRST = ("phase", "device", "emulate", "world_size", "batch_size", "seq_len", "precision")
+# These say nothing, or nothing that the word after them does not.
+_UNSAID = {
+    ("strategy", "single"), ("phase", "train"), ("model", "file"), ("op", "file"),
+    ("executor", "file"),
+}  # fmt: skip
+_FIRST = ("device", "emulate", "world_size", "batch_size", "seq_len", "precision")
 _RENAMED = {"fp8_recipe": "precision.recipe", "timer.name": "timer"}
 _LEFT_OUT = {
     "model": ("shape", "dtype"),
@@ -90,8 +95,20 @@ def labels(cases: Sequence[Settings], hidden: Collection[str] = ()) -> list[str]
 
 
 def spelled(settings: Settings, keys: Iterable[str]) -> str:
-    shown = (key for key in keys if key in settings)
-    return " ".join(settings[key] if key in _BARE else f"{key}={settings[key]}" for key in shown)
+    words = (_word(key, settings) for key in keys if key in settings)
+    return " ".join(filter(None, words))
+
+
+def _word(key: str, settings: Settings) -> str:
+    value, (group, _, option) = settings[key], key.partition(".")
+    if (key, value) in _UNSAID or (key == "op.function" and value == settings["op"]):
+        return ""
+    if (key, value) == ("phase", "forward") and "op" in settings:
+        return ""
+    if key in _BARE:
+        return value
+    name = option if group in ("strategy", "executor") else key
+    return f"+{name}" if value == "true" else f"{name}={value}"
 
 
 def full_name(settings: Settings, arguments: Sequence[str]) -> str:

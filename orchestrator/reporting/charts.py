@@ -62,7 +62,8 @@ def log_axis(title: str, **options: Any) -> dict[str, Any]:
 def rows_axis(names: Sequence[str]) -> dict[str, Any]:
     """Rows by number, since two may have one name."""
     ticks = {"tickvals": list(range(len(names))), "ticktext": [literal(n, 44) for n in names]}
-    return {"range": [len(names) - 0.5, -0.5], "showgrid": False, "zeroline": False, **ticks}
+    plain = {"showgrid": False, "zeroline": False}
+    return {"range": [len(names) - 0.5, -0.5], "ticklabelstandoff": 6, **plain, **ticks}
 
 
 def rows_height(count: int, each: int = 40) -> int:

@@ -107,7 +107,9 @@ def _troubles(shown: Shown, found: Sequence[tuple[str, Entry]]) -> list[Trouble]
     troubles = []
     for text, own in grouped(found, lambda item: item[0]).items():
         several = len(shown.runs) > 1
-        names = list(dict.fromkeys(shown.label[e] + f" in {e.run}" * several for _, e in own))
+        names = list(
+            dict.fromkeys(shown.label[e] + f" in {shown.run_name[e.run]}" * several for _, e in own)
+        )
         more = f"; and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
         troubles.append((len(names), Trouble(text, "; ".join(names[:_MOST_NAMED]) + more)))
     return [trouble for _, trouble in sorted(troubles, key=lambda item: -item[0])]
@@ -191,10 +193,21 @@ def _of_variants(entries: Sequence[Entry]) -> Iterator[Best]:
         if metric == "time" and reference not in (None, winners[0]):
             gain = ratios.geometric_mean([entry.summary["speedup"] or 1.0 for entry in own])
             remark = f"{number(gain, 3)}x {reference}{' in geometric mean' * (len(own) > 1)}."
+        elif metric == "memory" and (shares := _shares_of_memory(known, winners[0], reference)):
+            share = ratios.geometric_mean(shares)
+            remark = f"{share:.0%} of {reference}'s{' in geometric mean' * (len(shares) > 1)}."
         if len({entry.case["variant"] for entry in ranked}) == 1:
             title, remark = metric.capitalize(), "The only variant."
             shown = " to ".join(dict.fromkeys(figure(metric, end(least)) for end in (min, max)))
         yield Best(title, name, shown, remark)
+
+
+def _shares_of_memory(
+    shapes: Sequence[Sequence[Entry]], variant: str, reference: str
+) -> list[float]:
+    sizes = ({entry.case["variant"]: entry.figure("memory") for entry in own} for own in shapes)
+    both = ((own.get(variant), own.get(reference)) for own in sizes if variant != reference)
+    return [one / other for one, other in both if one and other]
 
 
 def _widest(entries: Sequence[Entry]) -> Best:

@@ -106,8 +106,9 @@ function heading(column) {
 
 function showTable() {
   const rows = sorted(matching());
-  const shown = columns.filter((column) => column.text || rows.some((row) => column.key(row) !== undefined));
   const page = rows.slice(state.start, state.start + PAGE);
+  const filled = (column) => page.some((row) => column.key(row) !== undefined);
+  const shown = columns.filter((column) => column.text || column === state.column || filled(column));
   const titles = make("tr");
   titles.append(...shown.map(heading));
   byId("table").tHead.replaceChildren(titles);
@@ -135,6 +136,23 @@ function setUpTable() {
   showTable();
 }
 
+// Plotly's own ticks on a logarithmic axis are bare digits, or overlap.
+function logTicks(traces, name) {
+  const [letter, own] = [name[0], name.replace("axis", "")];
+  const values = traces.filter((trace) => (trace[`${letter}axis`] ?? letter) === own).flatMap((trace) => trace[letter]);
+  const logs = values.filter((value) => value > 0).map(Math.log10);
+  const low = logs.reduce((a, b) => Math.min(a, b), Infinity);
+  const high = logs.reduce((a, b) => Math.max(a, b), -Infinity);
+  if (!(high - low > 0.7)) return {};
+  const steps = high - low < 2.5 ? [1, 2, 5] : [1];
+  const tickvals = [];
+  for (let power = Math.floor(low) - 1; power <= high + 1; power += Math.ceil((high - low) / 8)) {
+    tickvals.push(...steps.map((step) => step * 10 ** power));
+  }
+  const format = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 2 });
+  return { tickvals, ticktext: tickvals.map(format.format) };
+}
+
 function draw(section) {
   const view = structuredClone(views[section.id][section.querySelector("select")?.selectedIndex ?? 0]);
   const plot = section.querySelector(".plot");
@@ -149,7 +167,7 @@ function draw(section) {
     margin: { t: 34, r: 16, b: 48, l: 60, ...view.layout.margin },
   };
   for (const key of Object.keys(layout).filter((name) => /^[xy]axis/.test(name))) {
-    const log = layout[key].type === "log" ? { minorloglabels: "complete" } : {};
+    const log = layout[key].type === "log" && !layout[key].tickvals ? logTicks(view.data, key) : {};
     layout[key] = { automargin: true, gridcolor: "#e8ecf0", zerolinecolor: "#b9c2cd", ...log, ...layout[key] };
   }
   section.querySelector(".own").textContent = view.caption;

@@ -75,7 +75,7 @@ def _table(shown: Shown) -> dict[str, Any]:
         {
             "name": printable(shown.label[entry]),
             "marks": entry.marks,
-            "run": printable(entry.run),
+            "run": printable(shown.run_name[entry.run]),
             "kind": entry.kind,
             "status": entry.whole["status"],
             "cells": [cells[index] for _, cells in columns],

@@ -1,11 +1,13 @@
 """The cases of a page, with their names."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 
 from ..analysis.entries import Entry
-from ..analysis.naming import group_of, grouped, labels
+from ..analysis.naming import grouped, labels
 from ..records.case import Kind
 
 
@@ -30,6 +32,14 @@ class Shown:
     def latest(self) -> list[Entry]:
         """Each case on each device, from the last run that has it."""
         return list({(entry.id, entry.device): entry for entry in self.entries}.values())
+
+    @cached_property
+    def run_name(self) -> dict[str, str]:
+        """Without the folder that all runs lie in."""
+        paths = {run[0].run: PurePath(run[0].run).parts for run in self.runs}
+        levels = zip(*(parts[:-1] for parts in paths.values()), strict=False)
+        shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+        return {name: str(PurePath(*parts[shared:])) for name, parts in paths.items()}
 
     def timed(self, *kinds: Kind) -> list[Entry]:
         return [entry for entry in self.latest if entry.kind in kinds and entry.figure("time")]
@@ -63,7 +73,5 @@ def families(entries: Sequence[Entry], varying: Collection[str]) -> dict[str, li
 
 def short_labels(entries: Sequence[Entry]) -> list[str]:
     """Within one family: only what tells its cases apart."""
-    settings = [entry.settings for entry in entries]
-    if len(entries) == 1:
-        return labels(settings)
-    return labels(settings, hidden=[group_of(settings[0])])
+    hidden = ("model", "model.path", "model.id", "phase")
+    return labels([entry.settings for entry in entries], hidden)

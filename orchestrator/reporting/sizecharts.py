@@ -1,7 +1,7 @@
 """Operators and collectives over their sizes: latency, speed-up, the roofline, bus bandwidth."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..analysis.entries import Entry
 from ..analysis.naming import grouped
@@ -22,8 +22,15 @@ def latency(shown: Shown, styles: Styles) -> Chart:
     return chart("latency", "Latency against size", caption, views)
 
 
-def _elements(entry: Entry) -> int:
-    return max(1, math.prod(entry.case["shape"] or ()))
+def _size(entries: Sequence[Entry]) -> tuple[str, Callable[[Entry], int]]:
+    """The one side of the shape that varies, or else the product of all."""
+    shapes = [entry.case["shape"] or () for entry in entries]
+    if len(set(map(len, shapes))) == 1:
+        varying = [at for at, side in enumerate(zip(*shapes, strict=True)) if len(set(side)) > 1]
+        if len(varying) == 1:
+            sides = ("N" if at in varying else str(side) for at, side in enumerate(shapes[0]))
+            return f"N, in {' x '.join(sides)}", lambda e: max(1, e.case["shape"][varying[0]])
+    return "Product of the shape", lambda entry: max(1, math.prod(entry.case["shape"] or ()))
 
 
 def _about(entry: Entry) -> list[str]:
@@ -35,21 +42,22 @@ def _about(entry: Entry) -> list[str]:
 
 def _latency(title: str, entries: Sequence[Entry], styles: Styles) -> View:
     timer = entries[0].case["timer"]
-    what = f"{timer['name']} time, {timer.get('cache')} cache, µs".capitalize()
+    scale, unit = (1, "ms") if min(entry.figure("time") for entry in entries) > 1 else (1e3, "µs")
+    what = f"{timer['name'].capitalize()} time, {timer.get('cache')} cache, {unit}"
     if len({entry.settings.get("shape") for entry in entries}) == 1:
-        return _one_shape(title, entries, what, styles)
+        return _one_shape(title, entries, scale, what, styles)
     traces: list[Trace] = []
+    size, size_of = _size(entries)
     for variant, own in grouped(entries, lambda entry: str(entry.case["variant"])).items():
-        own.sort(key=_elements)
-        x, hover = list(map(_elements, own)), list(map(_about, own))
-        us = [entry.figure("time") * 1e3 for entry in own]
+        own.sort(key=size_of)
+        x, hover = list(map(size_of, own)), list(map(_about, own))
+        times = [entry.figure("time") * scale for entry in own]
         style = styles.of(variant, 8 if len(own) < 50 else 4, legendgroup=str(len(traces)))
         gains = [entry.summary["speedup"] for entry in own]
         traces += [
-            points(x, us, hover, **style, **charts.error_bars(own, us)),
+            points(x, times, hover, **style, **charts.error_bars(own, times)),
             points(x, gains, hover, **style, xaxis="x2", yaxis="y2", showlegend=False),
         ]
-    size = "Product of the shape"
     layout = {
         "xaxis": log_axis(size, domain=[0, 0.45]),
         "yaxis": log_axis(what),
@@ -59,12 +67,14 @@ def _latency(title: str, entries: Sequence[Entry], styles: Styles) -> View:
     return View(title, traces, layout)
 
 
-def _one_shape(title: str, entries: Sequence[Entry], what: str, styles: Styles) -> View:
+def _one_shape(
+    title: str, entries: Sequence[Entry], scale: float, what: str, styles: Styles
+) -> View:
     names = [str(entry.case["variant"]) for entry in entries]
     trace = {
         "type": "bar",
         "orientation": "h",
-        "x": [entry.figure("time") * 1e3 for entry in entries],
+        "x": [entry.figure("time") * scale for entry in entries],
         "y": list(range(len(entries))),
         "text": [charts.literal(_about(entry)[1]) for entry in entries],
         "marker": {"color": [styles.of(name)["marker"]["color"] for name in names]},

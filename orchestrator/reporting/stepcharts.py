@@ -44,6 +44,8 @@ def _heat_maps(shown: Shown) -> Iterator[View]:
 
 def _heat_map(title: str, ranks: Sequence[Mapping[str, Any]], straggler: int | None) -> View:
     times = numpy.array([rank["step_ms"] for rank in ranks])
+    if len(ranks) == 1 and times.size <= _MOST_STEPS:
+        return _one_rank(title, times[0].tolist())
     waits = all(len(rank["wait_ms"] or ()) == times.shape[1] for rank in ranks)
     if waits:
         times -= numpy.array([rank["wait_ms"] for rank in ranks])
@@ -80,6 +82,13 @@ def _heat_map(title: str, ranks: Sequence[Mapping[str, Any]], straggler: int | N
         "yaxis": axis("Rank", autorange="reversed", dtick=math.ceil(len(ranks) / 16), **plain),
     }
     return View(title, [trace], layout, caption)
+
+
+def _one_rank(title: str, step_ms: Sequence[float]) -> View:
+    hover = ([f"step {step}: {duration(ms)}"] for step, ms in enumerate(step_ms))
+    trace = points(range(len(step_ms)), step_ms, hover, marker={"color": charts.COLOURS[0]})
+    layout = {"height": 280, "xaxis": axis("Timed step", zeroline=False), "yaxis": axis("ms")}
+    return View(title, [trace], layout, "It has one rank.")
 
 
 def graph_ranking(shown: Shown, styles: Styles) -> Chart:
@@ -150,7 +159,7 @@ def _trends(shown: Shown, styles: Styles) -> Iterator[View]:
     place = {entry: at for at, run in enumerate(shown.runs) for entry in run}
     timed = (entry for entry in shown.entries if entry.figure("time"))
     series = {own[-1]: own for own in grouped(timed, lambda e: e.id).values() if len(own) > 1}
-    names = [charts.literal(run[0].run, 24) for run in shown.runs]
+    names = [charts.literal(shown.run_name[run[0].run], 24) for run in shown.runs]
     for (_, workload), family in grouped(series, lambda e: (e.kind, e.case["workload"])).items():
         # The largest changes come first.
         family.sort(key=lambda e: -abs(math.log(e.figure("time") / series[e][0].figure("time"))))
