@@ -144,4 +144,4 @@ def _series(values: Any) -> "pd.Series[Any]":
         return series.infer_objects()
     except UnicodeError:
         # A file's name need not be UTF-8, and Arrow's strings must be.
-        return series
+        return _series([one and one.encode(errors="backslashreplace").decode() for one in values])

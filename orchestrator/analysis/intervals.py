@@ -9,7 +9,7 @@ def mean_interval(means: Sequence[float]) -> float | None:
     """Half the width of a 95% t interval, from one figure for each process."""
     if len(means) < 2:
         return None
-    return _t_quantile(len(means) - 1) * statistics.stdev(means) / math.sqrt(len(means))
+    return t_quantile(len(means) - 1) * statistics.stdev(means) / math.sqrt(len(means))
 
 
 def differ(one: Sequence[float], other: Sequence[float]) -> bool:
@@ -21,10 +21,10 @@ def differ(one: Sequence[float], other: Sequence[float]) -> bool:
     if a + b == 0:
         return gap > 0
     freedom = (a + b) ** 2 / (a**2 / (len(one) - 1) + b**2 / (len(other) - 1))
-    return gap > _t_quantile(freedom) * math.sqrt(a + b)
+    return gap > t_quantile(freedom) * math.sqrt(a + b)
 
 
-def _t_quantile(freedom: float) -> float:
+def t_quantile(freedom: float) -> float:
     # Not at the top: workers use this module, and need no SciPy.
     from scipy.special import stdtrit
 

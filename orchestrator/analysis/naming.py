@@ -34,7 +34,7 @@ _UNSAID = {
     ("strategy", "single"), ("phase", "train"), ("model", "file"), ("op", "file"),
     ("executor", "file"),
 }  # fmt: skip
-_FIRST = ("device", "emulate", "world_size", "batch_size", "seq_len", "precision")
+_FIRST = ("device", "world_size", "batch_size", "seq_len", "precision")
 _RENAMED = {"fp8_recipe": "precision.recipe", "timer.name": "timer"}
 _LEFT_OUT = {
     "model": ("shape", "dtype"),

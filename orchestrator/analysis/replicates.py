@@ -1,13 +1,18 @@
 """The launches of one case, taken together. Processes are the samples, and steps are not."""
 
+import re
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from ..records.case import kind_of
+from ..records.result import Summary
 from .intervals import mean_interval
 
 Record = Mapping[str, Any]
+_FIELDS = frozenset(field.name for field in fields(Summary))
+_RATE = re.compile("^(?!peak_).*(_per_s|mfu|roofline_share)")
 
 
 def time_field(kind: str) -> str:
@@ -34,7 +39,10 @@ def combined(launches: Sequence[Record]) -> dict[str, Any]:
     if wrong or not good:
         return {**(wrong or bad)[0], "launches": 0, "interval": None}
     summary = dict(good[0]["summary"])
-    for name, first in summary.items():
+    for name, first in summary.items() if len(good) > 1 else ():
+        # A field of a later release could be of any type.
+        if first is None or name not in _FIELDS:
+            continue
         values = [record["summary"].get(name) for record in good]
         if name == "compile_s":
             # A mean over a cold and a warm cache would be true of neither.
@@ -45,6 +53,9 @@ def combined(launches: Sequence[Record]) -> dict[str, Any]:
             summary[name] = None
         elif name.endswith("_bytes"):
             summary[name] = max(values)
+        elif isinstance(first, float) and _RATE.search(name) and min(values) > 0:
+            # So that a rate is the work over the mean time.
+            summary[name] = len(values) / sum(1 / value for value in values)
         elif isinstance(first, float):
             summary[name] = statistics.fmean(values)
     time = time_field(kind_of(good[0]["case"]))

@@ -23,6 +23,13 @@ from .nested import Environment, GraphReport
 
 # Decoding the ranks is most of the work, and a table of cases does not look at them.
 EAGER_UP_TO = 5000
+# What ratios and logarithms are taken of.
+_AMOUNTS = (
+    "step_ms_mean", "step_ms_median", "compute_ms", "compile_s", "speedup", "tokens_per_s",
+    "samples_per_s", "tflops_per_s", "gb_per_s", "bus_gb_per_s", "peak_tflops", "peak_gb_per_s",
+)  # fmt: skip
+_COUNTS = ("peak_allocated_bytes", "peak_resident_bytes", "extra_host_bytes", "bytes_per_step")
+_COUNT: Any = Annotated[int, msgspec.Meta(ge=0)]
 # msgspec raises UnicodeError for text that is not UTF-8.
 _REFUSED = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
@@ -166,6 +173,9 @@ def _check_nested(record: Record, place: str) -> None:
 def _fields(kind: type) -> list[tuple[str, Any, Any]]:
     """The name, the type in JSON, and the default of each field of one of the dataclasses."""
     own: dict[str, Any] = {"shape": list[int] | None}
+    own |= dict.fromkeys(_AMOUNTS, Annotated[float, msgspec.Meta(ge=0, le=1e18)] | None)
+    own |= dict.fromkeys(_COUNTS, _COUNT | None)
+    own |= {"world_size": Annotated[int, msgspec.Meta(ge=1, le=2**31)]}
     if kind is Result:
         own = dict.fromkeys(("case", "ranks", "summary", "environment"), Any)
         own |= {"schema": Annotated[int, msgspec.Meta(le=SCHEMA)], "arguments": list[str] | None}

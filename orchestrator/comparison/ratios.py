@@ -5,10 +5,12 @@ All work on logarithms, so a ratio is that of geometric means and its inverse is
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from scipy.special import ndtr, ndtri, stdtr, stdtrit
+from scipy.special import ndtr, ndtri, stdtr
+
+from ..analysis.intervals import t_quantile
 
 ALPHA = 0.05
 # The variance of the effect, in deviations of one round, that the sequential test is tuned to.
@@ -43,21 +45,23 @@ class Ratio:
 def of_launches(base: Sequence[float], new: Sequence[float]) -> Ratio:
     """From launches that have nothing to do with each other. One side needs two or more."""
     (m, mean_a, var_a), (n, mean_b, var_b) = _moments(_logs(base)), _moments(_logs(new))
-    pooled = m + n - 2
-    if min(m, n) < 3:
-        # So few cannot tell two spreads apart.
-        variance = ((m - 1) * var_a + (n - 1) * var_b) / pooled * (1 / m + 1 / n)
-        return _student(mean_b - mean_a, variance, pooled, pooled, "launches")
+    log, pooled = mean_b - mean_a, m + n - 2
+    # If nothing has changed, the spreads are equal too, and Student's test is exact.
+    variance = ((m - 1) * var_a + (n - 1) * var_b) / pooled * (1 / m + 1 / n)
+    found = _student(log, variance, pooled, "launches")
+    # Under three launches cannot tell two spreads apart.
+    if min(m, n) < 3 or found.basis == "exact":
+        return found
     a, b = var_a / m, var_b / n
-    welch = (a + b) ** 2 / (a**2 / (m - 1) + b**2 / (n - 1)) if a + b > _NO_SPREAD**2 else pooled
-    # If nothing has changed the spreads are equal, and for equal counts Student's test is exact.
-    return _student(mean_b - mean_a, a + b, welch, pooled if m == n else welch, "launches")
+    # Welch's own degrees of freedom. Satterthwaite's give a 97% interval at three launches.
+    freedom = min(pooled, (a + b) ** 2 / (a**2 / (m + 1) + b**2 / (n + 1)) - 2)
+    return replace(found, half=t_quantile(freedom) * math.sqrt(a + b))
 
 
 def of_pairs(base: Sequence[float], new: Sequence[float]) -> Ratio:
     """From two or more launches in each of which both sides were timed."""
     count, mean, variance = _moments(_gaps(base, new))
-    return _student(mean, variance / count, count - 1, count - 1, "pairs")
+    return _student(mean, variance / count, count - 1, "pairs")
 
 
 def of_rounds(base: Sequence[float], new: Sequence[float]) -> Ratio:
@@ -106,12 +110,12 @@ def geometric_mean(values: Sequence[float]) -> float:
     return math.exp(math.fsum(_logs(values)) / len(values))
 
 
-def _student(log: float, variance: float, freedom: float, of_test: float, basis: Basis) -> Ratio:
+def _student(log: float, variance: float, freedom: int, basis: Basis) -> Ratio:
     if variance <= _NO_SPREAD**2:
         return _exact(log)
     error = math.sqrt(variance)
-    half = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
-    return Ratio(log, half, 2 * float(stdtr(of_test, -abs(log) / error)), basis)
+    p = 2 * float(stdtr(freedom, -abs(log) / error))
+    return Ratio(log, t_quantile(freedom) * error, p, basis)
 
 
 def _exact(log: float) -> Ratio:

@@ -52,7 +52,7 @@ def literal(words: str, width: int = 0) -> str:
 
 
 def axis(title: str, **options: Any) -> dict[str, Any]:
-    return {"title": {"text": literal(title)}, **options}
+    return {"title": {"text": literal(title), "standoff": 12, "font": {"size": 13}}, **options}
 
 
 def log_axis(title: str, **options: Any) -> dict[str, Any]:

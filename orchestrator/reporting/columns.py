@@ -61,6 +61,10 @@ def _samples_per_s(entry: Entry) -> float | None:
     return None if entry.summary["tokens_per_s"] else entry.summary["samples_per_s"]
 
 
+def _short(value: float) -> str:
+    return "<0.001" if 0 < value < 0.001 else number(value, 4 if value >= 1 else 2)
+
+
 _PERCENT = "{:.1%}".format
 COLUMNS = (
     Column("Time", "A model's mean step, or an operator's median call", _time),
@@ -70,6 +74,7 @@ COLUMNS = (
         _of(lambda entry: entry.whole["interval"], _PERCENT),
     ),
     Column("n", "Launches in fresh processes", _of(lambda entry: len(entry.good), str)),
+    Column("Memory", "The largest peak of any rank; with +, what a call adds", _memory),
     Column("FORECAST step", "From full overlap to none; not measured", _forecast),
     Column("Tokens/s", "Of the whole job", _field("tokens_per_s")),
     Column("Samples/s", "Of the whole job", _of(_samples_per_s, number)),
@@ -77,10 +82,9 @@ COLUMNS = (
     Column(
         "Speed-up", "Over the reference variant", _field("speedup", lambda x: f"{number(x, 3)}x")
     ),
-    Column("GB/s", "Of memory, or a collective's algorithm bandwidth", _field("gb_per_s")),
-    Column("Bus GB/s", "As nccl-tests counts it", _field("bus_gb_per_s")),
-    Column("TFLOP/s", "Of the whole job", _field("tflops_per_s")),
-    Column("Memory", "The largest peak of any rank; with +, what a call adds", _memory),
+    Column("GB/s", "Of memory, or a collective's algorithm bandwidth", _field("gb_per_s", _short)),
+    Column("Bus GB/s", "As nccl-tests counts it", _field("bus_gb_per_s", _short)),
+    Column("TFLOP/s", "Of the whole job", _field("tflops_per_s", _short)),
     Column("Compile", "With the state of the compiler's cache", _compile),
 )
 

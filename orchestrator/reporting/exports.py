@@ -60,7 +60,7 @@ def _flat(frame: pd.DataFrame, guard: Callable[[str], str]) -> pd.DataFrame:
 
     def cell(value: Any) -> Any:
         if isinstance(value, str):
-            return guard(value.encode(errors="backslashreplace").decode())
+            return guard(value)
         return json.dumps(value) if isinstance(value, list | dict) else value
 
     frame = frame.drop(columns="ranks", errors="ignore")

@@ -188,7 +188,7 @@ def _of_variants(entries: Sequence[Entry]) -> Iterator[Best]:
         if len(known) == 1:
             shown = "+" * (metric == "memory") + figure(metric, least[0])
         else:
-            shown = f"at {most:,} of {len(known):,} shapes"
+            shown = f"at {most:,} of {len(known):,} shapes" + " each" * (len(winners) > 1)
         reference, remark = own[0].summary["reference"], ""
         if metric == "time" and reference not in (None, winners[0]):
             gain = ratios.geometric_mean([entry.summary["speedup"] or 1.0 for entry in own])

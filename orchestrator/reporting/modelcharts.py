@@ -58,7 +58,7 @@ def _trade_off(title: str, entries: Sequence[Entry], field: str, styles: Styles)
     where = "host" if entries[0].case["device"] == "cpu" else "GPU"
     layout = {
         "xaxis": axis(f"Peak {where} memory of a rank, GiB"),
-        "yaxis": axis(f"{unit_of(field).capitalize()} of the whole job"),
+        "yaxis": axis(f"{unit_of(field).capitalize()} of the whole job", rangemode="nonnegative"),
     }
     return View(title, traces, layout)
 
@@ -137,9 +137,16 @@ def _scaling(title: str, lines: Mapping[str, Sequence[Entry]], field: str, style
     prefix = "FORECAST " * forecast
     layout = {
         "xaxis": charts.log_axis("Ranks", tickvals=sizes, domain=[0, 0.45]),
-        "yaxis": charts.log_axis(f"{prefix}{unit} of the whole job"),
+        "yaxis": charts.log_axis(
+            f"{prefix}{unit if forecast else unit.capitalize()} of the whole job"
+        ),
         "xaxis2": charts.log_axis("Ranks", tickvals=sizes, domain=[0.57, 1], anchor="y2"),
-        "yaxis2": axis(f"{prefix}efficiency", tickformat=".0%", rangemode="tozero", anchor="x2"),
+        "yaxis2": axis(
+            "FORECAST efficiency" if forecast else "Efficiency",
+            tickformat=".0%",
+            rangemode="tozero",
+            anchor="x2",
+        ),
     }
     caption = "FORECAST, not measured: bars run from no overlap to full overlap." * forecast
     if next(iter(lines.values()))[0].case["device"] == "cpu" and not forecast:

@@ -143,7 +143,7 @@ function logTicks(traces, name) {
   const logs = values.filter((value) => value > 0).map(Math.log10);
   const low = logs.reduce((a, b) => Math.min(a, b), Infinity);
   const high = logs.reduce((a, b) => Math.max(a, b), -Infinity);
-  if (!(high - low > 0.7)) return {};
+  if (!(high - low > 0.7)) return { minorloglabels: "complete" };
   const steps = high - low < 2.5 ? [1, 2, 5] : [1];
   const tickvals = [];
   for (let power = Math.floor(low) - 1; power <= high + 1; power += Math.ceil((high - low) / 8)) {

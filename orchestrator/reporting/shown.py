@@ -63,7 +63,7 @@ def families(entries: Sequence[Entry], varying: Collection[str]) -> dict[str, li
     groups = grouped(entries, lambda entry: (entry.device, entry.marks, *rest(entry).items()))
     firsts = [group[0] for group in groups.values()]
     devices = len({entry.device for entry in entries}) > 1
-    names = labels([rest(entry) for entry in firsts])
+    names = labels([rest(entry) for entry in firsts], hidden=["emulate"])
     found: dict[str, list[Entry]] = {}
     for name, first, group in zip(names, firsts, groups.values(), strict=True):
         name = " ".join([name, *[f"on {first.device}"] * devices, *first.marks])

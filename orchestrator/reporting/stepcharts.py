@@ -171,7 +171,9 @@ def _trends(shown: Shown, styles: Styles) -> Iterator[View]:
                     "ticktext": names,
                     "zeroline": False,
                 },
-                "yaxis": axis("Time over the first run's", tickformat=".2f"),
+                "yaxis": axis(
+                    "Time over the first run's", tickformat=".2f", rangemode="nonnegative"
+                ),
             }
             moved = any(len({entry.device for entry in series[last]}) > 1 for last in lasts)
             yield View(workload + more, traces, layout, "The device differs between runs." * moved)

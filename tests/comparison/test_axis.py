@@ -1,0 +1,69 @@
+"""`compare DIR along=KEY`."""
+
+import pytest
+
+from ..stored import around, launches
+
+COMPILED = {"executor": "compile", "executor_args": {"mode": "default"}}
+
+
+def compiled(times, seconds=(30.0, 3.0, 3.0, 3.0, 3.0), **case):
+    summary = {"compile_s": list(seconds), "compile_cache": ["cold", *["warm"] * 4]}
+    return launches(times, summary=summary, **COMPILED, **case)
+
+
+def test_each_case_meets_its_own_baseline_and_compiling_pays(compare):
+    small = {"batch_size": 8, "global_batch_size": 8}
+    run = [compiled([80] * 5), compiled(around(26), **small)]
+    run += [launches(around(25), **small), launches([100] * 5)]
+    result = compare(run, words=["along=executor"])
+    assert [case["time"]["ratio"] for case in result.cases] == pytest.approx([0.8, 1.04])
+    assert [case["payoff"] for case in result.cases] == [
+        "Compiling saves 20.00 ms a step and pays after 1,500 steps (30.0 s, cold cache) or "
+        "150 steps (3.00 s, warm cache).",
+        "Compiling never pays: a step takes longer.",
+    ]
+    assert not any(case["warnings"] for case in result.cases)
+    # That an option is slower is an answer, and fails only a policy.
+    assert result.status == 0 and result.found["passed"] is None
+    assert compare(run, words=["along=executor"], policy="").status == 1
+    backwards = compare(run, words=["along=executor", "baseline=compile"])
+    assert backwards.verdicts() == ["faster", "slower"] and "after 1,500 steps" in backwards.text
+
+
+def test_it_warns_of_another_precision_or_global_batch(compare):
+    run = [
+        launches(around(100)),
+        launches(around(125), strategy="ddp", world_size=2, global_batch_size=64),
+        launches(around(70), strategy="fsdp", precision="fp8", strategy_args={"wrap": "block"}),
+    ]
+    ddp, fsdp = (case["warnings"] for case in compare(run, words=["along=strategy"]).cases)
+    assert ddp == [
+        "The sides also differ in global_batch_size (32, 64), world_size (1, 2).",
+        "The global batch differs: a step has 2.00 times the data, and throughput is 1.60 times "
+        "the base's.",
+    ]
+    assert fsdp == ["The sides also differ in precision (bf16-mixed, fp8)."]
+
+
+def test_variants_that_took_turns_are_compared_launch_by_launch(compare):
+    levels = [1.0, 1.3, 0.8, 1.1, 0.9]
+    mine = [level * factor for level, factor in zip(levels, around(0.95), strict=True)]
+    run = [launches(mine, operator=True, variant="mine"), launches(levels, operator=True)]
+    (case,) = compare(run, words=["along=variant"]).cases
+    assert (case["time"]["basis"], case["time"]["verdict"]) == ("pairs", "faster")
+    run[0] = launches(mine, operator=True, variant="mine", record={"group": {"id": "another"}})
+    assert compare(run, words=["along=variant"]).verdicts() == ["can't tell"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["along=exector"], "Did you mean executor?"),
+        (["along=strategy"], "strategy does not vary"),
+        (["along=executor", "baseline=egaer"], "Did you mean eager?"),
+    ],
+)
+def test_an_axis_that_is_none(compare, words, message):
+    result = compare([launches([1]), compiled([1])], words=words)
+    assert result.status == 2 and message in result.said.err

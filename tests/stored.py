@@ -1,0 +1,75 @@
+"""Results for tests that measure nothing: real records with chosen figures, and their commands."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator import cli
+from orchestrator.records.case import Case
+
+RECORDS = Path(__file__).with_name("records")
+# Written by releases with format 1. They must never be edited.
+CPU_RUN, GPU_RUN = RECORDS / "format1", RECORDS / "format1-h100.jsonl"
+HOSTILE = '</script><script>alert(1)</script><img src="x" onerror="alert(2)"> `a|b` %{x} @me'
+
+
+def lines_of(path):
+    file = path / "results.jsonl" if path.is_dir() else path
+    return list(map(json.loads, file.read_text().splitlines()))
+
+
+_MODEL, _OPERATOR = (lines_of(GPU_RUN)[line] for line in (0, 4))
+_MODEL["case"] |= {"executor": "eager", "executor_args": {}}
+_MODEL["summary"] |= {"compile_s": None, "compile_cache": None}
+
+
+def launches(times_ms, operator=False, summary=(), environment=(), record=(), **case):
+    """A record for each time. A list in `summary` has a value for each of them."""
+    found = []
+    for replicate, ms in enumerate(times_ms):
+        own = deepcopy(_OPERATOR if operator else _MODEL)
+        own["case"] |= case
+        own["environment"] |= environment
+        own["summary"] |= {"step_ms_median" if operator else "step_ms_mean": ms}
+        if operator:
+            own["summary"] |= {"step_ms_median_low": ms, "step_ms_median_high": ms}
+        else:
+            own["summary"] |= {"tokens_per_s": own["case"]["global_batch_size"] * 1024e3 / ms}
+        for key, value in dict(summary).items():
+            own["summary"][key] = value[replicate] if isinstance(value, list) else value
+        own |= {"id": Case.from_json(own["case"]).id, "replicate": replicate, **dict(record)}
+        found.append(own)
+    return found
+
+
+def failing(status="oom", reason="It ran out.", **case):
+    return launches([1.0], record={"status": status, "reason": reason}, **case)
+
+
+def around(ms):
+    return [ms * factor for factor in (1.001, 0.999, 1.0, 1.002, 0.998)]
+
+
+def save(folder, *cases):
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps(record) + "\n" for case in cases for record in case)
+    (folder / "results.jsonl").write_text("".join(lines))
+    return folder
+
+
+class Said(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def words(self):
+        """Whatever the line breaks."""
+        return " ".join(self.out.split())
+
+
+def command(capsys, *words):
+    """The command line, in this process."""
+    status = cli.main(list(map(str, words)))
+    return Said(status, *capsys.readouterr())
