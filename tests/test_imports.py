@@ -25,6 +25,7 @@ def imports(folder):
 
 def test_planning_launching_and_reporting_never_load_torch():
     folders = ("records", "plan", "launch", "analysis", "commands", "slurm", "search")
+    folders += ("comparison", "reporting")
     modules = [
         f"orchestrator.{f}.{p.stem}" for f in folders for p in (PACKAGE / f).glob("[a-z]*.py")
     ]

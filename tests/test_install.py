@@ -52,6 +52,9 @@ def test_installed_copy(product, tmp_path_factory, source):
         return
     run = product.run(*TINY, "steps=2", PYTHONPATH=str(site))
     assert run.summary["parameters"] == (256 + 77 + 2 * 13 + 2) * 64 + 24 * 64**2
+    report = [sys.executable, "-m", "orchestrator", "report", run.out]
+    subprocess.run(report, cwd=product.folder, env={"PYTHONPATH": site}, check=True)
+    assert "setUpTable" in (run.out / "report.html").read_text()
 
 
 def test_another_package_adds_a_model_and_an_executor(product, tmp_path_factory):
