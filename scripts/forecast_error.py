@@ -4,6 +4,7 @@ Usage: python scripts/forecast_error.py
 """
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,16 +20,22 @@ MODEL = (
     "model.vocab_size=2048", "batch_size=4", "device=cpu", "world_size=2",
     "env.OMP_NUM_THREADS=1", "strategy.bucket_cap_mb=1", "warmup=2",
 )  # fmt: skip
+FIGURES = (
+    "compute_ms", "forecast_communication_ms", "forecast_step_ms_low", "forecast_step_ms_high",
+)  # fmt: skip
 
 
 class Row(NamedTuple):
     strategy: str
     manner: str
     compute_ms: float
+    communication_ms: float
     low_ms: float
     high_ms: float
     real_ms: float
     undelayed_ms: float | None
+    # What was really injected, in each timed step of each rank.
+    delays_ms: list[float]
 
 
 def compare(
@@ -61,10 +68,20 @@ def compare(
         with patch.dict(os.environ, variables):
             reals = run(manner, chosen, slow)
         for name, real in reals.items():
-            keys = ("compute_ms", "forecast_step_ms_low", "forecast_step_ms_high")
-            compute_ms, low_ms, high_ms = (forecasts[name][key] for key in keys)
+            compute_ms, communication_ms, low_ms, high_ms = (forecasts[name][k] for k in FIGURES)
             before = plain[name]["step_ms_mean"] if plain else None
-            yield Row(name, manner, compute_ms, low_ms, high_ms, real["step_ms_mean"], before)
+            forecast = compute_ms, communication_ms, low_ms, high_ms
+            delays_ms = injected_ms(folder / manner, real["id"], steps)
+            yield Row(name, manner, *forecast, real["step_ms_mean"], before, delays_ms)
+
+
+def injected_ms(run: Path, case: str, steps: int) -> list[float]:
+    """What the slow network has printed for the last steps of a case, rank after rank."""
+    found = []
+    for log in sorted(run.glob("logs/rank*.log")):
+        own = log.read_text().partition(f"==== case {case}")[2].partition("==== case")[0]
+        found += [float(ms) for ms in re.findall(r"delayed by (\S+) ms", own)[-steps:]]
+    return found
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 SLOW_NETWORK holds the bandwidth in GB/s, a hop's latency in microseconds, and `blocks` or
 `overlaps`. The delays are worked out step by step, and share no code with the forecast.
+After each step of the optimizer, a rank prints the sum of its delays since the last.
 """
 
 import os
@@ -19,9 +20,15 @@ PAIRS = ("send", "recv_")
 def install(gb_per_s: float, latency_us: float, overlaps: bool) -> Any:
     import torch
     import torch.distributed as dist
+    from torch.optim.optimizer import register_optimizer_step_post_hook
 
     private: Any = torch._C
     library, key, free_at = torch.library.Library("c10d", "IMPL"), "ADInplaceOrView", [0.0]
+    delays_s: list[float] = []
+
+    def account(*_: Any) -> None:
+        print(f"delayed by {sum(delays_s) * 1e3} ms")
+        delays_s.clear()
 
     def delay_s(name: str, args: tuple[Any, ...]) -> float:
         place, rounds = RINGS.get(name, (0, 0))
@@ -45,16 +52,18 @@ def install(gb_per_s: float, latency_us: float, overlaps: bool) -> Any:
 
     def slowed(name: str) -> Callable[..., Any]:
         def kernel(keys: Any, *args: Any) -> Any:
-            hidden = overlaps and name == "allreduce_"
-            time.sleep(0.0 if hidden else delay_s(name, args))
+            hidden, wait_s = overlaps and name == "allreduce_", delay_s(name, args)
+            delays_s.append(wait_s)
+            time.sleep(0.0 if hidden else wait_s)
             rest = keys.remove(getattr(private.DispatchKey, key))
             result = getattr(torch.ops.c10d, name).default._handle.redispatch_boxed(rest, *args)
-            return (result[0], later(*result[:2], delay_s(name, args))) if hidden else result  # type: ignore[call-arg]
+            return (result[0], later(*result[:2], wait_s)) if hidden else result  # type: ignore[call-arg]
 
         return kernel
 
     for name in (*RINGS, *PAIRS):
         library.impl(name, slowed(name), key, with_keyset=True)
+    register_optimizer_step_post_hook(account)
     return library
 
 
