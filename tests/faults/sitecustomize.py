@@ -1,16 +1,17 @@
 """On the path of a run, this gives rank 3 a slow device and a faulty link."""
 
 import os
-import time
 
 if os.environ.get("RANK") == "3":
     import torch
     import torch.distributed as dist
 
+    from tests import clock
+
     real_mm, real_broadcast, calls = torch.mm, dist.broadcast, []
 
     def mm(*args, **kwargs):
-        time.sleep(0.05)
+        clock.jump(50)
         return real_mm(*args, **kwargs)
 
     def broadcast(tensor, **kwargs):

@@ -1,7 +1,6 @@
 """graphs=true and `explain`: who is to blame."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -48,7 +47,7 @@ def test_two_breaks_make_three_graphs_and_each_fault_is_traced_to_its_own(produc
     assert starts == {"1": first["line"] - 1, "2": first["line"] + 1, "3": second["line"] + 1}
     assert [name for name, own in flags(report, "wrong").items() if "wrong" in own] == ["2"]
     slow = {g["name"]: g["outcomes"]["slow"]["forward"]["wall_ms"] for g in report["graphs"]}
-    assert flags(report, "slow")["3"] == ["slower"] and slow["3"] > 50 > max(slow["1"], slow["2"])
+    assert flags(report, "slow")["3"] == ["slower"] and slow["3"] > 50e3 > max(slow["1"], slow["2"])
     shares = [graph["share"] for graph in report["graphs"]]
     assert shares == sorted(shares, reverse=True)
     assert run.status == 0 and "3 graphs, 2 breaks" in run.stdout and "WRONG" in run.stdout
@@ -56,7 +55,7 @@ def test_two_breaks_make_three_graphs_and_each_fault_is_traced_to_its_own(produc
     files = sorted(str(run.out / graph["file"]) for graph in report["graphs"])
     options = {"cwd": product.folder, "capture_output": True, "text": True}
     alone = subprocess.Popen([sys.executable, "-I", "-c", ONLY_TORCH, *files], stdout=-1, text=True)
-    bare = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    bare = product.environ(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     tests = subprocess.run([sys.executable, "-m", "pytest", "-q", *files], env=bare, **options)
     assert "1 failed, 5 passed" in tests.stdout and "_2.py::test_wrong" in tests.stdout
     assert alone.communicate()[0].count("agrees with eager") == 3 and alone.returncode == 0

@@ -1,5 +1,6 @@
 """Several processes that run the same command: the user's own torchrun, and nodes by hand."""
 
+import json
 import shutil
 import subprocess
 
@@ -48,7 +49,9 @@ def can_mount():
 def test_nodes_by_hand_survive_faults_without_a_shared_file_system(product):
     at = {"rank": 1, "after": 3}
     probe = {"seeds": {"1": at | {"action": "segfault"}, "2": at | {"action": "hang"}}}
-    words = ("-m", *PROBES, "+strategy=ddp", "seed=0,1,2,3", "timeout_s=10", *by_hand())
+    points = [{"seed": seed} | ({"timeout_s": 10} if seed == 2 else {}) for seed in range(4)]
+    (product.folder / "faults.json").write_text(json.dumps({"include": points}))
+    words = ("suite=faults.json", *PROBES, "+strategy=ddp", *by_hand())
     out = product.folder / "private" / "run"
     out.parent.mkdir()
     leader = product.start(*words, probe=probe, out=out)

@@ -1,4 +1,7 @@
-"""Real ranks with known pauses. A sleep never ends early, so it bounds the figures from below."""
+"""Real ranks with known pauses. A sleep never ends early, so it bounds the figures from below.
+
+A busy host may lengthen any step. So what must stay out of a figure is held against the quickest.
+"""
 
 import statistics
 
@@ -15,13 +18,17 @@ pytestmark = pytest.mark.alone
 FIFTH = {"rank": 1, "action": "pause", "seconds": 0.5, "every": 5}
 # For each: the settings, and what the model does.
 CASES = {
-    "slow 1": ({"strategy": "ddp", "steps": 8}, {"rank": 1, "action": "pause", "seconds": 0.2}),
-    "slow 0": (
-        {"strategy": "fsdp", "steps": 8},
-        {"rank": 0, "action": "pause", "seconds": 0.2, "in_backward": True},
+    "slow 1": (
+        {"strategy": "ddp", "steps": 8, "breakdown": True},
+        {"rank": 1, "action": "pause", "seconds": 0.3},
     ),
-    "equal ddp": ({"strategy": "ddp", "steps": 10}, {"base_seconds": 0.05}),
-    "equal fsdp": ({"strategy": "fsdp", "steps": 10}, {"base_seconds": 0.05}),
+    "slow 0": (
+        {"strategy": "fsdp", "steps": 8, "breakdown": True},
+        {"rank": 0, "action": "pause", "seconds": 0.3, "in_backward": True},
+    ),
+    # Long steps, since a lag counts from a share of the step on.
+    "equal ddp": ({"strategy": "ddp", "steps": 10}, {"base_seconds": 0.3}),
+    "equal fsdp": ({"strategy": "fsdp", "steps": 10}, {"base_seconds": 0.3}),
     "fifth of 10": ({"strategy": "ddp", "steps": 10}, FIFTH),
     "fifth of 25": ({"strategy": "fsdp", "steps": 25}, FIFTH),
     "slow forward": (
@@ -43,12 +50,20 @@ def records(request, tmp_path_factory):
     return {name: run.by_seed[seed] for seed, name in enumerate(CASES)}
 
 
+def work_ms(rank):
+    return [step - wait for step, wait in zip(rank["step_ms"], rank["wait_ms"], strict=True)]
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_slow_rank_sets_the_pace_and_is_named(records, capsys, rank):
     record = records[f"slow {rank}"]
     summary, means = record["summary"], [statistics.mean(r["step_ms"]) for r in record["ranks"]]
-    assert summary["step_ms_mean"] >= 195 and summary["step_ms_mean"] == pytest.approx(max(means))
-    assert summary["straggler_excess_ms"] == pytest.approx(200, rel=0.25)
+    assert summary["step_ms_mean"] >= 295 and summary["step_ms_mean"] == pytest.approx(max(means))
+    slow, other = (work_ms(record["ranks"][number]) for number in (rank, 1 - rank))
+    assert statistics.mean(slow) >= 225 > min(other)
+    excess_ms = statistics.mean(slow) - statistics.mean(other)
+    assert summary["straggler_excess_ms"] == pytest.approx(excess_ms)
+    assert record["ranks"][rank][("backward_ms", "forward_ms")[rank]] >= 225
     display(render(record))
     assert summary["straggler_rank"] == rank
     assert f"rank {rank}, which works" in capsys.readouterr().out
@@ -63,15 +78,19 @@ def test_equal_ranks_have_no_straggler(records, capsys, strategy):
 
 @pytest.mark.parametrize("steps", [10, 25])
 def test_a_pause_in_every_fifth_step_counts_in_throughput(records, steps):
-    summary = records[f"fifth of {steps}"]["summary"]
+    record = records[f"fifth of {steps}"]
+    summary = record["summary"]
     if records["slow 0"]["shared_device"]:
         pytest.skip("ranks that take turns on one GPU hide part of a pause")
     # Whatever `steps` is, each carries a fifth of the pause on top of an ordinary one.
     assert summary["step_ms_mean"] >= 100
-    assert summary["step_ms_mean"] - summary["step_ms_median"] == pytest.approx(100, rel=0.2)
+    paced = record["ranks"][summary["pace_rank"]]["step_ms"]
+    assert len(paced) == steps and min(paced) < 400 <= sorted(paced)[-steps // 5]
+    assert summary["step_ms_mean"] == pytest.approx(statistics.mean(paced))
+    assert summary["step_ms_median"] == pytest.approx(statistics.median(paced))
     assert summary["tokens_per_s"] == pytest.approx(2 * 2 * 4 / summary["step_ms_mean"] * 1e3)
     assert summary["straggler_rank"] == 1
 
 
 def test_a_slow_forward_stays_out_of_the_backward_phase(records):
-    assert records["slow forward"]["summary"]["step_ms_median"] < 200
+    assert all(min(rank["step_ms"]) < 300 for rank in records["slow forward"]["ranks"])

@@ -5,19 +5,24 @@ import time
 import torch
 from torch import nn
 
+from tests import clock
+
+
+@torch.compiler.assume_constant_result
+def dawdle():
+    """The compiler calls this as it traces."""
+    time.sleep((10, 0, 60)[torch.initial_seed()])
+    clock.jump(1000)
+    return 1
+
+
+class Slow(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (dawdle() if torch.compiler.is_compiling() else 1)
+
 
 def slow():
-    import torch._inductor.compile_fx as inductor
-
-    real, delay_s = inductor.compile_fx, (10, 0, 60)[torch.initial_seed()]
-
-    def delayed(*args, **kwargs):
-        inductor.compile_fx = real
-        time.sleep(delay_s)
-        return real(*args, **kwargs)
-
-    inductor.compile_fx = delayed
-    return nn.Linear(4, 4), (torch.ones(2, 4),)
+    return Slow(4, 4), (torch.ones(2, 4),)
 
 
 class Restless(nn.Linear):

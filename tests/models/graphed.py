@@ -1,9 +1,9 @@
 """A model with two graph breaks, and executors that spoil one of its graphs each."""
 
-import time
-
 import torch
 from torch import nn
+
+from tests import clock
 
 
 class Broken(nn.Module):
@@ -38,7 +38,7 @@ def wrong(graph):
 
 def slow(graph):
     def call(*args):
-        time.sleep(0.05 * _takes(args, (11, 24)))
+        clock.jump(50 * _takes(args, (11, 24)))
         return graph(*args)
 
     return call

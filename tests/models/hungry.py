@@ -1,9 +1,9 @@
 """A model with a known appetite and a known fastest batch."""
 
-import time
-
 import torch
 from torch import nn
+
+from tests import clock
 
 MIB_A_ROW = 128
 
@@ -21,7 +21,7 @@ def hungry(batch_size):
 class Moody(nn.Linear):
     def forward(self, x):
         assert len(x) != 2, "two rows are unlucky"
-        time.sleep(0.1 if len(x) <= 4 else 0.5)
+        clock.jump(100 if len(x) <= 4 else 500)
         return super().forward(x)
 
 

@@ -13,6 +13,8 @@ import orchestrator
 from orchestrator.analysis.intervals import median_interval
 from orchestrator.operators.cupti import Activity, busy_ms
 
+from .. import clock
+
 GPU_TIMERS = ("kernel", "events", "graph")
 
 
@@ -40,39 +42,46 @@ def test_variants_take_turns_on_the_same_tensors():
     assert list(frame["speedup"]) == pytest.approx(list(medians[0] / medians))
 
 
-class Slow(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        time.sleep(0.1)
-        return -x
-
-    @staticmethod
-    def backward(context, gradient):
-        time.sleep(0.01)
-        return -gradient
+@pytest.fixture
+def sleep(monkeypatch):
+    """Every sleep is a jump of the clock."""
+    monkeypatch.setattr(time, "sleep", lambda seconds: clock.jump(seconds, monkeypatch.setattr))
+    return time.sleep
 
 
-@pytest.mark.alone
-def test_only_the_call_is_timed():
-    timer = {"pause_ms": 100, "cache": "cold"}
+def test_only_the_call_is_timed(sleep):
+    class Slow(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            sleep(1000)
+            return -x
+
+        @staticmethod
+        def backward(context, gradient):
+            sleep(100)
+            return -gradient
+
+    timer = {"pause_ms": 60e3, "cache": "cold"}
     row = one(Slow.apply, torch.ones(4), phase="backward", timer=timer, steps=3, warmup=1)
-    assert 10 <= row["step_ms_median"] < 100
+    assert 1e5 <= row["step_ms_min"] <= row["step_ms_max"] < 1.6e5
 
 
-@pytest.mark.alone
-def test_sampling_by_count_by_time_and_by_interval():
+def test_sampling_by_count_by_time_and_by_interval(sleep):
+    noise = random.Random(0)
+
     def nap():
-        time.sleep(0.002)
+        sleep(noise.uniform(50, 150))
         return 0
 
     def samples(**options):
         return one(nap, device="cpu", **options)["ranks"][0]["step_ms"]
 
     assert len(samples(steps=7)) == 7
-    assert sum(samples(timer={"time_s": 0.6})) > 400
-    low, high = median_interval(samples(timer={"target_error": 0.3}))
-    assert (high - low) / (high + low) <= 0.3
-    row = one(nap, device="cpu", timer={"target_error": 1e-9, "time_s": 0.05})
+    assert sum(samples(timer={"time_s": 1e4})) == pytest.approx(1e7, rel=0.15)
+    narrow = samples(timer={"target_error": 0.05, "time_s": 1e6})
+    low, high = median_interval(narrow)
+    assert (high - low) / (high + low) <= 0.05 and sum(narrow) < 0.5e9
+    row = one(nap, device="cpu", timer={"target_error": 1e-9, "time_s": 2500})
     assert "time ran out" in row["warnings"][0]
 
 
