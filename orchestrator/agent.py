@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from . import forked
 from .launch.lifetime import adopt_orphans, die_with_parent, kill_descendants
 from .launch.scratch import Scratch
 from .launch.state import Exit
@@ -43,6 +44,8 @@ def main(scratch: Scratch, supervisor: int, functions: Sequence[str]) -> NoRetur
     for line in sys.stdin:
         order = json.loads(line)
         crew = Scratch(Path(order["scratch"]))
+        if order["fork"]:
+            forked.preload(crew)
         if (child := os.fork()) == 0:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             die_with_parent(agent)
@@ -63,7 +66,10 @@ def _torchrun(scratch: Scratch, order: dict[str, Any]) -> NoReturn:
         for name in [name for name in os.environ if name.startswith("PET_")]:
             del os.environ[name]
         os.environ.update(order["environ"])
-        torchrun.main([*order["options"], *module_command("worker", scratch.root, os.getpid())])
+        if order["fork"]:
+            forked.launch(scratch, order["options"])
+        else:
+            torchrun.main([*order["options"], *module_command("worker", scratch.root, os.getpid())])
         status = 0
     except ChildFailedError as error:
         # Keepers exit with 0 whatever their worker did, so this one was killed itself. The

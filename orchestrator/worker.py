@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from .launch.orders import Desk
 from .launch.raised import describe_exception
 from .launch.scratch import Scratch
 from .launch.state import STACK_SIGNAL
+from .records.case import Kind
 from .records.files import write_json
 
 
@@ -34,14 +36,7 @@ def main(scratch: Scratch, parent: int) -> None:
         del sys.argv[1:]
         # Collecting during the import of torch costs a tenth of its time, and finds nothing.
         gc.disable()
-        if job.need.kind == "operator":
-            from .operators.serve import serve
-        elif job.need.kind == "collective":
-            from .measure.collectives import serve
-        elif job.need.kind == "emulation":
-            from .measure.emulate import serve
-        else:
-            from .measure.serve import serve
+        serve = server(job.need.kind)
         gc.freeze()
         gc.enable()
         serve(desk)
@@ -54,6 +49,19 @@ def main(scratch: Scratch, parent: int) -> None:
         # While this rank lives, the others wait for it instead of failing too.
         while True:
             signal.pause()
+
+
+def server(kind: Kind) -> Callable[[Desk], None]:
+    """Imports torch, and the function that takes this kind of order."""
+    if kind == "operator":
+        from .operators.serve import serve
+    elif kind == "collective":
+        from .measure.collectives import serve
+    elif kind == "emulation":
+        from .measure.emulate import serve
+    else:
+        from .measure.serve import serve
+    return serve
 
 
 if __name__ == "__main__":

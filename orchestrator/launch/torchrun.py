@@ -60,7 +60,8 @@ class LocalSite:
             "--no-python",
         ]
         environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} | variables.at_start(job, seat)
-        order = {"scratch": str(root), "options": options, "environ": environ}
+        fork = self._cpu_only and variables.allow_forking(job, seat)
+        order = {"scratch": str(root), "options": options, "environ": environ, "fork": fork}
         assert self._agent.stdin is not None
         with suppress(BrokenPipeError):
             self._agent.stdin.write(json.dumps(order).encode() + b"\n")

@@ -12,10 +12,11 @@ from ..plan.seating import Seat
 from .scratch import Job, Scratch
 from .storage import is_local, local_temp
 
+FORK = "ORCHESTRATOR_FORK"
 RECORDED_PREFIXES = (
     "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32_", "NCCL_", "GLOO_", "FI_", "UCX_", "PYTORCH_",
     "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "OMP_", "MKL_", "KMP_", "MALLOC_",
-    "LD_PRELOAD",
+    "LD_PRELOAD", FORK,
 )  # fmt: skip
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASS|CREDENTIAL|AUTH|KEY|PRIVATE|COOKIE|SIGNATURE", re.I)
 # A URL can hold a password or a signed query, whatever the variable is called.
@@ -62,6 +63,13 @@ def at_start(job: Job, seat: Seat) -> dict[str, str]:
     if job.need.device == "cpu":
         added["CUDA_VISIBLE_DEVICES"] = ""
     return added | dict(job.need.env)
+
+
+def allow_forking(job: Job, seat: Seat) -> bool:
+    """Whether the user asks for it, and an agent without GPUs has the variables of this job."""
+    if os.getenv(FORK) != "1" or job.need.cold or job.need.env:
+        return False
+    return at_start(job, seat).items() <= for_child(cpu_only=True).items()
 
 
 def for_worker(job: Job, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:
