@@ -8,20 +8,28 @@ changed. Otherwise the pinned torch is installed. Only the standard library is n
 
 import fcntl
 import importlib.metadata
+import os
 import re
 import site
 import subprocess
 import sys
+import sysconfig
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
+PACKAGES = VENV / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
 STAMP = VENV / "requirements.txt"
 PINNED_TORCH = "torch==2.13.0"
 # Succeeds if the environment still starts and still has a torch, borrowed or its own.
 HEALTH_CHECK = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+# Distributions ship both apart: venv needs the first, and Inductor the second.
+SYSTEM_CHECK = "import ensurepip, sysconfig; open(sysconfig.get_path('include') + '/Python.h')"
+FOR_TESTS = "test" in sys.argv[1:]
 
 
 def requirements(extras: list[str]) -> list[str]:
@@ -44,26 +52,53 @@ def torch_to_borrow(wanted: list[str]) -> Path | None:
     return Path(str(torch.locate_file(""))) if lowest <= found < beyond else None
 
 
+def quickest_python() -> str:
+    """The system's Python of this version, in place of one that is not optimised, like pyenv's."""
+    if "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or ""):
+        return sys.executable
+    system = Path("/usr/bin/python{}.{}".format(*sys.version_info))
+    if os.getenv("PYTHON") or not system.exists():
+        return sys.executable
+    complete = subprocess.run([system, "-c", SYSTEM_CHECK], capture_output=True).returncode == 0
+    return str(system) if complete else sys.executable
+
+
 def create(wanted: list[str]) -> None:
     if Path(sys.prefix).resolve() == VENV.resolve():
         sys.exit(f"{VENV} has lost its torch. Deactivate it and run the command again.")
     borrowed = torch_to_borrow(wanted)
     say(f"Setting up {VENV} with {f'the torch in {borrowed}' if borrowed else PINNED_TORCH}.")
-    call(sys.executable, "-m", "venv", "--clear", VENV)
+    python = quickest_python() if FOR_TESTS and borrowed is None else sys.executable
+    call(python, "-m", "venv", "--clear", VENV)
     lines = [str(ROOT)]
     if borrowed is not None:
         folders = dict.fromkeys([str(borrowed), *site.getsitepackages()])
         lines += [f"import site; site.addsitedir({folder!r})" for folder in folders]
-    packages = VENV / "lib" / f"python{sys.version_info[0]}.{sys.version_info[1]}" / "site-packages"
-    (packages / "orchestrator.pth").write_text("\n".join(lines) + "\n")
+    (PACKAGES / "orchestrator.pth").write_text("\n".join(lines) + "\n")
     if borrowed is None:
         install([PINNED_TORCH])
 
 
 def install(lines: list[str]) -> None:
     # Compiling every module takes a minute, and the tests compile the few that they import.
-    flags = ["--no-compile"] if "test" in sys.argv[1:] else []
+    flags = ["--no-compile"] if FOR_TESTS else []
     call(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *flags, *lines)
+
+
+@contextmanager
+def compiling_torch() -> Iterator[None]:
+    """pip leaves a core idle, which meanwhile compiles what `install` has left to the tests."""
+    folders = [PACKAGES / name for name in ("torch", "sympy") if FOR_TESTS]
+    unused = r"/(tests|testing|benchmarks|onnx|physics)/"
+    command = [PYTHON, "-m", "compileall", "-qq", "-x", unused, *folders]
+    if not folders or not folders[0].exists():
+        yield
+        return
+    with subprocess.Popen(list(map(str, command)), stdout=sys.stderr) as compiler:
+        try:
+            yield
+        finally:
+            compiler.terminate()
 
 
 def call(*command: object) -> None:
@@ -91,7 +126,8 @@ def main() -> None:
         installed = STAMP.read_text().splitlines() if STAMP.exists() else []
         if not set(wanted) <= set(installed):
             say("Installing dependencies. This happens once.")
-            install(wanted)
+            with compiling_torch():
+                install(wanted)
             STAMP.write_text("\n".join(wanted) + "\n")
     print(PYTHON)
 
