@@ -17,6 +17,18 @@ ROOT = Path(__file__).parents[1]
 MODELS = ROOT / "tests" / "models"
 PROBES = ("+model=file", f"model.path={MODELS / 'probes.py'}:make", "batch_size=2", "seq_len=4")
 TINY = ("+model=gpt2-tiny", "model.vocab_size=256", "batch_size=2", "seq_len=16")
+# With these, torch fills a large new tensor several times as fast.
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+
+
+def torchrun_on(device, ranks, folder):
+    """The command that a script's path and arguments follow."""
+    module = "tests.runtime.forking_torchrun" if device == "cpu" else "torch.distributed.run"
+    return [
+        sys.executable, "-m", module, f"--nproc-per-node={ranks}", "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'rendezvous'}",
+        "--local-addr=127.0.0.1",
+    ]  # fmt: skip
 
 
 def without_interpreter():

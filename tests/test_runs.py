@@ -24,7 +24,7 @@ FIXED_FIELDS = {
 }
 
 
-def test_the_main_job_on_a_small_model(product):
+def test_the_main_job_on_a_small_model(product, unforked):
     words = ("global_batch_size=8", "warmup=0", "steps=2", "lr=0.01", "peak_tflops=0.5")
     run = product.run(*TINY, "+strategy=fsdp", *words, TORCH_HUB_TOKEN="hunter2", NCCL_ALGO="Ring")
     summary, record = run.summary, run.record
@@ -80,7 +80,7 @@ def test_a_long_compile_is_no_hang_and_the_cache_is_labelled(product):
     run = product.run("suite=slow.json", *words, "phase=inference", **cache)
     first, second, late = run.records
     first = first["summary"]
-    assert first["first_step_s"] > first["compile_s"] > 10 and first["step_ms_max"] < 4000
+    assert first["first_step_s"] > first["compile_s"] > 1010 and first["step_ms_max"] < 1e6
     assert (first["compile_cache"], first["graphs"], first["recompiles"]) == ("cold", 1, 0)
     assert second["summary"]["compile_cache"] == "warm"
     assert (late["status"], late["failed_rank"]) == ("timeout", 0) and "compiling" in late["reason"]

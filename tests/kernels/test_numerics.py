@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from orchestrator import kernels
-from orchestrator.workloads.kernels import activations, adamw, heads, norms, products
+from orchestrator.workloads.kernels import activations, adamw, heads, norms, products, sums
 from orchestrator.workloads.kernels.linear_entropy import chunk_size
 from orchestrator.workloads.ops.quantisation import quantise
 from orchestrator.workloads.ops.rope import rotate
@@ -83,6 +83,12 @@ def test_either_result_of_a_fused_norm_may_go_unused(kernel_device, used):
         inputs,
         roundings=2,
     )
+
+
+def test_column_sums_with_the_tile_of_a_gpu(kernel_device, monkeypatch):
+    monkeypatch.undo()
+    parts = random((600, 21), FP32, kernel_device)
+    assert_near(sums.column_sums(parts, parts.new_empty(21)), parts.double().sum(0))
 
 
 def test_rms_norm_has_torchs_default_epsilon(kernel_device):

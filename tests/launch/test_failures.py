@@ -25,14 +25,16 @@ def test_a_sweep_outlives_every_fault_and_names_its_rank(product, device):
     faults = FAULTS + [("assert", 1, "ddp", "error", "device-side assert")] * (device == "cuda")
     # Each fault is followed by a healthy case, whose workers then meet the next fault.
     points = [{"seed": seed, "strategy": faults[seed // 2][2]} for seed in range(2 * len(faults))]
+    # Only a case that hangs gets a limit, and its workers have been warmed up by the one before.
+    for point, (*_, status, _) in zip(points[::2], faults, strict=True):
+        point |= {"timeout_s": 10 if device == "cpu" else 25} if status == "timeout" else {}
     (product.folder / "faults.json").write_text(json.dumps({"include": points}))
     seeds = {
         2 * number: IN_TIMED_STEP_2
         | {"action": action, "rank": rank, "in_backward": action == "hang"}
         for number, (action, rank, *_) in enumerate(faults)
     }
-    limit = f"timeout_s={10 if device == 'cpu' else 25}"
-    run = product.run("suite=faults.json", *COMMON, limit, device=device, probe={"seeds": seeds})
+    run = product.run("suite=faults.json", *COMMON, device=device, probe={"seeds": seeds})
     assert run.status == 1 and "Traceback" not in run.stdout + run.stderr
     for number, (_, rank, _, status, cause) in enumerate(faults):
         record, healthy = run.by_seed[2 * number], run.by_seed[2 * number + 1]
@@ -51,14 +53,14 @@ def test_a_sweep_outlives_every_fault_and_names_its_rank(product, device):
 
 def hanging_run(product, *words):
     hang = IN_TIMED_STEP_2 | {"action": "hang", "rank": 0}
-    probe = {"seeds": {"0": hang, "1": hang | {"action": "sys.exit"}}}
+    probe = {"seeds": {"0": hang, "1": hang | {"action": "sys.exit"}, "2": hang}}
     process = product.start(*COMMON, "+strategy=ddp", *words, probe=probe)
     log = process.out / "logs/rank0.log"
     wait_until(lambda: log.exists() and "hanging" in log.read_text())
     return process
 
 
-def test_ctrl_c_leaves_nothing_and_nothing_listened_beyond_loopback(product):
+def test_ctrl_c_leaves_nothing_and_nothing_listened_beyond_loopback(product, unforked):
     process = hanging_run(product)
     sockets = [c for p in product.processes() for c in p.net_connections() if c.status == "LISTEN"]
     assert sockets and {socket.laddr.ip for socket in sockets} <= {"127.0.0.1", "::1"}
@@ -70,7 +72,7 @@ def test_ctrl_c_leaves_nothing_and_nothing_listened_beyond_loopback(product):
     assert not (run.out / "results.jsonl").exists()
 
 
-def test_a_killed_torchrun_costs_one_case_and_sys_exit_is_no_success(product):
+def test_a_killed_torchrun_costs_one_case_and_sys_exit_is_no_success(product, unforked):
     process = hanging_run(product, "-m", "seed=0,1", "world_size=1")
     agents = [p for p in product.processes() if "orchestrator.agent" in p.cmdline()]
     next(agent for agent in agents if agent.ppid() == process.pid).kill()

@@ -58,7 +58,9 @@ def test_compiled_cases_are_each_really_compiled(product, device):
     assert [record["reused_workers"] for record in run.records] == [False, True, True, True]
 
 
-def test_after_kill_9_nothing_is_left_and_resume_records_each_case_once(product, tmp_path):
+def test_after_kill_9_nothing_is_left_and_resume_records_each_case_once(
+    product, unforked, tmp_path
+):
     model = shutil.copy(MODELS / "probes.py", tmp_path / "mine.py")
     (tmp_path / "tmp").mkdir()
     seeds = {"1": {"rank": 0, "action": "raise"}, "2": {"rank": 0, "action": "wait", "file": "no"}}
@@ -67,7 +69,7 @@ def test_after_kill_9_nothing_is_left_and_resume_records_each_case_once(product,
     def kill(process):
         process.kill()
         product.finish(process)
-        wait_until(lambda: not product.processes(), seconds=10)
+        wait_until(lambda: not product.processes())
 
     process = product.start(*words)
     out = process.out

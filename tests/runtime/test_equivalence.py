@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from orchestrator.workloads.base import Request
 from orchestrator.workloads.models import gpt2
 from orchestrator.workloads.models.specs import Gpt2Spec
 
-from ..product import Product
+from ..product import Product, torchrun_on
 
 pytestmark = pytest.mark.xdist_group("equivalence")
 SPEC = Gpt2Spec(layers=2, width=64, heads=2, vocab_size=256)
@@ -81,11 +80,7 @@ def ranks(request, tmp_path_factory):
         for name in names:
             cases[name] += ["executor.backend=aot_eager"] * ("compile" in name)
     script = Path(__file__).with_name("train_on_ranks.py")
-    torchrun = [
-        sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d",
-        "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'rendezvous'}",
-        "--local-addr=127.0.0.1",
-    ]  # fmt: skip
+    torchrun = torchrun_on(device, 2, folder)
     environ = Product(folder).environ(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     subprocess.run(
         [*torchrun, script, folder, json.dumps(cases)], env=environ, check=True, timeout=900

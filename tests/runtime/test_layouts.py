@@ -4,7 +4,6 @@ import json
 import re
 import statistics
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from orchestrator.records.layout import Layout
 
 from ..cases import gpu_ranks, machine, plan
 from ..conftest import DEVICES
-from ..product import Product
+from ..product import Product, torchrun_on
 
 pytestmark = pytest.mark.xdist_group("layouts")
 COMMON = "model.vocab_size=256 seq_len=16 global_batch_size=8 optimizer=sgd lr=0.5 precision=fp32"
@@ -47,11 +46,7 @@ ONLY_ON_A_GPU = [
 
 def on_four_ranks(folder, device, names):
     cases = [f"{COMMON} device={device} {name}".split() for name in names]
-    torchrun = [
-        sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--rdzv-backend=c10d",
-        "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'rendezvous'}",
-        "--local-addr=127.0.0.1", Path(__file__).with_name("layouts_on_ranks.py"),
-    ]  # fmt: skip
+    torchrun = [*torchrun_on(device, 4, folder), Path(__file__).with_name("layouts_on_ranks.py")]
     environ = Product(folder).environ(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     command = [*torchrun, folder, device, json.dumps(cases)]
     done = subprocess.run(command, env=environ, capture_output=True, text=True)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -36,7 +37,11 @@ def run_rows(product, device, *rows, **settings):
         "include": [row | {"seed": seed} for seed, row in enumerate(rows)],
     }
     (product.folder / "rows.yaml").write_text(json.dumps(suite))
-    run = product.run("suite=rows.yaml", device=device, TRITON_INTERPRET=str(int(device == "cpu")))
+    variables = {"TRITON_INTERPRET": str(int(device == "cpu"))}
+    if device == "cpu":
+        path = [str(ROOT / "tests/interpreting"), product.environ()["PYTHONPATH"]]
+        variables["PYTHONPATH"] = os.pathsep.join(path)
+    run = product.run("suite=rows.yaml", device=device, **variables)
     assert [record["status"] for record in checked(run)] == ["ok"] * len(rows), run.stdout
     return [run.by_seed[seed] for seed in range(len(rows))]
 

@@ -12,7 +12,7 @@ from orchestrator.search.best import Candidate, Score, explore
 from orchestrator.search.largest import find_largest
 
 from ..cases import plan
-from ..product import MODELS
+from ..product import HUGE_PAGES, MODELS
 
 QUICK = ("+model=file", "warmup=0", "steps=1", "phase=inference")
 
@@ -85,6 +85,7 @@ def test_a_quarter_of_the_space_finds_the_best_despite_failures(seed):
 
 def test_the_largest_batch_under_a_limit(product, device):
     model = f"model.path={MODELS / 'hungry.py'}:hungry"
+    product.variables |= HUGE_PAGES
     run = product.run(
         *QUICK, model, "search=batch", "search.memory_limit_gib=1.2", "batch_size=4", device=device
     )

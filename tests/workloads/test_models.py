@@ -24,6 +24,7 @@ from orchestrator.workloads.models.resnet import ResNet
 from orchestrator.workloads.models.specs import DecoderSpec, ResNetSpec
 
 from ..cases import machine, plan
+from ..product import HUGE_PAGES
 
 PUBLISHED = {
     "llama2-7b": 6_738_415_616, "llama2-13b": 13_015_864_320, "llama2-70b": 68_976_648_192,
@@ -267,7 +268,7 @@ def test_models_train_alike_under_ddp_and_fsdp(product, device):
     models += [hub, f"{hub}, model.lora_rank: 4"] if hub else []
     (product.folder / "all.yaml").write_text("include:\n" + "".join(f"  - {m}}}\n" for m in models))
     words = ("world_size=2", "batch_size=2", "seq_len=8", "warmup=0", "steps=1", "precision=fp32")
-    run = product.run("suite=all.yaml", "strategy=ddp,fsdp", *words, device=device)
+    run = product.run("suite=all.yaml", "strategy=ddp,fsdp", *words, device=device, **HUGE_PAGES)
     assert run.status == 0, run.stdout
     losses = [record["summary"]["final_loss"] for record in run.records]
     assert len(losses) == 2 * len(models) and losses[::2] == pytest.approx(losses[1::2], rel=1e-4)

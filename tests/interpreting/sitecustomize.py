@@ -1,0 +1,8 @@
+"""On the path of a run, this gives its ranks the quicker interpreter."""
+
+import sys
+
+if {"orchestrator.agent", "orchestrator.worker"} & set(sys.orig_argv):
+    from tests.interpreting import quicken
+
+    quicken()
