@@ -9,20 +9,24 @@ from tests import clock
 
 
 @torch.compiler.assume_constant_result
-def dawdle():
+def dawdle(seconds):
     """The compiler calls this as it traces."""
-    time.sleep((10, 0, 60)[torch.initial_seed()])
+    time.sleep(seconds)
     clock.jump(1000)
     return 1
 
 
 class Slow(nn.Linear):
     def forward(self, x):
-        return super().forward(x) * (dawdle() if torch.compiler.is_compiling() else 1)
+        if torch.compiler.is_compiling():
+            dawdle(self.delay_s)
+        return super().forward(x)
 
 
 def slow():
-    return Slow(4, 4), (torch.ones(2, 4),)
+    model = Slow(4, 4)
+    model.delay_s = (10, 0, 60)[torch.initial_seed()]
+    return model, (torch.ones(2, 4),)
 
 
 class Restless(nn.Linear):
