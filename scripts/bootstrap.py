@@ -15,8 +15,6 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -85,20 +83,17 @@ def install(lines: list[str]) -> None:
     call(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *flags, *lines)
 
 
-@contextmanager
-def compiling_torch() -> Iterator[None]:
-    """pip leaves a core idle, which meanwhile compiles what `install` has left to the tests."""
-    folders = [PACKAGES / name for name in ("torch", "sympy") if FOR_TESTS]
-    unused = r"/(tests|testing|benchmarks|onnx|physics)/"
-    command = [PYTHON, "-m", "compileall", "-qq", "-x", unused, *folders]
-    if not folders or not folders[0].exists():
-        yield
-        return
-    with subprocess.Popen(list(map(str, command)), stdout=sys.stderr) as compiler:
-        try:
-            yield
-        finally:
-            compiler.terminate()
+def installed_by_uv(lines: list[str]) -> bool:
+    """uv takes a fraction of pip's time, but sees neither a borrowed torch nor pip's own index."""
+    pip = [str(PYTHON), "-m", "pip", "--disable-pip-version-check"]
+    settings = subprocess.run([*pip, "config", "list"], capture_output=True, text=True).stdout
+    if not (PACKAGES / "torch").exists() or re.search(r"\.(no-index|index-url)=", settings):
+        return False
+    uv = [str(VENV / "bin" / "uv"), "pip", "install", "--no-cache", f"--python={PYTHON}"]
+    return all(
+        subprocess.run(command, capture_output=True).returncode == 0
+        for command in ([*pip, "install", "uv"], [*uv, *lines])
+    )
 
 
 def call(*command: object) -> None:
@@ -126,7 +121,7 @@ def main() -> None:
         installed = STAMP.read_text().splitlines() if STAMP.exists() else []
         if not set(wanted) <= set(installed):
             say("Installing dependencies. This happens once.")
-            with compiling_torch():
+            if not (FOR_TESTS and installed_by_uv(wanted)):
                 install(wanted)
             STAMP.write_text("\n".join(wanted) + "\n")
     print(PYTHON)
