@@ -63,7 +63,8 @@ def test_two_breaks_make_three_graphs_and_each_fault_is_traced_to_its_own(produc
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_gpt2_on_two_ranks(product, device, strategy):
-    words = (*TINY, "model.layers=2", "precision=bf16-mixed", "warmup=1", "steps=2", "world_size=2")
+    layers = f"model.layers={1 if device == 'cpu' else 2}"
+    words = (*TINY, layers, "precision=bf16-mixed", "warmup=1", "steps=2", "world_size=2")
     words += ("checkpointing=selective" if strategy == "ddp" else "checkpointing=full",)
     more = ["graph_executors=[aot_eager]"] * (device == "cpu")
     run = product.run(*words, f"strategy={strategy}", "graphs=true", *more, device=device)

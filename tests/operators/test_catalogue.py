@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +15,8 @@ from orchestrator.workloads.formulas import attended_pairs
 from orchestrator.workloads.ops.packages import PACKAGES, package_of
 from orchestrator.workloads.ops.quantisation import dequantise, quantise
 
-NAMES = [name for name in options("op", []) if name not in ("file", "torch")]
+FILES = options("op", [])
+NAMES = [name for name in FILES if name not in ("file", "torch")]
 SHAPES = {
     "*": [48, 64], "*, width": [48, 128], "N, C, *": [4, 8, 16, 16], "M, N, K": [32, 48, 64],
     "B, M, N, K": [2, 32, 48, 64], "b, m, k, n": [2, 8, 16, 32], "M, N": [48, 64],
@@ -78,7 +80,8 @@ def test_compiled(measure, name):
 WITH_PACKAGES = [
     pytest.param(name, package, marks=[pytest.mark.gpu] * PACKAGES[package].needs_gpu)
     for name in NAMES
-    for package in read_config([f"op={name}"], []).op.extras
+    # Not through Hydra, which would slow the collection of every run of the tests.
+    for package in yaml.safe_load(FILES[name].read_text()).get("extras", ())
     if package_of(package) != "triton"
 ]
 

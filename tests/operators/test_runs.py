@@ -39,7 +39,7 @@ def test_a_built_in_operator(product):
     assert "GB/s" in run.stdout and "1 proc" in run.stdout and "MiB" not in run.stdout
 
 
-def test_every_fault_costs_only_its_own_case(product, unforked):
+def test_every_fault_costs_only_its_own_case(product):
     run = product.run(
         *own("faulty"), "shapes=[[1],[2],[3],[4]]", "skip_variants=[WRONG]", "timeout_s=5"
     )

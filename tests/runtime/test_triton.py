@@ -31,7 +31,7 @@ ALL = {"norm", "activation", "rope", "loss", "linear"}
 
 def run_rows(product, device, *rows, **settings):
     common = {"executor": "triton", "precision": "bf16-mixed", "warmup": 1, "steps": 1}
-    common |= {"batch_size": 2, "seq_len": 8 if device == "cpu" else 256}
+    common |= {"batch_size": 2, "seq_len": 4 if device == "cpu" else 256}
     suite = {
         "settings": common | settings,
         "include": [row | {"seed": seed} for seed, row in enumerate(rows)],
@@ -70,9 +70,10 @@ def test_on_one_rank(product, device):
 
 
 def test_on_two_ranks(product, device):
+    short = {"model.layers": 1} if device == "cpu" else {}
     rows = (
-        GPT2 | {"strategy": "fsdp", "checkpointing": "selective"},
-        LLAMA | {"strategy": "ddp", "grad_accum": 2},
+        GPT2 | short | {"strategy": "fsdp", "checkpointing": "selective"},
+        LLAMA | short | {"strategy": "ddp", "grad_accum": 2},
         LLAMA | {"strategy": "pp", "executor.kernels": ["loss"]},
     )
     records = run_rows(product, device, *rows, world_size=2)
