@@ -92,6 +92,8 @@ class Product:
         settings = [f"out={out}", *([f"device={device}"] if device else []), *words]
         if words[:1] == ("resume",):
             settings = ["resume", str(out), *words[1:]]
+        elif words[:1] == ("paired",):
+            settings.insert(0, settings.pop(settings.index("paired")))
         process = subprocess.Popen(
             [*wrapper, sys.executable, *launcher, "-m", "orchestrator", *settings],
             cwd=self.folder,
