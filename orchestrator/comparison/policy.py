@@ -82,7 +82,9 @@ def read_policy(path: Path) -> Policy:
     try:
         check_limits(text, numbers=False)
         # Every value stays text, so that an id such as 1234e567 is no number.
-        return _policy(yaml.load(text, yaml.BaseLoader) or {})
+        if (tree := yaml.load(text, yaml.BaseLoader)) is None:
+            raise RequestError("there is nothing. For the defaults, write {}.")
+        return _policy(tree)
     except RequestError as error:
         raise RequestError(f"In {path}, {error}") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -121,9 +123,9 @@ def _pattern(key: str, wanted: Any, place: str) -> re.Pattern[str]:
     """Any of a list. Only * is special, as names of tests and shapes are full of brackets."""
     options = wanted if isinstance(wanted, list) else [wanted]
     if key == "shape":
-        sides = isinstance(wanted, list) and all(re.fullmatch(r"\d+|\*", str(n)) for n in wanted)
+        sides = isinstance(wanted, list) and all(re.fullmatch(r"[\d.]+|\*", str(n)) for n in wanted)
         options = [
-            "x".join(re.findall(r"\d+|\*|scalar", str(one)))
+            "x".join(re.findall(r"(?<![.\d])\d+|\*|scalar", str(one)))
             for one in ([wanted] if sides else options)
         ]
     if not options or not all(isinstance(one, str) and one for one in options):

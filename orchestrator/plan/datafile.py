@@ -36,7 +36,9 @@ def read_data(path: Path, key: str) -> str:
 
 def cannot_read(path: Path, error: Exception) -> RequestError:
     cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-    return RequestError(f"Cannot read {path}: {cause.rstrip('.')}.")
+    hint = " Indent with spaces, and quote a value that starts with *, % or @."
+    unexpected = "cannot start any token" in cause or "scanning an alias" in cause
+    return RequestError(f"Cannot read {path}: {cause.rstrip('.')}.{hint * unexpected}")
 
 
 def as_yaml(text: str) -> str:

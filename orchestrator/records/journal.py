@@ -168,7 +168,8 @@ def _read_file(file: Path, warn: bool, parse: Parse) -> list[Record]:
                     continue
                 # After a power cut, a file can end in zeros.
                 torn = _FIRST_BYTES.startswith(text[:10].split("\0")[0])
-                if not torn or any(rest.strip() for rest in lines):
+                whole = line.endswith(b"\n") and text.endswith(("}", "},"))
+                if whole or not torn or any(rest.strip() for rest in lines):
                     raise RequestError(f"{file}, line {number}, is not JSON: {error}.") from None
                 if warn:
                     warnings.warn(f"{file} ends in a torn line, which was left out.", stacklevel=4)

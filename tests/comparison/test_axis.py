@@ -26,7 +26,7 @@ def test_each_case_meets_its_own_baseline_and_compiling_pays(compare):
     assert not any(case["warnings"] for case in result.cases)
     # That an option is slower is an answer, and fails only a policy.
     assert result.status == 0 and result.found["passed"] is None
-    assert compare(run, words=["along=executor"], policy="").status == 1
+    assert compare(run, words=["along=executor"], policy="{}").status == 1
     backwards = compare(run, words=["along=executor", "baseline=compile"])
     assert backwards.verdicts() == ["faster", "slower"] and "after 1,500 steps" in backwards.text
 

@@ -55,7 +55,8 @@ def test_the_same_policy_in_other_spellings(tmp_path, text, encoding):
         ("cases: [{match: {modle: a}, quarantine: true}]", "Did you mean model"),
         ("cases: [{match: {model: a}}]", "rule 1 has no `thresholds`"),
         ("floors: {}\nfloors: {}", "repeats the key floors"),
-        ("a: [", "Cannot read"),
+        ("floors:\n\ttime: 1 ms", "Indent with spaces"),
+        ("# nothing", "there is nothing"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):

@@ -55,6 +55,7 @@ def test_a_torn_last_line_loses_only_itself(tmp_path):
         ('{"schema": 1}\n', "`case` is missing"),
         (json.dumps(stored()[0] | {"status": "OK"}), "unknown status 'OK'"),
         (json.dumps(stored()[0] | {"summary": {"mfu": "n/a"}}), "`summary.mfu` is damaged"),
+        ('{"schema": 1,}\n', "line 1, is not JSON"),
         ("[]\n", "not a result"),
         ('{"sch\n{}\n', "line 1, is not JSON"),
     ],
