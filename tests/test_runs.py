@@ -73,16 +73,18 @@ def test_the_saved_config_repeats_the_case_and_a_folder_is_never_reused(product)
 
 
 def test_a_long_compile_is_no_hang_and_the_cache_is_labelled(product):
-    points = [{"timeout_s": 8}, {"seed": 1}, {"seed": 2, "compile_timeout_s": 1}]
+    # The first case imports Inductor, which a slow host could not do within the limit.
+    points = [{"seed": 0}, {"seed": 1, "timeout_s": 8}, {"seed": 2, "compile_timeout_s": 1}]
     (product.folder / "slow.json").write_text(json.dumps({"include": points}))
     words = (f"model.path={MODELS / 'compiled.py'}:slow", "+model=file", "executor=compile")
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(product.folder / "cache")}
     run = product.run("suite=slow.json", *words, "phase=inference", **cache)
     first, second, late = run.records
-    first = first["summary"]
-    assert first["first_step_s"] > first["compile_s"] > 1010 and first["step_ms_max"] < 1e6
+    assert second["status"] == "ok" and second["reused_workers"], second["reason"]
+    first, second = first["summary"], second["summary"]
+    assert second["first_step_s"] > second["compile_s"] > 1010 and second["step_ms_max"] < 1e6
     assert (first["compile_cache"], first["graphs"], first["recompiles"]) == ("cold", 1, 0)
-    assert second["summary"]["compile_cache"] == "warm"
+    assert second["compile_cache"] == "warm"
     assert (late["status"], late["failed_rank"]) == ("timeout", 0) and "compiling" in late["reason"]
 
 

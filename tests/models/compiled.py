@@ -25,7 +25,7 @@ class Slow(nn.Linear):
 
 def slow():
     model = Slow(4, 4)
-    model.delay_s = (10, 0, 60)[torch.initial_seed()]
+    model.delay_s = (0, 10, 60)[torch.initial_seed()]
     return model, (torch.ones(2, 4),)
 
 
