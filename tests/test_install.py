@@ -16,7 +16,7 @@ def call(*command):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_copy(product, tmp_path_factory, source):
+def test_installed_copy(product, tmp_path_factory, source, unforked):
     site = tmp_path_factory.mktemp("site")
     if source == "wheel":
         dist = tmp_path_factory.mktemp("dist")
