@@ -92,10 +92,12 @@ def measure_callables(
     options = {"name": timer} if isinstance(timer, str) else timer
     timing = Timer(**_checked(Timer, options, "timer.", tuple(settings_of(Timer))))
     shape, dtype = describe_inputs(operator.inputs)
+    shapes = ["x".join(map(str, tensor.shape)) for tensor in tensors_in(operator.inputs)]
     tf32 = place.type == "cuda" and tf32_allowed()
     case = Case(
         workload=name,
-        workload_args={"family": "callable"},
+        # `shape` is that of the first alone.
+        workload_args={"family": "callable", "inputs": ",".join(shapes) if shapes[1:] else None},
         strategy="single",
         executor="eager",
         phase=values.get("phase", "forward"),

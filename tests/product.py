@@ -40,7 +40,12 @@ def refuse_constant(name):
 
 
 def records_in(folder):
+    """Whatever a run has written must also open for the commands that work on results."""
+    from orchestrator.analysis.entries import entries_of
+    from orchestrator.analysis.stored import read_records
+
     lines = (folder / "results.jsonl").read_text().splitlines()
+    assert all(entry.settings and entry.whole for entry in entries_of(read_records(folder)))
     return [json.loads(line, parse_constant=refuse_constant) for line in lines]
 
 

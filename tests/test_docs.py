@@ -57,6 +57,7 @@ def prepare(folder, words):
     """Puts the files that a command names into `folder`, from the manual's own listings."""
     page = "operators.md" if "+op=file" in words else "own-model.md"
     code = blocks("python", page)[0] + "\n\ndef backend(module):\n    return module\n"
+    code = code.replace("512", "8").replace("num_layers=6", "num_layers=1")
     for file in ("mine.py", "../main/mine.py"):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_text(code)
@@ -105,7 +106,9 @@ def tiny(words):
     else:
         given = {"model": "gpt2-tiny", "batch_size": "2"} | given | TINY_MODEL
         given |= {"world_size": "2" if {"strategy", "suite"} & given.keys() else "1"}
-        given |= {"model.vocab_size": "256"} if given["model"] != "file" else {}
+        given |= (
+            {"model.vocab_size": "256", "model.width": "32"} if given["model"] != "file" else {}
+        )
         given |= (
             {"graph_executors": "[aot_eager]"}
             if "graphs" in given and "graph_executors" not in given
@@ -145,6 +148,7 @@ def test_the_commands_run_at_a_tiny_size(folder, capsys):
         words = ("resume", "all") if words[0] == "resume" else words
         said = command(capsys, *words, *["dry_run=true"] * (words[0] == "paired"))
         assert said.status == 0 and said.out, (words, said.err)
+    assert command(capsys, "report", "all").status == 0
     names = {"orchestrator": orchestrator, "pandas": pandas}
     exec(blocks("python", "results.md")[0], names)
     assert len(names["cases"]) == 2 and len(names["samples"]) == 1

@@ -19,6 +19,9 @@ METRICS = ("time", "memory", "compile")
 class Entry:
     records: Sequence[Record]
     run: str = ""
+    # A search chose to try it, and found it to need more than its limit of memory.
+    trial: bool = False
+    over_limit: bool = False
 
     @property
     def id(self) -> str:
@@ -67,7 +70,14 @@ class Entry:
     def marks(self) -> tuple[str, ...]:
         """What must stand beside each of its figures."""
         names = {"emulated": "EMULATED", "shared_device": "SHARED GPU", "interpreted": "NOT TIMED"}
-        return tuple(mark for key, mark in names.items() if any(r[key] for r in self.records))
+        marks = [mark for key, mark in names.items() if any(r[key] for r in self.records)]
+        return (*marks, *["OVER THE LIMIT"] * self.over_limit)
+
+    @cached_property
+    def typed(self) -> dict[str, str]:
+        """The settings that its command names."""
+        words = (word.partition("=") for word in self.records[0]["arguments"] or ())
+        return {key: value for key, _, value in words}
 
     @property
     def command(self) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any, TypeVar
 
 from ..plan.settings import show
-from ..records.case import EXTRAS, digest, kind_of, size_of
+from ..records.case import EXTRAS, ITEM_BYTES, digest, kind_of, size_of
 from .units import amount
 
 Settings = Mapping[str, str]
@@ -60,7 +60,7 @@ def flat_settings(case: Mapping[str, Any]) -> dict[str, str]:
             flat |= {f"{prefix}.{key}": show(v) for key, v in value.items() if v is not None}
         else:
             flat[name] = show(value)
-    if group == "collective":
+    if group == "collective" and case["shape"] and case["dtype"] in ITEM_BYTES:
         flat["size"] = amount(size_of(case)).replace(" ", "")
     return {_RENAMED.get(key, key): value for key, value in flat.items()}
 
@@ -103,7 +103,7 @@ def _word(key: str, settings: Settings) -> str:
     value, (group, _, option) = settings[key], key.partition(".")
     if (key, value) in _UNSAID or (key == "op.function" and value == settings["op"]):
         return ""
-    if (key, value) == ("phase", "forward") and "op" in settings:
+    if (key, value) in (("phase", "forward"), ("precision", "fp32")) and "op" in settings:
         return ""
     if key in _BARE:
         return value
@@ -111,11 +111,11 @@ def _word(key: str, settings: Settings) -> str:
     return f"+{name}" if value == "true" else f"{name}={value}"
 
 
-def full_name(settings: Settings, arguments: Sequence[str]) -> str:
+def full_name(settings: Settings, typed: Collection[str]) -> str:
     """A name that does not depend on the other cases of the run: its sizes, and what was typed."""
     group = group_of(settings)
-    typed = sorted({word.partition("=")[0] for word in arguments} - set(SAMPLING))
-    return spelled(settings, dict.fromkeys((group, *_ALWAYS[group], *_FIRST, *typed)))
+    own = sorted({*typed, "op.inputs"} - set(SAMPLING))
+    return spelled(settings, dict.fromkeys((group, *_ALWAYS[group], *_FIRST, *own)))
 
 
 def differences(one: Settings, other: Settings, apart_from: Collection[str] = ()) -> list[str]:

@@ -65,6 +65,8 @@ def combined(launches: Sequence[Record]) -> dict[str, Any]:
         f"Replicate {r['replicate']} is left out, as it ended as `{r['status']}`: {r['reason']}"
         for r in bad
     ]
+    if len({record["replicate"] for record in good}) < len(good):
+        warnings.append("Some launches have the same replicate number. Are they all one benchmark?")
     for rank in sorted({r["summary"]["straggler_rank"] for r in good} - {None}):
         count = sum(r["summary"]["straggler_rank"] == rank for r in good)
         often = f" in {count} of {len(good)} launches" if len(good) > 1 else ""

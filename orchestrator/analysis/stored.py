@@ -162,7 +162,8 @@ def _check_nested(record: Record, place: str) -> None:
     ):
         if owner[name] is not None and type(owner[name].get(key)) is not str:
             raise RequestError(f"In {place} `{name}.{key}` is missing or damaged.")
-    collective = case["workload_args"]["family"] == "collective"
+    # A skipped one has no size.
+    collective = case["workload_args"]["family"] == "collective" and record["status"] == "ok"
     if collective and not (case["shape"] and case["dtype"] in ITEM_BYTES):
         raise RequestError(f"In {place} the collective's `shape` or `dtype` is damaged.")
     if record["graph_report"] is not None:

@@ -7,6 +7,7 @@ from ..analysis.table import printable
 from ..comparison import documents, gate, paired, terminal
 from ..comparison.gate import Comparison
 from ..comparison.policy import Policy, read_policy
+from ..comparison.sides import Side, find_python
 from ..errors import RequestError
 from ..records import folder
 from ..workloads.userfiles import user_path
@@ -31,7 +32,7 @@ def compare(words: Sequence[str]) -> int:
             entries = read_entries(paths[0])
             result = gate.along_an_axis(entries, given["along"], given.get("baseline"), policy)
         elif "along" not in given and len(paths) == 1 and (paths[0] / folder.PAIRED).exists():
-            result = paired.compare_rounds(paths[0], policy or Policy())
+            result = paired.compare_rounds(paths[0], policy)
         elif "along" not in given and len(paths) == 2:
             base, new = map(read_entries, paths)
             homes = {path.resolve().parent for path in paths}
@@ -64,22 +65,20 @@ def run_paired(words: Sequence[str], flags: Sequence[str]) -> int:
         if side in own and (name in _OF_PAIRED or not name):
             raise RequestError(f"{key} is no setting of one side.")
         own.get(side, given if key in _OF_PAIRED else shared)[name] = value
-    form, policy = _form_and_policy(given)
-    sides = [_side(name, shared | values, flags) for name, values in own.items()]
+    form, _ = _form_and_policy(given)
+    base, new = (_side(name, shared | values, flags) for name, values in own.items())
     if choice("dry_run", given.get("dry_run", "false"), ("true", "false")) == "true":
-        print(*map(printable, paired.dry_run(sides)), sep="\n")
+        print(*map(printable, paired.dry_run(base, new)), sep="\n")
         return 0
     if not any(own.values()):
         complain("note: No key starts with base. or new., so both sides are the same.")
     out = str(user_path(given["out"])) if given.get("out") else None
+    file = user_path(given["policy"]) if "policy" in given else None
     with warnings_shown():
-        result, path = paired.run_in_turns(sides, out, policy or Policy(), _budget(given), complain)
-    status = _show(result, form)
-    complain(f"Results: {path}")
-    return status
+        return _show(paired.run_in_turns(base, new, out, file, _budget(given), complain), form)
 
 
-def _side(name: str, values: dict[str, str], flags: Sequence[str]) -> paired.Side:
+def _side(name: str, values: dict[str, str], flags: Sequence[str]) -> Side:
     python, home = values.pop("python", None), user_path(values.pop("dir", "."))
     if not home.is_dir():
         raise RequestError(f"{name}.dir={home} is not a folder.")
@@ -89,8 +88,8 @@ def _side(name: str, values: dict[str, str], flags: Sequence[str]) -> paired.Sid
             "paired needs a workload, as in: paired +model=gpt2 new.executor=compile"
         )
     if python is None:
-        return paired.Side(name, words, home=home)
-    return paired.Side(name, words, paired.find_python(python, f"{name}.python"), home)
+        return Side(name, words, home=home)
+    return Side(name, words, find_python(python, f"{name}.python"), home)
 
 
 def _budget(given: Mapping[str, str]) -> float:

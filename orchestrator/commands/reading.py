@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from ..analysis.entries import Entry, entries_of
 from ..analysis.stored import collector_paused, read_records
 from ..errors import RequestError
-from ..records import journal
+from ..records import folder, journal
 from .terminal import complain
 
 
@@ -29,7 +30,13 @@ def read_some(path: Path) -> list[journal.Record]:
 
 def read_entries(path: Path) -> list[Entry]:
     with collector_paused():
-        return entries_of(read_some(path), str(path))
+        entries = entries_of(read_some(path), str(path))
+    if not (path / folder.SEARCH).is_file():
+        return entries
+    from ..plan.saved import load_verdict
+
+    over = (load_verdict(path) or {}).get("over_limit") or ()
+    return [replace(entry, trial=True, over_limit=entry.id in over) for entry in entries]
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..analysis.entries import Entry
+from ..analysis.naming import grouped
 from . import ratios
 from .matching import Pair
 from .policy import Limits
@@ -17,10 +18,13 @@ SAME, UNCLEAR = "same", "can't tell"
 # How far one launch is taken to differ from the next, where there is only one to go by.
 ASSUMED_GPU_TIME, ASSUMED_CPU_TIME, ASSUMED_RESIDENT, ASSUMED_COMPILE = 0.05, 0.15, 0.05, 0.25
 
+# Only counts are exact. A GPU's clock ticks every 32 ns, and rounding to that deviates by 10.
+LEAST_DEVIATION, TICK_MS = 1e-5, 1e-5
+
 
 @dataclass(frozen=True)
 class Change:
-    """`ratio` is None if the sides cannot be compared, and `remark` then says why."""
+    """`ratio` is None if the sides cannot be compared. `remark` says why, or what was compared."""
 
     metric: str
     base: float | None
@@ -32,6 +36,8 @@ class Change:
     remark: str | None = None
     verdict: str = UNCLEAR
     p: float | None = None
+    # It is undecided, and its estimate is worse than the limits allow.
+    suspect: bool = False
 
     @property
     def worse(self) -> bool:
@@ -52,53 +58,94 @@ class Change:
         return None if self.ratio is None or self.shift else self.ratio.interval
 
 
-def measure(pair: Pair, metric: str, in_rounds: bool = False) -> Change | None:
-    """Without a verdict. None if neither side has this figure, or only one compiles."""
-    fields = [side.field(metric) for side in pair]
-    base, new = (
-        [r for r in side.good if r["summary"][field] is not None and r["summary"][field] >= 0]
-        for side, field in zip(pair, fields, strict=True)
-    )
-    if not (base or new) or (metric == "compile" and not (base and new)):
-        return None
-    remark = None if base and new else "only one side has this figure"
-    if fields[0] != fields[1]:
-        remark = "one is the host's memory and one the GPU's"
-    if metric == "compile":
-        base, new, remark = _with_the_same_cache(base, new)
+def measure(pair: Pair, metric: str, in_rounds: bool = False) -> list[Change]:
+    """Without verdicts. Compile time has one for each state of the cache that both sides saw."""
+    base, new = ([r for r in side.good if _value(r, side, metric) is not None] for side in pair)
+    if metric != "compile":
+        return [_measured(pair, metric, base, new, in_rounds)] if base or new else []
+    # A warm cache saves most of a compile, which says nothing about the code.
+    one, other = (grouped(side, lambda r: r["summary"]["compile_cache"]) for side in (base, new))
+    changes = [
+        replace(_measured(pair, metric, one[state], other[state], in_rounds), remark=remark)
+        for state in one
+        if state in other
+        for remark in [state and f"{state} cache"]
+    ]
+    if changes or not (base and new):
+        return changes
+    states = (next(iter(side)) or "unused" for side in (one, other))
+    seconds = (side[0]["summary"]["compile_s"] for side in (base, new))
+    remark = "the compiler's cache was {} and then {}".format(*states)
+    return [Change(metric, next(seconds), next(seconds), (1, 1), remark=remark)]
+
+
+def _value(record: Record, side: Entry, metric: str) -> float | None:
+    value = record["summary"][side.field(metric)]
+    return None if value is None or value < 0 else value
+
+
+def _measured(
+    pair: Pair, metric: str, base: Sequence[Record], new: Sequence[Record], in_rounds: bool
+) -> Change:
+    field, other_field = (side.field(metric) for side in pair)
     together = _together(base, new, in_rounds)
-    if paired := len(together) > 1 and not remark:
+    if paired := len(together) > 1:
         base, new = ([both[side] for both in together] for side in (0, 1))
-    one, other = ([r["summary"][f] for r in rs] for rs, f in zip((base, new), fields, strict=True))
+    (work, other_work), remark = _work(pair) if metric == "time" else ((1, 1), None)
+    one = [record["summary"][field] / work for record in base]
+    other = [record["summary"][other_field] / other_work for record in new]
     shift = 0.0 if all([*one, *other]) else max([*one, *other]) or 1.0
     middle = statistics.fmean if shift else ratios.geometric_mean
     before, after = (middle(values) if values else None for values in (one, other))
-    change = Change(metric, before, after, (len(one), len(other)), shift=shift, remark=remark)
-    if remark:
-        return change
+    counts = len(one), len(other)
+    change = Change(metric, before, after, counts, shift=shift, remark=remark)
+    if not (one and other):
+        return replace(change, remark="only one side has this figure")
+    if field != other_field:
+        return replace(change, remark="one is the host's memory and one the GPU's")
     one, other = ([value + shift for value in values] for values in (one, other))
-    if paired:
-        ratio = (ratios.of_rounds if in_rounds else ratios.of_pairs)(one, other)
-    elif len(one) + len(other) > 2:
-        ratio = ratios.of_launches(one, other)
-    else:
-        deviations = (_assumed(side, metric) for side in pair)
-        ratio = ratios.of_one_each(one[0], other[0], math.hypot(*deviations))
+    assumed = math.hypot(
+        *(_assumed(side, metric) / n**0.5 for side, n in zip(pair, counts, strict=True))
+    )
+    if counts == (1, 1):
+        return replace(change, ratio=ratios.of_one_each(one[0], other[0], assumed))
+    tick = TICK_MS / (one[0] * work) if metric == "time" and not shift else 0.0
+    least = max(LEAST_DEVIATION, tick) if assumed else 0.0
+    method = (
+        ratios.of_launches if not paired else ratios.of_rounds if in_rounds else ratios.of_pairs
+    )
+    ratio = method(one, other, least)
+    if assumed and max(counts) < 3 and ratio.basis != "rounds":
+        ratio = ratios.with_assumed(ratio, assumed)
     return replace(change, ratio=ratio)
+
+
+def _work(pair: Pair) -> tuple[tuple[int, int], str | None]:
+    """What to divide each side's step by. Steps compare only if they take in as much."""
+    cases = [side.case for side in pair]
+    rows, other_rows = (case["global_batch_size"] or 0 for case in cases)
+    length, other_length = (case["seq_len"] or 1 for case in cases)
+    if (
+        min(rows, other_rows, length, other_length) < 1
+        or rows * length == other_rows * other_length
+    ):
+        return (1, 1), None
+    if length == other_length:
+        return (rows, other_rows), "for each sample, as the global batch differs"
+    return (rows * length, other_rows * other_length), "for each token, as their number differs"
 
 
 def judge(change: Change, p: float, limits: Limits) -> Change:
     """`p` is corrected for the number of comparisons."""
-    ratio = change.ratio
-    assert ratio is not None and change.base is not None
+    ratio, base, shift = change.ratio, change.base, change.shift
+    assert ratio is not None and base is not None
     threshold, floor = limits.threshold(change.metric), limits.floors[change.metric]
-    base = change.base
+    # A floor is for a whole step, and this is the time of a part of one.
+    floor *= change.metric != "time" or change.remark is None
     highest = max(base * (1 + threshold), base + floor)
     lowest = max(0.0, min(base / (1 + threshold), base - floor))
     top, bottom = (
-        math.log((edge + change.shift) / (base + change.shift))
-        if edge + change.shift
-        else -math.inf
+        math.log((edge + shift) / (base + shift)) if edge + shift else -math.inf
         for edge in (highest, lowest)
     )
     real = p <= ALPHA and abs(ratio.log) > ratio.half
@@ -109,23 +156,7 @@ def judge(change: Change, p: float, limits: Limits) -> Change:
         verdict = SAME
     else:
         verdict = UNCLEAR
-    return replace(change, verdict=verdict, p=p)
-
-
-def _with_the_same_cache(
-    base: list[Record], new: list[Record]
-) -> tuple[list[Record], list[Record], str | None]:
-    """A warm cache saves most of a compile, which says nothing about the code."""
-    states = [[record["summary"]["compile_cache"] for record in side] for side in (base, new)]
-    common = [state for state in states[0] if state in states[1]]
-    if not common:
-        first = (own[0] or "unused" for own in states)
-        return base[:1], new[:1], "the compiler's cache was {} and then {}".format(*first)
-    state = max(common, key=lambda state: min(own.count(state) for own in states))
-    one, other = (
-        [r for r in side if r["summary"]["compile_cache"] == state] for side in (base, new)
-    )
-    return one, other, None
+    return replace(change, verdict=verdict, p=p, suspect=verdict == UNCLEAR and ratio.log > top)
 
 
 def _together(

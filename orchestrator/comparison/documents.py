@@ -36,9 +36,9 @@ def _markdown(result: Comparison, most: int) -> str:
     def folded(title: str, parts: Sequence[str]) -> list[str]:
         return [f"<details><summary>{title}</summary>", *parts, "</details>"] if parts else []
 
-    changed = [row for row in result.rows if any(c.worse or c.better for c in row.changes)]
+    changed = [row for row in result.rows if _stands_out(row)]
     changed.sort(key=lambda row: (not row.regressed, -_worst(row)))
-    rest = [row for row in result.rows if not any(c.worse or c.better for c in row.changes)]
+    rest = [row for row in result.rows if not _stands_out(row)]
     tallies = "; ".join(f"{name}: {own}" for name, own in wording.tallies(result).items())
     parts = [
         f"### Benchmarks {wording.outcome(result) or 'compared'}",
@@ -59,6 +59,10 @@ def _markdown(result: Comparison, most: int) -> str:
     return "\n\n".join([*parts, wording.method(result)])
 
 
+def _stands_out(row: Row) -> bool:
+    return any(change.worse or change.better or change.suspect for change in row.changes)
+
+
 def _worst(row: Row) -> float:
     return max((change.factor or 1.0 for change in row.changes), default=1.0)
 
@@ -68,8 +72,8 @@ def _cells(row: Row) -> list[list[str]]:
     found: list[list[str]] = []
     for change in row.changes:
         verdict = f"**{change.verdict}**" if change.worse else change.verdict
-        verdict += f": {text(change.remark)}" if change.remark else ""
-        found.append(["" if found else name, change.metric, *wording.cells(change), verdict])
+        verdict += f" ({text(change.remark)})" if change.remark else ""
+        found.append(["" if found else name, row.name_of(change), *wording.cells(change), verdict])
     return found
 
 

@@ -15,6 +15,9 @@ from .matching import Matching, Pair
 from .policy import Policy
 from .rows import Row, judged
 
+# One more failure among five launches may be chance, and two more are not taken for it.
+_MORE_OFTEN = 0.3
+
 
 class Listed(NamedTuple):
     label: str
@@ -52,8 +55,13 @@ class Comparison:
 def of_two_runs(
     base: Sequence[Entry], new: Sequence[Entry], policy: Policy, in_rounds: bool = False
 ) -> Comparison:
-    found = matching.across(base, new, any_workload=in_rounds)
-    apart = _apart(found.pairs) if found.loose else []
+    found = matching.across(base, new, on_purpose=in_rounds)
+    loose = [
+        p
+        for p in found.pairs
+        if found.loose and p.base.id != p.new.id and p.base.good and p.new.good
+    ]
+    apart = _apart(loose) if loose else []
     result = _compared(
         found, policy, in_rounds, [one.name for one in apart], base[0].run, new[0].run
     )
@@ -91,7 +99,9 @@ def _compared(
     label = dict(zip(entries, labels([entry.settings for entry in entries]), strict=True))
     failing, missing, others = list[Listed](), list[Listed](), list[Listed]()
     for before, after in (*found.pairs, *((None, entry) for entry in found.only_new)):
-        if after.failed and not (before and before.failed and (after.good or not before.good)):
+        if before is None and after.trial:
+            continue
+        if _fails_anew(before, after):
             failing.append(Listed(label[after], _failure(after)))
         elif before is None:
             others.append(Listed(label[after], _state(after, "no counterpart")))
@@ -99,13 +109,24 @@ def _compared(
             missing.append(Listed(label[after], _state(after, "")))
         elif not before.good:
             others.append(
-                Listed(label[after], f"was {before.whole['status']}, is {_state(after, 'ok')}")
+                Listed(label[after], f"Base {_state(before, '')} New {_state(after, 'ok.')}")
             )
-    missing += [Listed(label[entry], "not run") for entry in found.only_base if entry.good]
+    missing += [Listed(label[e], "not run") for e in found.only_base if e.good and not e.trial]
     sound = [pair for pair in found.pairs if pair.base.good and pair.new.good]
     rows = judged(sound, [label[pair.new] for pair in sound], policy, in_rounds, intended)
     result = Comparison(base, new, rows, failing, missing, others, environments.differences(sound))
     return replace(result, notes=[*_notes(result, in_rounds), *_idle_rules(policy, entries)])
+
+
+def _fails_anew(before: Entry | None, after: Entry) -> bool:
+    """A case that failed before counts if it fails in a new way, or far more often."""
+    if before is None or not (after.failed and before.failed):
+        return bool(after.failed)
+    kinds = {r["status"] for r in after.failed} - {r["status"] for r in before.failed}
+    if not before.good:
+        return "incorrect" in kinds
+    was, now = (len(side.failed) / len(side.records) for side in (before, after))
+    return bool(kinds) or not after.good or now - was > _MORE_OFTEN
 
 
 def _failure(entry: Entry) -> str:
@@ -166,6 +187,8 @@ def _notes(result: Comparison, in_rounds: bool) -> Iterator[str]:
     elif any(change.verdict == UNCLEAR for change in times):
         more = "A larger budget_s" if in_rounds else "More replicates"
         yield f"{more} or a higher threshold would settle the times that say {UNCLEAR}."
+    if any(row.pair.new.trial for row in result.rows):
+        yield "Of a search, only the trials that both sides made are compared."
     resident = (r.pair for r in result.rows if r.pair.new.field("memory") == "peak_resident_bytes")
     if any(record["reused_workers"] for pair in resident for side in pair for record in side.good):
         yield "On the CPU, a model's memory includes what earlier cases left in its workers."

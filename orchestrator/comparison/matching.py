@@ -10,7 +10,7 @@ from ..analysis.naming import DERIVED, SAMPLING, WORKLOAD_KEYS, group_of, groupe
 from ..errors import RequestError, suggest
 
 # Cases that differ in these are different questions, unless that was asked for.
-_THE_QUESTION = (*WORKLOAD_KEYS, "shape", "size", "phase")
+_THE_QUESTION = (*WORKLOAD_KEYS, "model.id", "op.function", "shape", "size", "phase")
 _SIZES = ("world_size", "batch_size", "precision", "precision.recipe")
 _MOST_CANDIDATES = 100
 _BASELINES = {"executor": "eager", "checkpointing": "none", "strategy": "single"}
@@ -26,19 +26,24 @@ class Matching:
     pairs: Sequence[Pair]
     only_base: Sequence[Entry] = ()
     only_new: Sequence[Entry] = ()
-    # No case was on both sides, so those that differ only as the whole runs do were paired.
+    # Some were paired although they differ, as all that were left over do.
     loose: bool = False
 
 
-def across(base: Sequence[Entry], new: Sequence[Entry], any_workload: bool = False) -> Matching:
-    """By id, then whatever the sampling and the folder of a user's file, and then loosely."""
+def across(base: Sequence[Entry], new: Sequence[Entry], on_purpose: bool = False) -> Matching:
+    """By id, then whatever the sampling and the folder of a user's file, and then loosely.
+
+    Unless the sides differ `on_purpose`, the last is only for runs with no case in common.
+    """
     found = _paired(Matching((), base, new), lambda entry: entry.id)
     found = _paired(found, lambda entry: (entry.kind, without(_anywhere(entry), SAMPLING)))
-    if not found.pairs:
-        apart = _set_apart(base, new) - set(() if any_workload else _THE_QUESTION)
+    if (before := len(found.pairs)) == 0 or on_purpose:
+        apart = _set_apart(found.only_base, found.only_new) - set(
+            () if on_purpose else _THE_QUESTION
+        )
         for ignored in ({*apart, *SAMPLING}, {*apart, *SAMPLING, *DERIVED}):
             found = _paired(found, _identity(ignored))
-        found = Matching(found.pairs, found.only_base, found.only_new, loose=bool(found.pairs))
+        found = Matching(found.pairs, found.only_base, found.only_new, len(found.pairs) > before)
     place = {entry: index for index, entry in enumerate(new)}
     pairs = sorted(found.pairs, key=lambda pair: place[pair.new])
     return Matching(pairs, found.only_base, found.only_new, found.loose)
@@ -75,7 +80,11 @@ def along(entries: Sequence[Entry], axis: str, baseline: str | None) -> tuple[Ma
 
 
 def _nearest(entry: Entry, candidates: Sequence[Entry]) -> Entry:
-    return min(candidates, key=lambda other: len(other.settings.items() ^ entry.settings.items()))
+    def distance(other: Entry) -> tuple[int, int]:
+        typed = other.typed.items() ^ entry.typed.items()
+        return len(typed), len(other.settings.items() ^ entry.settings.items())
+
+    return min(candidates, key=distance)
 
 
 def _usual_baseline(entries: Sequence[Entry], axis: str) -> str:
@@ -101,7 +110,11 @@ def _identity(ignored: Collection[str]) -> Callable[[Entry], Hashable]:
 
 
 def _question(ignored: Collection[str]) -> Callable[[Entry], Hashable]:
-    keys = [key for key in (*_THE_QUESTION, "dtype", "device") if key not in ignored]
+    keys = [
+        key
+        for key in (*_THE_QUESTION, "model.path", "op.path", "dtype", "device")
+        if key not in ignored
+    ]
     return lambda entry: (entry.kind, *map(entry.settings.get, keys))
 
 

@@ -3,19 +3,26 @@
 import math
 import statistics
 
-from ..analysis.naming import grouped
+from ..analysis.naming import SAMPLING, differences, grouped
 from ..analysis.units import duration, number
 from .changes import Change
 from .matching import Pair
 
-_WORK = ("global_batch_size", "seq_len", "shape")
+_COMPILER = ("executor", "variant", *SAMPLING)
 
 
 def payoff(pair: Pair, time: Change) -> str | None:
-    """A sentence, if one side compiles and the other does the same work without."""
+    """A sentence, if one side compiles and the other is the same case run eagerly.
+
+    Another executor has a start-up of its own, and another precision a gain of its own.
+    """
     compiling = [any(r["summary"]["compile_s"] for r in side.good) for side in pair]
-    same_work = all(pair.base.settings.get(key) == pair.new.settings.get(key) for key in _WORK)
-    if compiling.count(True) != 1 or not same_work or time.factor is None:
+    if compiling.count(True) != 1 or time.factor is None:
+        return None
+    plain = pair[compiling[0]]
+    eager = plain.case["executor"] == "eager" and plain.case["variant"] in (None, "eager")
+    alike = not differences(pair.base.settings, pair.new.settings, _COMPILER)
+    if not (eager and alike and pair.base.device == pair.new.device):
         return None
     assert time.base is not None and time.new is not None
     forward, unit = compiling[1], "call" if pair.new.kind == "operator" else "step"

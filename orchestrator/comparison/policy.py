@@ -24,6 +24,7 @@ _UNITS: Mapping[str, Mapping[str, float]] = {
 }
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
 _AMOUNT = re.compile(r"(\d+(?:\.\d*|,\d\d?)?(?:e[-+]?\d+)?|\.\d+)\s*(\D*)", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+\.?\d*(e[-+]?\d+)?", re.IGNORECASE)
 _MATCH_KEYS = (
     *WORKLOAD_KEYS, "workload", "id", "strategy", "executor", "variant", "phase", "device", "shape",
     "size", "dtype", "precision", "world_size", "batch_size", "global_batch_size", "seq_len",
@@ -130,7 +131,9 @@ def _pattern(key: str, wanted: Any, place: str) -> re.Pattern[str]:
         ]
     if not options or not all(isinstance(one, str) and one for one in options):
         raise RequestError(f"{place} must match `{key}` on a value, or on a list of values.")
-    texts = (one.replace(" ", "") if key == "size" else one for one in options)
+    texts = [one.replace(" ", "") if key == "size" else one for one in options]
+    # 1e-4 is stored as 0.0001.
+    texts += [str(float(text)) for text in texts if key != "id" and _NUMBER.fullmatch(text)]
     spelled = (fnmatch.translate(re.sub(r"[\[?]", r"[\g<0>]", text)) for text in texts)
     return re.compile("|".join(spelled), re.IGNORECASE)
 
@@ -144,7 +147,13 @@ def _changes(tree: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     if "quarantine" in tree:
         if not isinstance(why := tree["quarantine"], str) or not why:
             raise RequestError(f"{prefix}quarantine must be true, false, or the reason.")
-        changes["quarantine"] = None if why.lower() in _NO else "" if why.lower() in _YES else why
+        changes["quarantine"] = (
+            None
+            if why.lower() in (*_NO, "null", "~", "none", "0")
+            else ""
+            if why.lower() in _YES
+            else why
+        )
     return changes
 
 

@@ -29,6 +29,9 @@ class Ratio:
     half: float
     p: float
     basis: Basis
+    # The standard error of `log`, and whether `p` rests on a noise that was not measured.
+    error: float = 0.0
+    assumes: bool = False
 
     @property
     def value(self) -> float:
@@ -42,9 +45,12 @@ class Ratio:
         return math.exp(self.log - self.half), math.exp(self.log + self.half)
 
 
-def of_launches(base: Sequence[float], new: Sequence[float]) -> Ratio:
-    """From launches that have nothing to do with each other. One side needs two or more."""
-    (m, mean_a, var_a), (n, mean_b, var_b) = _moments(_logs(base)), _moments(_logs(new))
+def of_launches(base: Sequence[float], new: Sequence[float], least: float = 0.0) -> Ratio:
+    """From launches that have nothing to do with each other. One side needs two or more.
+
+    A launch is taken to deviate by at least the share `least`, as a clock's ticks can tie.
+    """
+    (m, mean_a, var_a), (n, mean_b, var_b) = (_moments(_logs(side), least) for side in (base, new))
     log, pooled = mean_b - mean_a, m + n - 2
     # If nothing has changed, the spreads are equal too, and Student's test is exact.
     variance = ((m - 1) * var_a + (n - 1) * var_b) / pooled * (1 / m + 1 / n)
@@ -55,22 +61,31 @@ def of_launches(base: Sequence[float], new: Sequence[float]) -> Ratio:
     a, b = var_a / m, var_b / n
     # Welch's own degrees of freedom. Satterthwaite's give a 97% interval at three launches.
     freedom = min(pooled, (a + b) ** 2 / (a**2 / (m + 1) + b**2 / (n + 1)) - 2)
-    return replace(found, half=t_quantile(freedom) * math.sqrt(a + b))
+    return replace(found, half=t_quantile(freedom) * math.sqrt(a + b), error=math.sqrt(a + b))
 
 
-def of_pairs(base: Sequence[float], new: Sequence[float]) -> Ratio:
+def of_pairs(base: Sequence[float], new: Sequence[float], least: float = 0.0) -> Ratio:
     """From two or more launches in each of which both sides were timed."""
-    count, mean, variance = _moments(_gaps(base, new))
+    count, mean, variance = _moments(_gaps(base, new), least)
     return _student(mean, variance / count, count - 1, "pairs")
 
 
-def of_rounds(base: Sequence[float], new: Sequence[float]) -> Ratio:
+def with_assumed(ratio: Ratio, deviation: float) -> Ratio:
+    """Two launches tell so little of the noise that a t test would miss even a gross change.
+
+    So the test of a lone launch is made too, with the larger deviation. Each gets half the chance.
+    """
+    assumed = 2 * float(ndtr(-abs(ratio.log) / max(deviation, ratio.error)))
+    return replace(ratio, p=min(1.0, 2 * min(ratio.p, assumed)), assumes=True)
+
+
+def of_rounds(base: Sequence[float], new: Sequence[float], least: float = 0.0) -> Ratio:
     """As `of_pairs`, but it holds however often it is looked at and whenever the rounds stop.
 
     Under a normal prior on the effect, the Bayes factor of the t statistic is a martingale if
     there is no effect. So it ever reaches 1/p with a chance of at most p.
     """
-    count, mean, variance = _moments(_gaps(base, new))
+    count, mean, variance = _moments(_gaps(base, new), least)
     if variance <= _NO_SPREAD**2:
         return _exact(mean)
     prior = 1 + count * _EFFECT_VARIANCE
@@ -88,7 +103,7 @@ def of_one_each(base: float, new: float, deviation: float) -> Ratio:
     if not deviation:
         return _exact(log)
     half = float(ndtri(1 - ALPHA / 2)) * deviation
-    return Ratio(log, half, 2 * float(ndtr(-abs(log) / deviation)), "assumed")
+    return Ratio(log, half, 2 * float(ndtr(-abs(log) / deviation)), "assumed", deviation, True)
 
 
 def corrected(ratios: Sequence[Ratio]) -> list[float]:
@@ -115,7 +130,7 @@ def _student(log: float, variance: float, freedom: int, basis: Basis) -> Ratio:
         return _exact(log)
     error = math.sqrt(variance)
     p = 2 * float(stdtr(freedom, -abs(log) / error))
-    return Ratio(log, t_quantile(freedom) * error, p, basis)
+    return Ratio(log, t_quantile(freedom) * error, p, basis, error)
 
 
 def _exact(log: float) -> Ratio:
@@ -131,6 +146,7 @@ def _gaps(base: Sequence[float], new: Sequence[float]) -> list[float]:
     return [b - a for a, b in zip(_logs(base), _logs(new), strict=True)]
 
 
-def _moments(values: Sequence[float]) -> tuple[int, float, float]:
+def _moments(values: Sequence[float], least: float) -> tuple[int, float, float]:
     count, mean = len(values), math.fsum(values) / len(values)
-    return count, mean, math.fsum((value - mean) ** 2 for value in values) / max(1, count - 1)
+    squares = math.fsum((value - mean) ** 2 for value in values)
+    return count, mean, max(least**2, squares / max(1, count - 1))

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..analysis.entries import METRICS
-from ..analysis.naming import SAMPLING, differences
+from ..analysis.naming import SAMPLING, differences, grouped
+from ..analysis.steprows import between
 from ..analysis.units import number
 from . import ratios
 from .changes import Change, judge, measure
@@ -38,6 +39,14 @@ class Row:
         why = self.limits.quarantine
         return [*own, *([] if why is None else ["quarantined" + f": {why}" * bool(why)])]
 
+    def name_of(self, change: Change) -> str:
+        """An emulation's time is not that of a step."""
+        return (
+            "compute"
+            if (change.metric, self.pair.new.kind) == ("time", "emulation")
+            else change.metric
+        )
+
     def gates(self, metric: str) -> bool:
         return self.limits.quarantine is None and self.limits.thresholds[metric] is not None
 
@@ -55,53 +64,73 @@ def judged(
 ) -> list[Row]:
     """`intended` are the settings that the sides are known to differ in."""
     measured = [
-        [change for metric in METRICS if (change := measure(pair, metric, in_rounds))]
+        [change for metric in METRICS for change in measure(pair, metric, in_rounds)]
         for pair in pairs
     ]
     p = iter(ratios.corrected([c.ratio for own in measured for c in own if c.ratio is not None]))
     rows = []
     for pair, label, own in zip(pairs, labels, measured, strict=True):
         limits = policy.limits_of(pair.new.id, pair.new.settings)
-        changes = [c if c.ratio is None else judge(c, next(p), limits) for c in own]
+        verdicts = (c if c.ratio is None else judge(c, next(p), limits) for c in own)
+        changes = [
+            max(same, key=_weight) for same in grouped(verdicts, lambda c: c.metric).values()
+        ]
         time = next((change for change in changes if change.metric == "time"), None)
-        warnings = list(_warnings(pair, time, intended))
+        warnings = list(_warnings(pair, intended))
+        if "changed_loss" in policy.fail_on and _has_a_loss(pair) and (other := _unlike(pair)):
+            warnings.append(f"Its loss is not checked, as {other[0]} differs.")
         loss = _changed_loss(pair, limits.threshold("loss"))
         pays = None if time is None else payoff(pair, time)
         rows.append(Row(label, pair, limits, changes, loss, pays, warnings))
     return rows
 
 
+def _weight(change: Change) -> tuple[bool, bool, int]:
+    """Of several compile times, the one to show: bad news, or else the best founded."""
+    return change.worse, change.suspect, min(change.launches)
+
+
+def _has_a_loss(pair: Pair) -> bool:
+    return any(record["summary"]["final_loss"] is not None for record in pair.base.good)
+
+
+def _unlike(pair: Pair) -> list[str]:
+    """The settings that give the two sides different losses anyway."""
+    other = differences(pair.base.settings, pair.new.settings, ["model.path"])
+    return [key for key in other if key in _TRAINING or key.startswith("model.")]
+
+
 def _changed_loss(pair: Pair, threshold: float) -> str | None:
-    other = differences(pair.base.settings, pair.new.settings)
-    if any(key in _TRAINING or (key.startswith("model.") and key != "model.path") for key in other):
+    if not _has_a_loss(pair) or "phase" in (unlike := _unlike(pair)):
         return None
     base, new = ([record["summary"]["final_loss"] for record in side.good] for side in pair)
-    if None in base:
-        return None
+    lost = new.count(None) / len(new) > base.count(None) / len(base)
+    base, new = ([loss for loss in side if loss is not None] for side in (base, new))
     before = statistics.fmean(base)
-    if None in new:
+    if lost:
         return f"from {number(before, 6)} to not finite"
     # Where launches disagree among themselves, the two sides must not even overlap.
-    gap = max(min(new) - max(base), min(base) - max(new))
-    if gap <= threshold * abs(before):
+    if unlike or max(min(new) - max(base), min(base) - max(new)) <= threshold * abs(before):
         return None
     return f"from {number(before, 6)} to {number(statistics.fmean(new), 6)}"
 
 
-def _warnings(pair: Pair, time: Change | None, intended: Sequence[str]) -> Iterator[str]:
+def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
     base, new = pair.base.settings, pair.new.settings
     keys = differences(base, new, (*intended, *SAMPLING)) if pair.base.id != pair.new.id else []
     if keys:
         keys.sort(key=lambda key: key not in ("precision", "global_batch_size"))
         told = (f"{k} ({base.get(k, 'null')}, {new.get(k, 'null')})" for k in keys[:_MOST_KEYS])
         yield f"The sides also differ in {', '.join(told)}{' and more' * (len(keys) > _MOST_KEYS)}."
-    work = [(side.case["global_batch_size"] or 0) * (side.case["seq_len"] or 1) for side in pair]
-    if all(work) and work[0] != work[1] and time is not None and time.factor:
-        more = work[1] / work[0]
-        yield (
-            f"The global batch differs: a step has {number(more, 3)} times the data, and "
-            f"throughput is {number(more / time.factor, 3)} times the base's."
-        )
-    before, after = ([text for r in side.good for text in r["warnings"]] for side in pair)
+    if pair.new.kind == "emulation":
+        one, other = (between(side.summary, "step_ms") for side in pair)
+        yield f"Compute leaves out communication. FORECAST step: base {one} ms, new {other} ms."
+    before, after = (
+        [
+            *(text for record in side.good for text in record["warnings"]),
+            *(f"A launch ended as {r['status']}: {r['reason']}" for r in side.failed),
+        ]
+        for side in pair
+    )
     for text in dict.fromkeys([*before, *after]):
         yield f"{'New' if text not in before else 'Both' if text in after else 'Base'}: {text}"

@@ -46,7 +46,7 @@ def _table(result: Comparison) -> tuple[list[str], list[str]]:
         for change, texts in zip(row.changes, own, strict=True):
             loud = change.worse and row.gates(change.metric) and result.faults is not None
             lines.append(
-                line(change.metric, texts, change.verdict.upper() if loud else change.verdict)
+                line(row.name_of(change), texts, change.verdict.upper() if loud else change.verdict)
             )
             lines += wrapped(" " * 11, f"({change.remark})") if change.remark else ()
         lines += wrapped("  ", row.payoff or "")

@@ -1,6 +1,5 @@
 """The words that the terminal and Markdown share."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..analysis.units import MISSING, figure, number, plural
@@ -52,6 +51,7 @@ def tallies(result: Comparison) -> dict[str, str]:
 
 def method(result: Comparison) -> str:
     bases = [change.ratio.basis for change in result.changes if change.ratio]
+    assumes = any(change.ratio and change.ratio.assumes for change in result.changes)
     words = "A ratio is new over base, and n counts launches."
     if "rounds" in bases:
         words += " Intervals hold whenever the rounds stop."
@@ -60,7 +60,7 @@ def method(result: Comparison) -> str:
             f" Verdicts are corrected for {plural(tests, 'comparison')}, so that the chance of any"
             f" false one is at most {ALPHA:.0%}."
         )
-        words = words[:-1] + ", if the assumed noise holds." if "assumed" in bases else words
+        words = words[:-1] + ", if the assumed noise holds." if assumes else words
     return words
 
 
@@ -70,9 +70,12 @@ def outcome(result: Comparison) -> str | None:
     if result.faults:
         return f"FAILED: {'; '.join(result.faults)}."
     doubts = {
-        "with an undecided time": result.tally.get("time", Counter())[UNCLEAR],
+        "undecided": sum(any(c.verdict == UNCLEAR for c in row.changes) for row in result.rows),
+        "of them worse by the estimate": sum(
+            any(c.suspect for c in r.changes) for r in result.rows
+        ),
         "missing": len(result.missing),
         "worse, but out of the gate": sum(any(c.worse for c in r.changes) for r in result.rows),
     }
-    told = (f"; {plural(count, 'case')} {what}" for what, count in doubts.items() if count)
+    told = (f"; {count} {what}" for what, count in doubts.items() if count)
     return f"PASSED: no regression found{''.join(told)}."

@@ -18,6 +18,7 @@ CONFIG = "config.yaml"
 PLAN = "plan.json"
 SEARCH = "search.json"
 PAIRED = "paired.json"
+PAIRED_POLICY = "paired-policy.yaml"
 # The folders of a paired run.
 SIDES = ("base", "new")
 LOGS = "logs"

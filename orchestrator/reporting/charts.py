@@ -2,12 +2,14 @@
 
 import html
 import itertools
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..analysis.entries import Entry
+from ..analysis.intervals import mean_interval
 from ..analysis.table import printable
 
 Trace = dict[str, Any]
@@ -101,9 +103,20 @@ def points(
 
 def error_bars(entries: Sequence[Entry], values: Sequence[float]) -> Trace:
     """The 95% intervals over launches, for values in proportion to the time or its inverse."""
-    shares = (entry.whole["interval"] for entry in entries)
-    halves = [share and share * value for share, value in zip(shares, values, strict=True)]
-    return {"error_y": {"array": halves, "thickness": 1, "width": 3}} if any(halves) else {}
+    factors = list(map(_doubt, entries))
+    if not any(factors):
+        return {}
+    both = list(zip(factors, values, strict=True))
+    above = [factor and value * (factor - 1) for factor, value in both]
+    below = [factor and value * (1 - 1 / factor) for factor, value in both]
+    return {"error_y": {"array": above, "arrayminus": below, "thickness": 1, "width": 3}}
+
+
+def _doubt(entry: Entry) -> float | None:
+    """The factor either way, so that it holds for a rate as for a time."""
+    times = [record["summary"][entry.field("time")] for record in entry.good]
+    half = mean_interval(list(map(math.log, times))) if all(times) else None
+    return None if half is None else math.exp(min(half, 20))
 
 
 def batches(entries: Sequence[Entry], size: int) -> Iterator[tuple[str, Sequence[Entry]]]:

@@ -86,7 +86,7 @@ def _markdown(entries: Sequence[Entry]) -> str:
 
 def _github(entries: Sequence[Entry]) -> str:
     """For github-action-benchmark's customSmallerIsBetter. It follows a case by name and unit."""
-    names = [full_name(e.settings, e.records[0]["arguments"] or ()) for e in entries]
+    names = [full_name(entry.settings, entry.typed) for entry in entries]
     counts, benches = Counter(names), list[Mapping[str, Any]]()
     for name, entry in zip(names, entries, strict=True):
         name = " ".join([name, *[entry.id] * (counts[name] > 1), *entry.marks])

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..analysis.entries import Entry
@@ -17,7 +17,8 @@ CONFIGURATION = (
     "strategy.", "executor.", "precision.", "env.", "world_size", "batch_size", "grad_accum",
     "global_batch_size", "checkpointing", "optimizer_impl", "warmup", "steps", "seed", "network",
 )  # fmt: skip
-_MOST_NAMED = 3
+_MOST_NAMED, _TIE = 3, 0.02
+OF_AN_OPERATOR = ("shape", "op.inputs", "variant")
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,9 @@ class Trouble:
 
 
 def contests(shown: Shown) -> list[Contest]:
-    models = families(shown.timed("model", "emulation"), CONFIGURATION)
-    operators = families(shown.timed("operator"), ("shape", "variant"))
+    fitting = [entry for entry in shown.timed("model", "emulation") if not entry.over_limit]
+    models = families(fitting, CONFIGURATION)
+    operators = families(shown.timed("operator"), OF_AN_OPERATOR)
     sending = [entry for entry in shown.timed("collective") if entry.summary["bus_gb_per_s"]]
     return [
         *(Contest(title, list(_of_models(own))) for title, own in models.items()),
@@ -80,6 +82,7 @@ def caveats(shown: Shown) -> Iterator[str]:
     meanings = {
         "EMULATED": "one device played the job. Its step is a forecast, and not measured.",
         "SHARED GPU": "ranks took turns on one GPU, so these times say nothing about scaling.",
+        "OVER THE LIMIT": "a search's trial that needs more memory than it may, and is not ranked.",
         "NOT TIMED": "Triton's interpreter ran the kernels.",
     }  # fmt: skip
     yield from (f"{mark}: {meaning}" for mark, meaning in meanings.items() if mark in marks)
@@ -169,45 +172,56 @@ def _lead(best: Entry, second: Entry, factor: float, name: str) -> str:
 def _of_variants(entries: Sequence[Entry]) -> Iterator[Best]:
     """A variant without a speed-up does other work than the reference, and is not ranked."""
     ranked = [entry for entry in entries if entry.summary["speedup"]] or entries
-    shapes = list(grouped(ranked, lambda entry: entry.settings.get("shape")).values())
-    for metric, title in (("time", "Fastest"), ("memory", "Leanest")):
-        known = [[e for e in own if e.figure(metric) is not None] for own in shapes]
-        if not (known := [own for own in known if own]):
-            continue
-        least = [min(entry.figure(metric) for entry in own) for own in known]
-        wins = Counter(
-            entry.case["variant"]
-            for own, smallest in zip(known, least, strict=True)
-            for entry in own
-            if entry.figure(metric) == smallest
-        )
-        most = max(wins.values())
-        winners = [variant for variant, count in wins.items() if count == most]
-        own = [entry for entry in ranked if entry.case["variant"] == winners[0]]
-        name = ", ".join(map(str, winners))
-        if len(known) == 1:
-            shown = "+" * (metric == "memory") + figure(metric, least[0])
-        else:
-            shown = f"at {most:,} of {len(known):,} shapes" + " each" * (len(winners) > 1)
-        reference, remark = own[0].summary["reference"], ""
-        if metric == "time" and reference not in (None, winners[0]):
-            gain = ratios.geometric_mean([entry.summary["speedup"] or 1.0 for entry in own])
-            remark = f"{number(gain, 3)}x {reference}{' in geometric mean' * (len(own) > 1)}."
-        elif metric == "memory" and (shares := _shares_of_memory(known, winners[0], reference)):
-            share = ratios.geometric_mean(shares)
-            remark = f"{share:.0%} of {reference}'s{' in geometric mean' * (len(shares) > 1)}."
-        if len({entry.case["variant"] for entry in ranked}) == 1:
-            title, remark = metric.capitalize(), "The only variant."
-            shown = " to ".join(dict.fromkeys(figure(metric, end(least)) for end in (min, max)))
-        yield Best(title, name, shown, remark)
+    reference = ranked[0].summary["reference"]
+    for metric in ("time", "memory"):
+        sizes = grouped(ranked, lambda e: (e.settings.get("shape"), e.settings.get("op.inputs")))
+        shapes = [
+            figures
+            for own in sizes.values()
+            if (
+                figures := {
+                    e.case["variant"]: f for e in own if (f := e.figure(metric)) is not None
+                }
+            )
+        ]
+        if shapes:
+            yield _best_variant(metric, shapes, reference)
 
 
-def _shares_of_memory(
-    shapes: Sequence[Sequence[Entry]], variant: str, reference: str
-) -> list[float]:
-    sizes = ({entry.case["variant"]: entry.figure("memory") for entry in own} for own in shapes)
-    both = ((own.get(variant), own.get(reference)) for own in sizes if variant != reference)
-    return [one / other for one, other in both if one and other]
+def _best_variant(
+    metric: str, shapes: Sequence[Mapping[str, float]], reference: str | None
+) -> Best:
+    """By the geometric mean of times, or the sum of memory, which can be zero."""
+
+    def share(one: str, other: str) -> float:
+        both = [(own[one], own[other]) for own in shapes if one in own and other in own]
+        if metric == "time":
+            return ratios.geometric_mean([a / b for a, b in both] or [1.0])
+        return (sum(a for a, _ in both) + 1) / (sum(b for _, b in both) + 1)
+
+    counts = Counter(variant for own in shapes for variant in own)
+    # One that fails at some shapes cannot be the best of all.
+    whole = [variant for variant, count in counts.items() if count == max(counts.values())]
+    best, *rest = sorted(whole, key=lambda variant: share(variant, whole[0]))
+    figures = [own[best] for own in shapes if best in own]
+    plus = "+" * (metric == "memory")
+    shown = " to ".join(dict.fromkeys(plus + figure(metric, end(figures)) for end in (min, max)))
+    if len(counts) == 1:
+        return Best(metric.capitalize(), str(best), shown, "The only variant.")
+    remarks = []
+    if reference in counts and reference is not None and share(best, reference) < 1 - _TIE:
+        part = share(best, reference)
+        remarks.append(f"{shown}.")
+        shown = f"{number(1 / part, 3)}x {reference}"
+        if metric == "memory":
+            shown = f"{'<1%' if part < 0.005 else format(part, '.0%')} of {reference}'s"
+    if len(shapes) > 1:
+        wins = sum(own.get(best) == min(own.values()) for own in shapes)
+        how = "geometric mean" if metric == "time" else "sum"
+        remarks.append(f"By the {how} over {len(shapes):,} shapes, and best at {wins:,}.")
+    if close := [str(variant) for variant in rest if share(variant, best) < 1 + _TIE]:
+        remarks.append(f"Within {_TIE:.0%} of it: {', '.join(close)}.")
+    return Best("Fastest" if metric == "time" else "Leanest", str(best), shown, " ".join(remarks))
 
 
 def _widest(entries: Sequence[Entry]) -> Best:

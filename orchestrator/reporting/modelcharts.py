@@ -1,9 +1,10 @@
 """Throughput against memory, scaling, and the breakdowns of time and memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from ..analysis.entries import Entry
-from ..analysis.naming import DERIVED, SAMPLING, grouped
+from ..analysis.naming import SAMPLING, grouped, labels, without
 from ..analysis.units import amount, duration, number
 from . import charts
 from .charts import Chart, Styles, Trace, View, axis, chart, literal, points
@@ -11,6 +12,7 @@ from .findings import CONFIGURATION, rate_field, unit_of
 from .shown import Shown, families, short_labels
 
 _MOST_LABELLED, _MOST_BARS, _MOST_LINES = 10, 24, 12
+_ANY_SIZE = ("world_size", "oversubscribe", "breakdown", "profile", "check", "device", *SAMPLING)
 _TIME_PARTS = {"forward": "forward_ms", "backward": "backward_ms", "optimizer": "optimizer_ms"}
 _MEMORY_PARTS = {
     "parameters": "parameter_bytes",
@@ -73,47 +75,54 @@ def scaling(shown: Shown, styles: Styles) -> Chart:
 
 def _scaling_views(shown: Shown, styles: Styles) -> Iterator[View]:
     apart = [e for e in shown.timed("model", "emulation") if "SHARED GPU" not in e.marks]
-    sizes = ("world_size", "network", *DERIVED, *SAMPLING)
-    manners: dict[str, Sequence[str]] = {"the same batch a rank": sizes}
-    manners["the same global batch"] = (
-        "batch_size",
-        *(k for k in sizes if k != "global_batch_size"),
-    )
     for title, family in families(apart, CONFIGURATION).items():
         forecast = family[0].kind == "emulation"
         known = [e for e in family if not forecast or e.summary["forecast_step_ms_low"]]
         if not (field := rate_field(known, *(("forecast_", "_low") if forecast else ()))):
             continue
-        drawn: set[frozenset[Entry]] = set()
-        for manner, varying in manners.items():
-            # Accumulation may follow from the size, but never tells two jobs of one size apart.
-            lines = {
-                name: sorted(own, key=lambda entry: entry.case["world_size"])
-                for name, own in _lines(known, varying).items()
-                if len(own) > 1 and frozenset(own) not in drawn
-            }
-            drawn |= set(map(frozenset, lines.values()))
-            names = list(lines)
-            for start in range(0, len(names), _MOST_LINES):
-                own = {name: lines[name] for name in names[start : start + _MOST_LINES]}
+        for manner, lines in grouped(_lines(known), _manner).items():
+            hidden = ("model", "model.path", "model.id", "world_size", *SAMPLING)
+            names = labels([line[0].settings for line in lines], hidden)
+            for start in range(0, len(lines), _MOST_LINES):
+                own = list(zip(names, lines, strict=True))[start : start + _MOST_LINES]
                 more = f" ({start // _MOST_LINES + 1})" * (start > 0)
                 yield _scaling(f"{title}, {manner}{more}", own, field, styles)
 
 
-def _lines(entries: Sequence[Entry], varying: Sequence[str]) -> dict[str, list[Entry]]:
-    def one_of_each_size(own: Sequence[Entry]) -> bool:
-        return len({entry.case["world_size"] for entry in own}) == len(own)
+def _lines(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Jobs whose commands differ only in their size. Much else follows from that by itself."""
 
-    lines = families(entries, varying)
-    if not all(map(one_of_each_size, lines.values())):
-        lines = families(entries, [key for key in varying if key not in ("grad_accum", "network")])
-    return {name: own for name, own in lines.items() if one_of_each_size(own)}
+    def command(entry: Entry) -> Any:
+        return entry.case["strategy"], entry.case["executor"], without(entry.typed, _ANY_SIZE)
+
+    def by_hand(entry: Entry) -> Any:
+        """The user has divided one global batch for each size."""
+        rest = without(entry.typed, (*_ANY_SIZE, "batch_size", "grad_accum"))
+        return command(entry)[:2], rest, entry.case["global_batch_size"]
+
+    lines, left = [], list(entries)
+    for key in (command, by_hand):
+        groups, left = grouped(left, key).values(), []
+        for own in groups:
+            sizes = {entry.case["world_size"]: entry for entry in own}
+            if len(sizes) > 1:
+                lines.append([sizes[size] for size in sorted(sizes)])
+            else:
+                left += own
+    return lines
 
 
-def _scaling(title: str, lines: Mapping[str, Sequence[Entry]], field: str, styles: Styles) -> View:
+def _manner(line: Sequence[Entry]) -> str:
+    strong = len({entry.case["global_batch_size"] for entry in line}) == 1
+    return "the same global batch" if strong else "a global batch that grows"
+
+
+def _scaling(
+    title: str, lines: Sequence[tuple[str, Sequence[Entry]]], field: str, styles: Styles
+) -> View:
     forecast, unit = field.startswith("forecast"), unit_of(field)
     traces: list[Trace] = []
-    for name, own in lines.items():
+    for name, own in lines:
         ranks = [entry.case["world_size"] for entry in own]
         lows = [entry.summary[field] for entry in own]
         highs = [entry.summary[field.replace("_low", "_high")] or 0 for entry in own]
@@ -133,7 +142,7 @@ def _scaling(title: str, lines: Mapping[str, Sequence[Entry]], field: str, style
             points(ranks, ideal, [], **style | dashed, mode="lines", hoverinfo="skip"),
             points(ranks, shares, hover, **style, xaxis="x2", yaxis="y2", showlegend=False),
         ]
-    sizes = sorted({entry.case["world_size"] for own in lines.values() for entry in own})
+    sizes = sorted({entry.case["world_size"] for _, own in lines for entry in own})
     prefix = "FORECAST " * forecast
     layout = {
         "xaxis": charts.log_axis("Ranks", tickvals=sizes, domain=[0, 0.45]),
@@ -149,7 +158,7 @@ def _scaling(title: str, lines: Mapping[str, Sequence[Entry]], field: str, style
         ),
     }
     caption = "FORECAST, not measured: bars run from no overlap to full overlap." * forecast
-    if next(iter(lines.values()))[0].case["device"] == "cpu" and not forecast:
+    if lines[0][1][0].case["device"] == "cpu" and not forecast:
         caption = "On the CPU, the ranks of a node divide its cores among them."
     return View(title, traces, layout, caption)
 

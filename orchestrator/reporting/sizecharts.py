@@ -8,6 +8,7 @@ from ..analysis.naming import grouped
 from ..analysis.units import amount, duration, number
 from . import charts
 from .charts import Chart, Styles, Trace, View, axis, chart, log_axis, points
+from .findings import OF_AN_OPERATOR
 from .shown import Shown, families
 
 _MOST_LINES = 8
@@ -16,7 +17,7 @@ _MOST_LINES = 8
 def latency(shown: Shown, styles: Styles) -> Chart:
     views = (
         _latency(title, own, styles)
-        for title, own in families(shown.timed("operator"), ("shape", "variant")).items()
+        for title, own in families(shown.timed("operator"), OF_AN_OPERATOR).items()
     )
     caption = "The median time of a call, and the speed-up over the reference at the same shape."
     return chart("latency", "Latency against size", caption, views)
@@ -36,7 +37,11 @@ def _size(entries: Sequence[Entry]) -> tuple[str, Callable[[Entry], int]]:
 def _about(entry: Entry) -> list[str]:
     speedup = entry.summary["speedup"]
     gain = f", {number(speedup, 3)}x {entry.summary['reference']}" if speedup else ""
-    what = (entry.case["workload"], entry.settings.get("shape"), entry.case["variant"])
+    what = (
+        entry.case["workload"],
+        entry.settings.get("op.inputs") or entry.settings.get("shape"),
+        entry.case["variant"],
+    )
     return [" ".join(filter(None, what)), duration(entry.figure("time")) + gain]
 
 
@@ -44,7 +49,7 @@ def _latency(title: str, entries: Sequence[Entry], styles: Styles) -> View:
     timer = entries[0].case["timer"]
     scale, unit = (1, "ms") if min(entry.figure("time") for entry in entries) > 1 else (1e3, "µs")
     what = f"{timer['name'].capitalize()} time, {timer.get('cache')} cache, {unit}"
-    if len({entry.settings.get("shape") for entry in entries}) == 1:
+    if len({(e.settings.get("shape"), e.settings.get("op.inputs")) for e in entries}) == 1:
         return _one_shape(title, entries, scale, what, styles)
     traces: list[Trace] = []
     size, size_of = _size(entries)

@@ -128,7 +128,7 @@ def _graphs(title: str, report: Mapping[str, Any], styles: Styles) -> View:
     layout = {
         "height": charts.rows_height(len(graphs), max(36, 12 + 14 * len(executors))),
         "margin": {"r": 70},
-        "xaxis": axis(f"Share of {report['share_of']}", tickformat=".0%", domain=[0, 0.38]),
+        "xaxis": axis(f"Share of {report['share_of']}", tickformat=".1~%", domain=[0, 0.38]),
         "yaxis": charts.rows_axis(names),
         "xaxis2": axis(
             "Wall ms of a call, with backward if it has one", domain=[0.48, 1], anchor="y2"

@@ -17,6 +17,7 @@ from orchestrator.records.case import Case
 
 from ..plan.test_sweeps import points
 from ..product import ROOT
+from ..stored import launches
 
 STORED = json.loads((ROOT / "tests/records/format1.jsonl").read_text().splitlines()[0])
 
@@ -25,6 +26,11 @@ def launch(replicate, step_ms, **fields):
     record = copy.deepcopy(STORED) | {"replicate": replicate, "warnings": []} | fields
     record["summary"] |= {"step_ms_mean": step_ms, "peak_resident_bytes": 2**30 + replicate}
     return record
+
+
+def test_a_rate_is_the_work_over_the_mean_time():
+    (whole,) = combine(launches([100, 300]))
+    assert whole["summary"]["tokens_per_s"] == pytest.approx(32 * 1024 / 0.2)
 
 
 def test_intervals_and_tests_are_scipys():

@@ -37,13 +37,36 @@ def test_it_warns_of_another_precision_or_global_batch(compare):
         launches(around(125), strategy="ddp", world_size=2, global_batch_size=64),
         launches(around(70), strategy="fsdp", precision="fp8", strategy_args={"wrap": "block"}),
     ]
-    ddp, fsdp = (case["warnings"] for case in compare(run, words=["along=strategy"]).cases)
-    assert ddp == [
-        "The sides also differ in global_batch_size (32, 64), world_size (1, 2).",
-        "The global batch differs: a step has 2.00 times the data, and throughput is 1.60 times "
-        "the base's.",
+    ddp, fsdp = compare(run, words=["along=strategy"]).cases
+    assert ddp["warnings"] == [
+        "The sides also differ in global_batch_size (32, 64), world_size (1, 2)."
     ]
-    assert fsdp == ["The sides also differ in precision (bf16-mixed, fp8)."]
+    assert fsdp["warnings"] == ["The sides also differ in precision (bf16-mixed, fp8)."]
+    # Its step is longer, and takes in twice as much.
+    assert (ddp["time"]["verdict"], ddp["time"]["ratio"]) == ("faster", pytest.approx(0.625))
+    assert (
+        ddp["time"]["new"] == pytest.approx(125 / 64, 1e-5)
+        and "each sample" in ddp["time"]["remark"]
+    )
+
+
+def test_compiling_gets_no_credit_for_a_precision_and_is_held_only_against_eager(compare):
+    for other in (launches([100] * 5, precision="fp32"), launches([100] * 5, executor="triton")):
+        (case,) = compare([other, compiled([80] * 5)], words=["along=executor"]).cases
+        assert case["time"]["verdict"] == "faster" and case["payoff"] is None
+
+
+def test_the_partner_is_the_one_with_the_nearest_command_and_the_same_model(compare):
+    def job(ranks, replicate, ms, path="a.py"):
+        words = [f"world_size={ranks}", f"strategy.replicate={replicate}"]
+        case = {"world_size": ranks, "workload_args": {"family": "file", "path": path}}
+        degrees = {"replicate": replicate, "shard": ranks // replicate}
+        return launches([ms], record={"arguments": words}, strategy_args=degrees, **case)
+
+    run = [job(4, 2, 10), job(4, 4, 20), job(8, 4, 30), job(8, 2, 40, "b.py")]
+    result = compare(run, words=["along=world_size"])
+    assert [case["time"]["base"] for case in result.cases] == [20]
+    assert len(result.found["others"]) == 1
 
 
 def test_variants_that_took_turns_are_compared_launch_by_launch(compare):

@@ -46,6 +46,54 @@ def test_one_replicate_has_no_interval_and_calls_only_a_gross_change(compare):
     assert compare([launches(around(100))], [launches([108])]).verdicts() == ["slower"]
 
 
+def test_a_second_replicate_does_not_hide_a_gross_change_and_ties_are_not_exact(compare):
+    rest = [launches([98, 102], seed=seed) for seed in range(1, 50)]
+    result = compare([launches([98, 102]), *rest], [launches([147, 153]), *rest])
+    assert result.verdicts()[0] == "slower" and "if the assumed noise holds" in result.text
+    ticks = ([launches([ms] * 2, operator=True)] for ms in (0.001216, 0.001248))
+    result = compare(*ticks)
+    assert result.verdicts() == ["can't tell"]
+    assert result.text.endswith("1 undecided; 1 of them worse by the estimate.")
+
+
+def test_failing_in_a_new_way_or_far_more_often_fails(compare):
+    def run(*statuses):
+        records = launches(around(100))
+        for record, status in zip(records, statuses, strict=False):
+            record |= {"status": status, "reason": "Why."}
+        return [records, launches(around(100), seed=1)]
+
+    for before, after, status in [
+        (["timeout"], ["timeout"] * 2, 0),
+        (["timeout"], ["timeout"] * 4, 1),
+        (["timeout"], ["error"], 1),
+        (["oom"] * 5, ["timeout"] * 5, 0),
+        (["oom"] * 5, ["incorrect"] * 5, 1),
+    ]:
+        result = compare(run(*before), run(*after))
+        assert result.status == status and re.search(rf"{after[0]}[^.]*: Why", result.text)
+
+
+def test_a_lost_loss_counts_whatever_the_steps_and_an_unchecked_one_is_named(compare):
+    def judged(loss):
+        new = launches(around(100), steps=9, summary={"final_loss": loss})
+        return compare([launches(around(100))], [new], policy="fail_on: [changed_loss]")
+
+    assert judged(None).status == 1
+    assert judged(9.0).status == 0 and "not checked, as steps differs" in judged(9.0).text
+
+
+def test_a_searchs_probes_are_neither_failing_nor_missing(compare, tmp_path):
+    for run in ("run0", "run1"):
+        (tmp_path / run).mkdir()
+        verdict = '{"schema": 1, "winners": [], "over_limit": [], "notes": []}'
+        (tmp_path / run / "search.json").write_text(verdict)
+    base = [launches([1], batch_size=32), launches([1], batch_size=40), failing(batch_size=48)]
+    new = [base[0], launches([1], batch_size=48), failing(batch_size=56)]
+    assert compare(base, new, policy="fail_on: [missing]").status == 0
+    assert compare(new, base).found["faults"] == ["1 case newly failing"]
+
+
 def test_memory_is_exact_on_a_gpu_and_may_start_from_zero(compare):
     def runs(name, *amounts, **case):
         return ([launches([1], summary={name: amount}, **case)] for amount in amounts)
@@ -72,7 +120,9 @@ def test_compile_times_compare_only_under_the_same_cache(compare):
     warm, caches = [3.0, 3.1, 2.9, 3.05], ["cold", *["warm"] * 4]
     result = compare(run([3.0, *warm], "warm"), run([60.0, *warm], caches))
     assert result.status == 0 and result.cases[0]["compile"]["launches"] == [5, 4]
-    assert result.verdicts("compile") == ["same"]
+    assert result.verdicts("compile") == ["same"] and "(warm cache)" in result.text
+    result = compare(run([30.0, *warm], caches), run([300.0, *warm], caches))
+    assert result.status == 1 and "300 s 10.0 - 1 SLOWER (cold cache)" in result.text
     result = compare(run(around(3), "warm"), run(around(60), "cold"))
     assert result.status == 0 and "cache was warm and then cold" in result.text
     assert compare(run(around(30), "cold"), run(around(60), "cold")).status == 1
@@ -95,8 +145,8 @@ def test_missing_failing_and_new_cases_are_listed(compare):
         "missing": {"2": "skipped: No Liger.", "4": "not run"},
         "others": {
             "5": "no counterpart",
-            "7": "was oom, is oom: It ran out.",
-            "8": "was oom, is ok",
+            "7": "Base oom: It ran out. New oom: It ran out.",
+            "8": "Base oom: It ran out. New ok.",
         },
     }
     assert result.found["faults"] == ["2 cases newly failing"]
@@ -139,6 +189,7 @@ def test_thresholds_floors_and_quarantine_for_each_case(compare):
       - {match: {shape: [512x*, "512"]}, thresholds: {time: off}}
       - {match: {shape: [4096, 4096]}, thresholds: {time: 15%}}
       - {match: {op: mn}, quarantine: true}
+      - {match: {shape: 4096}, quarantine: null}
     """
     result = compare(run(1), run(1.1), policy=policy)
     assert result.verdicts() == ["same", "slower", "slower", "slower", "same"]
@@ -204,7 +255,8 @@ def test_emulated_and_shared_figures_are_labelled(compare):
     result = compare(*runs)
     assert result.verdicts() == ["slower"] * 2
     for page in (result.text, result.markdown):
-        assert "(EMULATED)" in page and "(SHARED GPU)" in page
+        assert "(EMULATED)" in page and "(SHARED GPU)" in page and "FORECAST step" in page
+    assert "compute 100.0" in result.text
 
 
 def test_markdown_keeps_names_as_text_and_fits_a_comment(compare):

@@ -8,12 +8,17 @@ import venv
 
 import pytest
 
+from orchestrator.analysis.entries import entries_of
+from orchestrator.comparison.gate import of_two_runs
+from orchestrator.comparison.paired import why_stop
+from orchestrator.comparison.policy import Policy
+
 from ..product import records_in, wait_until
-from ..stored import command
+from ..stored import around, command, launches
 
 OPERATOR = """
 import os, sys, time, torch
-from where import SECONDS
+from library import SECONDS
 
 
 def make():
@@ -24,32 +29,33 @@ def make():
 WORDS = ("paired", "op=file", "op.path=mine.py", "steps=3", "warmup=1")
 
 
-def environment(folder, seconds):
-    """One with all that ours has but this project, and with a module of its own."""
+def environment(folder, checkout):
+    """One with all that ours has but this project, and with `checkout` installed for editing."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     ours = [path for path in sys.path if path.endswith("-packages")] or site.getsitepackages()
-    (packages / "ours.pth").write_text("\n".join(ours))
-    (packages / "where.py").write_text(f"SECONDS = {seconds}")
+    (packages / "ours.pth").write_text("\n".join([*ours, str(checkout / "src")]))
     return folder
 
 
 def test_two_environments_take_turns_until_the_verdict_is_clear(product, capsys):
     root, sides = product.folder, []
     for side, seconds in (("base", 0.02), ("new", 0.2)):
-        (root / side).mkdir()
+        (root / side / "src").mkdir(parents=True)
         (root / side / "mine.py").write_text(OPERATOR)
-        sides += [
-            f"{side}.dir={side}",
-            f"{side}.python={environment(root / f'{side}-env', seconds)}",
-        ]
-    run = product.run(*WORDS, *sides, "format=json", TURNS=str(root / "turns"))
+        (root / side / "src/library.py").write_text(f"SECONDS = {seconds}")
+        python = environment(root / f"{side}-env", root / "new")
+        sides += [f"{side}.dir={side}", f"{side}.python={python}"]
+    (root / "policy.yaml").write_text("thresholds: {time: 50%}")
+    run = product.run(
+        *WORDS, *sides, "format=json", "policy=policy.yaml", TURNS=str(root / "turns")
+    )
     assert run.status == 1, run.stderr
     found = json.loads(run.stdout)
     time = found["cases"][0]["time"]
     rounds = time["launches"][0]
     assert (time["verdict"], time["basis"]) == ("slower", "rounds") and time["new"] >= 200
-    assert rounds >= 3 and "verdict on time was clear" in found["notes"][0]
+    assert rounds >= 3 and "verdict was clear" in found["notes"][0]
     turns = [line.split() for line in dict.fromkeys((root / "turns").read_text().splitlines())]
     assert [side for side, _, _ in turns] == (["base", "new", "new", "base"] * rounds)[: 2 * rounds]
     assert len({pid for _, pid, _ in turns}) == 2 * rounds
@@ -63,11 +69,29 @@ def test_two_environments_take_turns_until_the_verdict_is_clear(product, capsys)
 
 
 def test_the_budget_ends_it(product):
-    words = ("op=add", "shapes=[[64]]", "variants=[eager]", "steps=9", "new.dtypes=[float64]")
+    (product.folder / "own.yaml").write_text("settings: {op: add, replicates: 3}")
+    words = ("suite=own.yaml", "shapes=[[64]]", "variants=[eager]", "new.dtypes=[float64]")
     run = product.run("paired", *words, "budget_s=1")
     text = " ".join(run.stdout.split())
     assert "stopped after 1 round, as another would not have fitted" in text, run.stderr
     assert "One replicate proves little" in text and "dtype float32 -> float64" in text
+
+
+def test_it_waits_for_a_figure_that_looks_worse_and_pairs_every_case():
+    def after(rounds, gib):
+        def side(gib, **case):
+            memory = [int(amount * 2**30) for amount in around(gib)]
+            own = {"summary": {"peak_resident_bytes": memory}, "device": "cpu"}
+            cases = launches([100] * 5, **own), launches([100] * 5, strategy="fsdp", **own, **case)
+            return entries_of(record for case in cases for record in case[:rounds])
+
+        result = of_two_runs(side(1), side(gib, strategy_args={"wrap": "whole"}), Policy(), True)
+        assert len(result.rows) == 2
+        return why_stop(result, Policy(), rounds, late=False), bool(result.faults)
+
+    assert after(3, 1) == ("the verdict was clear", False)
+    assert after(3, 4) == (None, False)
+    assert after(4, 4) == ("the verdict was clear", True)
 
 
 def test_nothing_outlives_a_kill(product):

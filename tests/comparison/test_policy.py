@@ -65,11 +65,11 @@ def test_mistakes_are_named(tmp_path, text, message):
 
 
 def test_only_a_star_is_special_and_an_id_is_no_number(tmp_path):
-    text = "cases: [{match: {op: 'test[a?]*', id: 12e345}, quarantine: true}]"
+    text = "cases: [{match: {op: 'test[a?]*', id: 12e345, lr: 1e-4}, quarantine: true}]"
     (rule,) = policy(tmp_path, text).rules
-    assert rule.applies("12e345", {"op": "test[a?]#2"})
-    assert not rule.applies("12e345", {"op": "testa"})
-    assert not rule.applies("12e3456", {"op": "test[a?]"})
+    assert rule.applies("12e345", {"op": "test[a?]#2", "lr": "0.0001"})
+    assert not rule.applies("12e345", {"op": "testa", "lr": "0.0001"})
+    assert not rule.applies("12e3456", {"op": "test[a?]", "lr": "0.0001"})
 
 
 @given(tree=TREES, rule=st.dictionaries(KEYS, TREES, max_size=2))

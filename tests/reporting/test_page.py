@@ -90,6 +90,18 @@ def test_findings_and_scaling_by_hand(report, tmp_path):
     assert efficiency["x"] == [1, 2, 4] and efficiency["y"] == pytest.approx([1, 0.8, 0.625])
 
 
+def test_the_best_variant_is_so_over_all_shapes(report, tmp_path):
+    times = {"eager": (1, 1, 1), "mine": (0.99, 0.99, 10), "good": (1.1, 0.5, 0.227273)}
+    cases = (
+        launches([ms], operator=True, variant=variant, shape=[2**at])
+        for variant, own in times.items()
+        for at, ms in enumerate(own)
+    )
+    card = " ".join(report(save(tmp_path / "run", *cases)).inner_text("article").split())
+    assert "FASTEST good 2.00x eager" in card and "over 3 shapes, and best at 2." in card
+    assert card.endswith("Within 2% of it: mine, good.")
+
+
 def test_the_table_sorts_filters_and_gives_commands(report, tmp_path):
     times = {seed: 0.5 * 1.2 ** (seed * 7 % 60) for seed in range(60)}
     words = ["model=gpt2", "env.A=two words"]

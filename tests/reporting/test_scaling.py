@@ -1,0 +1,32 @@
+"""Planned sweeps become the lines of the scaling chart."""
+
+import pytest
+
+from orchestrator.analysis.entries import entries_of
+from orchestrator.plan.request import read_request
+from orchestrator.plan.resolve import resolve
+from orchestrator.records.files import to_plain
+from orchestrator.reporting.charts import Styles
+from orchestrator.reporting.modelcharts import scaling
+from orchestrator.reporting.shown import Shown
+
+from ..cases import machine
+from ..stored import launches
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "strategy=ddp,fsdp global_batch_size=256",
+        "strategy=tp,cp",
+        "strategy=fsdp optimizer_impl=fused,foreach",
+    ],
+)
+def test_what_follows_from_the_size_does_not_split_a_line(words):
+    request = read_request(["model=llama3-1b", "world_size=2,4,8", *words.split()], multirun=True)
+    records = []
+    for ask in request.asks:
+        case = to_plain(resolve(ask.config, machine(gpus=8)).case)
+        records += launches([100], record={"arguments": ask.arguments}, **case)
+    (view,) = scaling(Shown([entries_of(records)]), Styles()).views
+    assert [trace["x"] for trace in view.data] == [[2, 4, 8]] * 6
