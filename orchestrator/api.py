@@ -58,13 +58,13 @@ def load(
 
     `cases` has a row for each record, `ranks` for each of its ranks, `samples` for each timed step.
     """
-    from .analysis.stored import collector_paused, read_records
+    from .analysis.stored import collector_paused, stream_records
 
     if table not in TABLES:
         raise RequestError(f"There is no table '{table}'. {suggest(str(table), TABLES)}")
     place = user_path(path)
     with collector_paused():
-        frame = TABLES[table](read_records(place))
+        frame = TABLES[table](stream_records(place))
     return frame.assign(folder=str(place if place.is_dir() else place.parent))
 
 

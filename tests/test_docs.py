@@ -31,8 +31,8 @@ SMALLER = {
     "sizes": [(".*", "[1KiB]")],
     "graph_executors": [("compile,max-autotune", "aot_eager")],
 }
-# These have real runs of their own elsewhere: the smoke suite and a download.
-PLANNED_ONLY = ("suite=smoke", "model=hf")
+# Other tests run these for real: the smoke suite, and a download.
+SMOKE, DOWNLOAD = "+suite=smoke", "+model=hf"
 
 
 def blocks(language, page=None):
@@ -49,7 +49,7 @@ def commands():
     return list(dict.fromkeys(tuple(shlex.split(one[1], comments=True)) for one in found if one))
 
 
-MEASURING = [words for words in commands() if words[0] not in cli.COMMANDS]
+MEASURING = [words for words in commands() if words[0] not in cli.COMMANDS and SMOKE not in words]
 OTHERS = [words for words in commands() if words[0] in cli.COMMANDS]
 
 
@@ -123,7 +123,7 @@ def test_the_commands_run_at_a_tiny_size(folder, capsys):
     """All that measure go into one run, where they share workers. The others then read it."""
     asks, outs = {}, {}
     for number, words in enumerate(MEASURING):
-        if any(word.lstrip("+") in PLANNED_ONLY for word in words):
+        if DOWNLOAD in words:
             continue
         prepare(folder, words)
         mine = Path("mine.py").rename(f"mine{number}.py")

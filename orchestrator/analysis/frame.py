@@ -1,10 +1,10 @@
 """Records as pandas frames: of cases, of ranks and of samples."""
 
+import array
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from operator import itemgetter
 from typing import Any, get_type_hints
 
 import numpy
@@ -20,98 +20,118 @@ _LEADING = ("id", "replicate", "status", "reason")
 # What ties a rank or a sample to its record, and the marks that no figure may go without.
 _OF_THE_RECORD = ("id", "replicate", "status", "emulated", "shared_device")
 _OF_THE_CASE = ("workload", "strategy", "executor", "variant", "phase", "world_size")
+_KEYS = (*_OF_THE_RECORD, *_OF_THE_CASE)
 _SERIES = ("step_ms", "host_ms", "wait_ms")
-_CHUNK, _RANKS_CHUNK = 200, 10_000
+# So few records stay in the processor's cache while they are turned into columns.
+_CHUNK = 50
 
 
-def to_frame(records: Sequence[Record]) -> pd.DataFrame:
+def to_frame(records: Iterable[Record]) -> pd.DataFrame:
     """A row for each record, with the fields of `case` and `summary` as columns of their own."""
-    top = _columns(records, _LEADING)
-    cases, summaries = top.pop("case", ()), top.pop("summary", ())
-    columns = {name: top.pop(name) for name in _LEADING}
-    columns |= _typed(_columns(cases, _names(Case)), Case)
-    columns |= _typed(_columns(summaries, _names(Summary)), Summary)
-    return _frame(columns | top)
+    top, cases, summaries = _Table(()), _Table(_names(Case)), _Table(_names(Summary))
+    for chunk in _chunks(records):
+        rows = list(map(dict, chunk))
+        cases.add([row.pop("case") for row in rows])
+        summaries.add([row.pop("summary") for row in rows])
+        top.add(rows)
+    leading = {name: top.columns.get(name, []) for name in _LEADING}
+    figures = _typed(cases.columns, Case) | _typed(summaries.columns, Summary)
+    return _frame(leading | figures | top.columns)
 
 
-def ranks_frame(records: Sequence[Record]) -> pd.DataFrame:
+def ranks_frame(records: Iterable[Record]) -> pd.DataFrame:
     """A row for each rank of each record, without its samples."""
-    parts, owners = [], list[int]()
-    for start in range(0, max(1, len(records)), _RANKS_CHUNK):
-        ranks = []
-        for owner, record in enumerate(records[start : start + _RANKS_CHUNK], start):
-            for rank in record["ranks"]:
-                ranks.append(rank)
-                owners.append(owner)
-        own = _columns(ranks, _names(RankResult))
-        kept = {name: values for name, values in own.items() if name not in _SERIES}
-        parts.append(_frame(_typed(kept, RankResult)))
-    return pd.concat([_keys(records, owners), pd.concat(parts, ignore_index=True)], axis=1)
+    keys, table = _Table(_KEYS), _Table([n for n in _names(RankResult) if n not in _SERIES])
+    for ranks in _ranks(records, keys):
+        rows = list(map(dict, ranks))
+        for row, name in itertools.product(rows, _SERIES):
+            del row[name]
+        table.add(rows)
+    return _frame(keys.columns | _typed(table.columns, RankResult))
 
 
-def samples_frame(records: Sequence[Record]) -> pd.DataFrame:
+def samples_frame(records: Iterable[Record]) -> pd.DataFrame:
     """A row for each timed step of each rank. Its texts are categories, as rows are many."""
-    owners, numbers, counts = [], [], []
-    series: dict[str, list[Any]] = {name: [numpy.empty(0)] for name in _SERIES}
-    for owner, record in enumerate(records):
-        for rank in record["ranks"]:
-            count = max(len(rank[name] or ()) for name in _SERIES)
-            owners.append(owner)
-            numbers.append(rank["rank"])
-            counts.append(count)
-            for name, parts in series.items():
-                values = rank[name] or []
-                parts.append(numpy.array(values + [numpy.nan] * (count - len(values))))
-    rows = numpy.repeat(numpy.arange(len(counts)), counts)
+    keys, numbers, counts = _Table(_KEYS), [], []
+    series = {name: array.array("d") for name in _SERIES}
+    for rank in itertools.chain.from_iterable(_ranks(records, keys)):
+        numbers.append(rank["rank"])
+        counts.append(max(len(rank[name] or ()) for name in _SERIES))
+        for name, values in series.items():
+            own = rank[name] or []
+            values.fromlist(own + [math.nan] * (counts[-1] - len(own)))
+    rows = numpy.repeat(numpy.arange(len(counts)), numpy.array(counts, dtype=int))
     starts = numpy.cumsum([0, *counts])
-    keys = _keys(records, owners)
-    texts = keys.columns.difference(["replicate", "emulated", "shared_device", "world_size"])
-    frame = keys.astype(dict.fromkeys(texts, "category")).take(rows).reset_index(drop=True)
-    return frame.assign(
-        rank=numpy.array(numbers, dtype=int)[rows],
-        step=numpy.arange(len(rows)) - starts[rows],
-        **{name: numpy.concatenate(parts) for name, parts in series.items()},
-    )
+    texts = set(_KEYS) - {"replicate", "emulated", "shared_device", "world_size"}
+    frame = _frame(keys.columns).astype(dict.fromkeys(texts, "category"))
+    figures = {
+        "rank": numpy.array(numbers, dtype=int)[rows],
+        "step": numpy.arange(len(rows)) - starts[rows],
+        **{name: numpy.frombuffer(values) for name, values in series.items()},
+    }
+    return _frame({name: frame[name].array.take(rows) for name in _KEYS} | figures)
 
 
-TABLES: Mapping[str, Callable[[Sequence[Record]], pd.DataFrame]] = {
+TABLES: Mapping[str, Callable[[Iterable[Record]], pd.DataFrame]] = {
     "cases": to_frame,
     "ranks": ranks_frame,
     "samples": samples_frame,
 }
 
 
-def _keys(records: Sequence[Record], owners: Sequence[int]) -> pd.DataFrame:
-    columns = {name: [record[name] for record in records] for name in _OF_THE_RECORD}
-    columns |= {name: [record["case"][name] for record in records] for name in _OF_THE_CASE}
-    return _frame(columns).take(list(owners)).reset_index(drop=True)
+class _Table:
+    """A list for each of `known`, and for any other key that a row has. A gap is None."""
+
+    def __init__(self, known: Sequence[str]) -> None:
+        self.columns: Columns = {name: [] for name in known}
+        self._count = 0
+
+    def add(self, rows: Sequence[Any]) -> None:
+        """A row is a dict, or the `Fields` of a stored record."""
+        columns, before = self.columns, self._count
+        self._count += len(rows)
+        layouts = (row if isinstance(row, dict) else row.__struct_fields__ for row in rows)
+        names = tuple(columns)
+        if rows and all(tuple(layout) == names for layout in layouts):
+            turned = zip(*(row.values() for row in rows), strict=True)
+            for column, values in zip(columns.values(), turned, strict=True):
+                column += values
+            return
+        rows = [dict(row.items()) for row in rows]
+        for name in dict.fromkeys(itertools.chain(columns, *rows)):
+            if name not in columns:
+                columns[name] = [None] * before
+            columns[name] += [row.get(name) for row in rows]
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    rest = iter(records)
+    while chunk := list(itertools.islice(rest, _CHUNK)):
+        yield chunk
+
+
+def _ranks(records: Iterable[Record], keys: _Table) -> Iterator[list[Record]]:
+    """Some at a time. `keys` gets a row for each."""
+    for chunk in _chunks(records):
+        ranks, rows = [], []
+        for record in chunk:
+            own = {name: record[name] for name in _OF_THE_RECORD}
+            own |= {name: record["case"][name] for name in _OF_THE_CASE}
+            for rank in record["ranks"]:
+                ranks.append(rank)
+                rows.append(own)
+        keys.add(rows)
+        yield ranks
 
 
 def _names(kind: type) -> list[str]:
     return [field.name for field in fields(kind)]
 
 
-def _columns(rows: Sequence[Record], known: Sequence[str]) -> Columns:
-    """A list for each of `known` and for any other key. A gap is None."""
-    columns: Columns = {name: [] for name in known}
-    # A few rows at a time stay in the processor's cache while they are turned into columns.
-    for start in range(0, len(rows), _CHUNK):
-        chunk = rows[start : start + _CHUNK]
-        if set(map(len, chunk)) == {len(columns)}:
-            with suppress(KeyError):
-                turned = zip(*map(itemgetter(*columns), chunk), strict=True)
-                for column, values in zip(columns.values(), turned, strict=True):
-                    column += values
-                continue
-        for name in dict.fromkeys(itertools.chain(columns, *chunk)):
-            columns.setdefault(name, [None] * start).extend(row.get(name) for row in chunk)
-    return columns
-
-
 def _typed(columns: Columns, kind: type) -> Columns:
     """A column of nulls would otherwise have no numeric type, and integers would become floats."""
     for name, hint in get_type_hints(kind).items():
-        if hint in (int | None, float | None):
+        if name in columns and hint in (int | None, float | None):
             try:
                 columns[name] = _numbers(columns[name], whole=hint == int | None)
             except (TypeError, ValueError, OverflowError) as error:
@@ -121,7 +141,9 @@ def _typed(columns: Columns, kind: type) -> Columns:
 
 def _numbers(values: list[Any], whole: bool) -> Any:
     empty = not values or (values[0] is None and values.count(None) == len(values))
-    floats = numpy.full(len(values), numpy.nan) if empty else numpy.array(values, dtype=float)
+    floats = (
+        numpy.full(len(values), numpy.nan) if empty else numpy.fromiter(values, float, len(values))
+    )
     gaps = numpy.isnan(floats)
     largest = numpy.abs(floats[~gaps]).max(initial=0)
     # The FLOPs of a step on thousands of GPUs pass 2^63.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from ..errors import RequestError
 from ..records import journal
@@ -37,7 +37,15 @@ _REFUSED = (msgspec.MsgspecError, UnicodeError, RecursionError)
 def read_records(path: Path) -> list[Record]:
     """As `journal.read`. Past EAGER_UP_TO records, `ranks` is decoded when it is first used."""
     with collector_paused():
-        return journal.read(path, _Parser().parse)
+        return [
+            record | {name: dict(record[name].items()) for name in ("case", "summary")}
+            for record in stream_records(path)
+        ]
+
+
+def stream_records(path: Path) -> Iterator[Record]:
+    """For a frame, which has no use for a dict of each `case` and `summary`. See `Fields`."""
+    return journal.stream(path, _Parser().parse)
 
 
 @contextmanager
@@ -50,6 +58,19 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+class Fields(msgspec.Struct):
+    """As much of a dict as a frame needs."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def values(self) -> tuple[Any, ...]:
+        return astuple(self)
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return zip(self.__struct_fields__, astuple(self), strict=True)
 
 
 class Ranks(Sequence[Record]):
@@ -106,7 +127,6 @@ class _Parser:
         if text not in self._environments:
             self._environments[text] = _environment(msgspec.json.decode(text), place)
         ranks = Ranks(bytes(record["ranks"]), place)
-        record["case"], record["summary"] = asdict(record["case"]), asdict(record["summary"])
         record["ranks"] = ranks.decode() if self._count < EAGER_UP_TO else ranks
         record["environment"] = self._environments[text]
         return record
@@ -190,7 +210,9 @@ def _fields(kind: type) -> list[tuple[str, Any, Any]]:
 
 def _struct(kind: type, **own: Any) -> Any:
     typed = [(name, own.get(name, hint), default) for name, hint, default in _fields(kind)]
-    return msgspec.defstruct(kind.__name__, typed, kw_only=True, forbid_unknown_fields=True)
+    return msgspec.defstruct(
+        kind.__name__, typed, bases=(Fields,), kw_only=True, forbid_unknown_fields=True
+    )
 
 
 @cache

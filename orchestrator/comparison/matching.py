@@ -58,14 +58,15 @@ def along(entries: Sequence[Entry], axis: str, baseline: str | None) -> tuple[Ma
     values = list(dict.fromkeys(entry.settings.get(axis, "null") for entry in entries))
     if baseline is not None and baseline not in values:
         raise RequestError(f"No case has {axis}={baseline}. {suggest(baseline, values)}")
-    bases, others, chosen = list[Entry](), list[Entry](), dict[str, None]()
-    # Each operator has its own variants, and so its own reference.
-    for family in grouped(entries, _question(()) if axis == "variant" else lambda _: 0).values():
+    bases, others = list[Entry](), list[Entry]()
+    # Each workload has its own baseline, and to some the axis does not apply.
+    for family in grouped(entries, _question((axis,))).values():
+        if {entry.settings.get(axis, "null") for entry in family} == {"null"}:
+            continue
         value = baseline or _usual_baseline(family, axis)
         for entry in family:
             if entry.settings.get(axis, "null") == value:
                 bases.append(entry)
-                chosen[value] = None
             else:
                 others.append(entry)
     partners: dict[Entry, Entry] = {}
@@ -76,6 +77,7 @@ def along(entries: Sequence[Entry], axis: str, baseline: str | None) -> tuple[Ma
                 partners[entry] = _nearest(entry, fitting[:_MOST_CANDIDATES])
     pairs = [Pair(partners[entry], entry) for entry in others if entry in partners]
     alone = [entry for entry in others if entry not in partners]
+    chosen = dict.fromkeys(e.settings.get(axis, "null") for e in [p.base for p in pairs] or bases)
     return Matching(pairs, only_new=alone), " or ".join(chosen)
 
 

@@ -1,9 +1,10 @@
 """results.jsonl: one line for each finished case."""
 
+import codecs
 import json
 import os
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
@@ -55,10 +56,15 @@ def append(file: Path, records: Sequence[Mapping[str, Any]]) -> None:
         os.close(descriptor)
 
 
-def read(path: Path, parse: Parse = parse_line) -> list[Record]:
+def read(path: Path) -> list[Record]:
     """The records in a results folder or file. A torn last line is left out, with a warning."""
+    return list(stream(path, parse_line))
+
+
+def stream(path: Path, parse: Parse) -> Iterator[Record]:
+    """As `read`, one at a time."""
     if not path.is_dir():
-        return _read_file(path, True, parse)
+        return (record for record, _ in _read_file(path, True, parse))
     if not is_in(path):
         raise RequestError(f"Cannot read results from {path}: it has no {FILE_NAME}.")
     return _with_shards(path, _shards(path), True, parse)
@@ -70,7 +76,7 @@ def is_in(folder: Path) -> bool:
 
 def gather(folder: Path) -> list[Record]:
     """What a folder has so far, with the shards that are not merged yet."""
-    return _with_shards(folder, _shards(folder), warn=False)
+    return list(_with_shards(folder, _shards(folder), warn=False))
 
 
 def merge(folder: Path, shards: Sequence[Path] | None = None) -> None:
@@ -79,14 +85,14 @@ def merge(folder: Path, shards: Sequence[Path] | None = None) -> None:
     The caller has made sure that nobody else writes to any of them.
     """
     shards = _shards(folder) if shards is None else shards
-    _rewrite(folder / FILE_NAME, _with_shards(folder, shards, warn=False))
+    _rewrite(folder / FILE_NAME, list(_with_shards(folder, shards, warn=False)))
     for shard in shards:
         shard.unlink(missing_ok=True)
 
 
 def mend(file: Path) -> None:
     """Removes a torn last line, and what an editor has done to encoding and line ends."""
-    _rewrite(file, _read_if_there(file, False))
+    _rewrite(file, _records(file))
 
 
 def to_retry(records: Sequence[Record], statuses: Container[str]) -> set[tuple[str, int]]:
@@ -101,7 +107,7 @@ def to_retry(records: Sequence[Record], statuses: Container[str]) -> set[tuple[s
 
 def set_aside(folder: Path, keys: Container[tuple[str, int]]) -> None:
     """Moves these records to their own file, so that their cases are missing."""
-    records = _read_if_there(folder / FILE_NAME, False)
+    records = _records(folder / FILE_NAME)
     if old := [record for record in records if key_of(record) in keys]:
         append(folder / RETRIED, old)
         _rewrite(folder / FILE_NAME, [record for record in records if key_of(record) not in keys])
@@ -126,41 +132,38 @@ def _shards(folder: Path) -> list[Path]:
 
 def _with_shards(
     folder: Path, shards: Sequence[Path], warn: bool, parse: Parse = parse_line
-) -> list[Record]:
-    # Shards first: one that is merged meanwhile is then found in the main file.
-    late = [record for shard in shards for record in _read_if_there(shard, warn, parse)]
-    return _joined(_read_if_there(folder / FILE_NAME, warn, parse), late)
-
-
-def _joined(records: list[Record], late: Sequence[Record]) -> list[Record]:
+) -> Iterator[Record]:
     """A line that is there twice is one launch."""
-    known = set(map(key_of, records))
-    fresh = {key_of(record): record for record in late if key_of(record) not in known}
-    firsts: dict[tuple[str, int], Record] = {}
-    kept = []
-    for record in records:
-        first = firsts.setdefault(key_of(record), record)
-        if first is record or first != record:
-            kept.append(record)
-    return [*kept, *fresh.values()]
+    # Shards first: one that is merged meanwhile is then found in the main file.
+    late = {key_of(r): r for shard in shards for r, _ in _read_if_there(shard, warn, parse)}
+    firsts: dict[tuple[str, int], int] = {}
+    for record, line in _read_if_there(folder / FILE_NAME, warn, parse):
+        key, mark = key_of(record), hash(line.strip().removeprefix(codecs.BOM_UTF8))
+        if firsts.get(key) != mark:
+            firsts.setdefault(key, mark)
+            yield record
+    yield from (record for key, record in late.items() if key not in firsts)
 
 
-def _read_if_there(file: Path, warn: bool, parse: Parse = parse_line) -> list[Record]:
+def _records(file: Path) -> list[Record]:
+    return [record for record, _ in _read_if_there(file, False, parse_line)]
+
+
+def _read_if_there(file: Path, warn: bool, parse: Parse) -> Iterator[tuple[Record, bytes]]:
     try:
-        return _read_file(file, warn, parse)
+        yield from _read_file(file, warn, parse)
     except RequestError:
         if file.exists():
             raise
-        return []
 
 
-def _read_file(file: Path, warn: bool, parse: Parse) -> list[Record]:
-    records, name = [], str(file)
+def _read_file(file: Path, warn: bool, parse: Parse) -> Iterator[tuple[Record, bytes]]:
+    name = str(file)
     try:
         lines = read_lines(file)
         for number, line in enumerate(lines, start=1):
             try:
-                records.append(parse(line, f"{name}, line {number},"))
+                yield parse(line, f"{name}, line {number},"), line
             except RequestError:
                 raise
             except (ValueError, RecursionError) as error:
@@ -175,7 +178,6 @@ def _read_file(file: Path, warn: bool, parse: Parse) -> list[Record]:
                     warnings.warn(f"{file} ends in a torn line, which was left out.", stacklevel=4)
     except OSError as error:
         raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None
-    return records
 
 
 def _check(record: Any, place: str) -> None:

@@ -158,7 +158,7 @@ def _lead(best: Entry, second: Entry, factor: float, name: str) -> str:
     lead = f"{factor - 1:.1%} ahead of {name}"
     if min(map(len, times)) < 2 or not all([*times[0], *times[1]]):
         lead += ", by one launch"
-    elif ratios.of_launches(*times).half >= math.log(factor):
+    elif ratios.of_launches(times[0], times[1]).half >= math.log(factor):
         lead += ", which is within the noise"
     other = differences(best.settings, second.settings)
     unequal = [

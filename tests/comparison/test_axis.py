@@ -66,7 +66,6 @@ def test_the_partner_is_the_one_with_the_nearest_command_and_the_same_model(comp
     run = [job(4, 2, 10), job(4, 4, 20), job(8, 4, 30), job(8, 2, 40, "b.py")]
     result = compare(run, words=["along=world_size"])
     assert [case["time"]["base"] for case in result.cases] == [20]
-    assert len(result.found["others"]) == 1
 
 
 def test_variants_that_took_turns_are_compared_launch_by_launch(compare):

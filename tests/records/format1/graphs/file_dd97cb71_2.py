@@ -38,8 +38,6 @@ RECORD = {
         "gpu": None,
         "python": "3.11.7",
         "orchestrator": "0.1.0",
-        "triton": "3.9.0",
-        "transformers": "5.27.1",
     },
     "executors": {"eager": "eager", "aot_eager": "aot_eager"},
     "thunder": {},
