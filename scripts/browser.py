@@ -1,7 +1,10 @@
 """A headless Chromium, for the tests and the benchmark of the report."""
 
 import os
+import re
 import shutil
+import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,18 +27,40 @@ def find_chromium() -> tuple[str, dict[str, str]] | None:
     return str(program), {"LD_LIBRARY_PATH": ":".join(folders), "FONTCONFIG_FILE": str(fonts)}
 
 
+def _needed() -> tuple[str, dict[str, str]]:
+    if (found := find_chromium()) is None:
+        raise SystemExit("There is no Chromium. Install it, or let scripts/test unpack one.")
+    return found[0], {**os.environ, **found[1]}
+
+
 @contextmanager
 def chromium() -> Iterator[Any]:
     """Playwright's browser object."""
     from playwright.sync_api import sync_playwright
 
-    if (found := find_chromium()) is None:
-        raise SystemExit("There is no Chromium. Install it, or let scripts/test unpack one.")
+    program, environ = _needed()
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=found[0], args=_QUIET, env=os.environ | found[1]
-        )
+        browser = playwright.chromium.launch(executable_path=program, args=_QUIET, env=environ)
         try:
             yield browser
         finally:
             browser.close()
+
+
+def seconds_to_draw(report: Path) -> float:
+    """From navigation to the last chart, in a new browser. A debugger would slow it by a fifth."""
+    program, environ = _needed()
+    flags = [
+        *_QUIET,
+        "--headless",
+        "--enable-logging=stderr",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        command = [program, *flags, f"--user-data-dir={profile}", report.as_uri()]
+        with subprocess.Popen(command, env=environ, stderr=subprocess.PIPE, text=True) as browser:
+            try:
+                said = (re.search(r"Drawn after (\d+) ms", line) for line in browser.stderr or ())
+                return int(next(filter(None, said))[1]) / 1e3
+            finally:
+                browser.terminate()

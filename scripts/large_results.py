@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from scripts.browser import chromium  # noqa: E402
+from scripts.browser import seconds_to_draw  # noqa: E402
 
 SOURCE = ROOT / "tests/records/format1-h100.jsonl"
 LOAD_S, LOAD_GIB, OPEN_S = 10.0, 2.0, 5.0
@@ -62,15 +62,8 @@ def report(results: Path, page: Path) -> tuple[float, float]:
     began = time.perf_counter()
     command = [sys.executable, "-m", "orchestrator", "report", str(results), f"out={page}"]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
-    written_s, seconds = time.perf_counter() - began, []
-    for _ in range(3):
-        with chromium() as browser:
-            tab = browser.new_page()
-            began = time.perf_counter()
-            tab.goto(page.as_uri())
-            tab.wait_for_selector("body[data-ready]")
-            seconds.append(time.perf_counter() - began)
-    return written_s, statistics.median(seconds)
+    written_s = time.perf_counter() - began
+    return written_s, statistics.median(seconds_to_draw(page) for _ in range(3))
 
 
 def main() -> int:

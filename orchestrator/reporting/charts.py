@@ -5,12 +5,13 @@ import itertools
 import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..analysis.entries import Entry
 from ..analysis.intervals import mean_interval
 from ..analysis.table import printable
+from .thinning import thinned
 
 Trace = dict[str, Any]
 MOST_VIEWS = 200
@@ -44,7 +45,14 @@ class Chart:
 def chart(name: str, title: str, caption: str, views: Iterable[View]) -> Chart:
     kept = list(itertools.islice(views, MOST_VIEWS + 1))
     caption += f" Only the first {MOST_VIEWS} are here." * (len(kept) > MOST_VIEWS)
-    return Chart(name, title, caption, kept[:MOST_VIEWS])
+    return Chart(name, title, caption, list(map(_light, kept[:MOST_VIEWS])))
+
+
+def _light(view: View) -> View:
+    if (traces := thinned(view.data, view.layout)) is None:
+        return view
+    note = "The cases are so many that one point stands for those close to it."
+    return replace(view, data=traces, caption=f"{view.caption} {note}".strip())
 
 
 def literal(words: str, width: int = 0) -> str:

@@ -1,9 +1,25 @@
 "use strict";
 // Every text from the results reaches the page through textContent, and never as markup.
 
-const { table, views } = JSON.parse(document.getElementById("data").textContent);
 const PAGE = 50;
 const byId = (id) => document.getElementById(id);
+
+// As a script with an address, the library is parsed on another thread.
+async function loadPlotly() {
+  const text = atob(byId("plotly").textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const source = await new Response(stream, { headers: { "Content-Type": "text/javascript;charset=utf-8" } }).blob();
+  await new Promise((onload) => {
+    document.head.append(Object.assign(document.createElement("script"), { src: URL.createObjectURL(source), onload }));
+  });
+}
+
+const { table, views } = JSON.parse(byId("data").textContent);
+table.rows = table.rows.map(([name, run, kind, status, marks, cells, command, id, ...remarks]) => (
+  { name, run, kind, status, marks, cells, command, id, remarks }
+));
 
 function make(tag, text, className) {
   const element = document.createElement(tag);
@@ -63,14 +79,15 @@ function detail(row, width) {
     };
     cell.append(code, copy);
   }
-  cell.append(...[...row.remarks, row.about].map((text) => make("p", text)));
+  cell.append(...row.remarks.map((at) => make("p", table.remarks[at])), make("p", `id ${row.id}`));
   return line;
 }
 
 function caseLine(row, shown) {
   const line = make("tr", undefined, "case");
   const [name, opener] = [make("td", undefined, "text name"), make("button", row.name)];
-  const warned = row.status === "ok" && row.remarks.length ? ["warning"] : [];
+  // The last remark only says where it ran.
+  const warned = row.status === "ok" && row.remarks.length > 1 ? ["warning"] : [];
   name.append(opener, ...[...row.marks, ...warned].map((mark) => make("span", mark, "mark")));
   name.title = row.command ?? "";
   line.append(name);
@@ -177,6 +194,7 @@ function draw(section) {
 }
 
 async function drawAll() {
+  await loadPlotly();
   for (const section of document.querySelectorAll("section.chart")) {
     section.querySelector("select")?.addEventListener("change", () => draw(section));
     // The findings and the table are usable while the charts come in.
@@ -184,6 +202,7 @@ async function drawAll() {
     await draw(section);
   }
   document.body.dataset.ready = "true";
+  console.info(`Drawn after ${Math.round(performance.now())} ms`);
 }
 
 setUpTable();

@@ -1,7 +1,9 @@
 """The report: one HTML file that needs nothing else."""
 
 import base64
+import gzip
 import hashlib
+import json
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
@@ -13,10 +15,10 @@ from .. import __version__
 from ..analysis.entries import Entry
 from ..analysis.table import printable
 from ..analysis.units import plural
-from ..records.files import to_json
+from ..records.files import to_plain
 from . import findings, modelcharts, sizecharts, stepcharts
 from .charts import Chart, Styles
-from .columns import filled
+from .columns import Cell, filled
 from .shown import Shown
 
 # More than these are folded away, and past the second left to the table.
@@ -26,8 +28,8 @@ OPEN_FINDINGS, MOST_FINDINGS = 6, 200
 def render_page(runs: Sequence[Sequence[Entry]]) -> str:
     shown = Shown(sorted(runs, key=_began))
     charts = _charts(shown)
-    scripts = [get_plotlyjs(), _asset("page.js")] if charts else [_asset("page.js")]
-    views = {chart.id: chart.views for chart in charts}
+    script = _asset("page.js")
+    data = to_plain({"table": _table(shown), "views": {chart.id: chart.views for chart in charts}})
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -46,9 +48,10 @@ def render_page(runs: Sequence[Sequence[Entry]]) -> str:
         version=__version__,
         style=_asset("page.css"),
         # With no < left, nothing in the data can end its element.
-        data=to_json({"table": _table(shown), "views": views}).replace("<", "\\u003c"),
-        scripts=scripts,
-        hashes=" ".join(map(_hash, scripts)),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        script=script,
+        hash=_hash(script),
+        plotly=_packed(get_plotlyjs() if charts else ""),
     )
 
 
@@ -70,31 +73,40 @@ def _charts(shown: Shown) -> list[Chart]:
 
 
 def _table(shown: Shown) -> dict[str, Any]:
-    columns = filled(shown.entries)
+    """Rows are lists, and refer to `remarks` by number, since there may be very many."""
+    columns, numbers = filled(shown.entries), dict[str, int]()
     rows = [
-        {
-            "name": printable(shown.label[entry]),
-            "marks": entry.marks,
-            "run": printable(shown.run_name[entry.run]),
-            "kind": entry.kind,
-            "status": entry.whole["status"],
-            "cells": [cells[index] for _, cells in columns],
-            "command": entry.command and printable(entry.command),
-            "remarks": list(
-                map(printable, filter(None, [entry.whole["reason"], *entry.whole["warnings"]]))
-            ),
-            "about": printable(_where(entry)),
-        }
+        [
+            printable(shown.label[entry]),
+            printable(shown.run_name[entry.run]),
+            entry.kind,
+            entry.whole["status"],
+            entry.marks,
+            [_brief(cells[index]) for _, cells in columns],
+            entry.command and printable(entry.command),
+            entry.id,
+            *(numbers.setdefault(printable(text), len(numbers)) for text in _remarks(entry)),
+        ]
         for index, entry in enumerate(shown.entries)
     ]
     titles = [{"title": column.title, "help": column.help} for column, _ in columns]
-    return {"columns": titles, "rows": rows, "several": len(shown.runs) > 1}
+    return {
+        "columns": titles,
+        "rows": rows,
+        "remarks": list(numbers),
+        "several": len(shown.runs) > 1,
+    }
 
 
-def _where(entry: Entry) -> str:
+def _brief(cell: Cell) -> Any:
+    return (float(f"{cell[0]:.7g}"), cell[1]) if cell else 0
+
+
+def _remarks(entry: Entry) -> list[str]:
     nodes = entry.environment["topology"].get("nodes", 1)
-    ranks = f"{plural(entry.case['world_size'], 'rank')}" + f" on {nodes} nodes" * (nodes > 1)
-    return f"Case {entry.id}: {ranks}, {entry.device}."
+    ranks = plural(entry.case["world_size"], "rank") + f" on {nodes} nodes" * (nodes > 1)
+    said = filter(None, [entry.whole["reason"], *entry.whole["warnings"]])
+    return [*said, f"{ranks}, {entry.device}."]
 
 
 def _began(run: Sequence[Entry]) -> str:
@@ -130,6 +142,11 @@ def _asset(name: str) -> str:
     return (files(__package__) / name).read_text(encoding="utf-8")
 
 
+def _packed(script: str) -> str:
+    """Under half the size, and quicker for the browser than as text."""
+    return base64.b64encode(gzip.compress(script.encode(), compresslevel=4, mtime=0)).decode()
+
+
 def _hash(script: str) -> str:
-    """The page's policy lets only these scripts run."""
+    """The page's policy lets only this script run, and the library that it starts."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

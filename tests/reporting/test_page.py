@@ -31,7 +31,10 @@ def report(browser, tmp_path, capsys):
     file, events = tmp_path / "report.html", []
     page = browser.new_context(offline=True).new_page()
     page.set_default_timeout(120_000)
-    page.on("request", lambda r: r.url.startswith(("data:", file.as_uri())) or events.append(r.url))
+    page.on(
+        "request",
+        lambda r: r.url.startswith(("data:", "blob:", file.as_uri())) or events.append(r.url),
+    )
     page.on("console", lambda said: said.type == "error" and events.append(said.text))
     page.on("pageerror", lambda error: events.append(error))
     page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
@@ -62,6 +65,7 @@ def test_real_runs_get_every_chart(report, tmp_path):
     page = report(save(tmp_path / "later", later), CPU_RUN, GPU_RUN)
     sections = page.eval_on_selector_all("section", "all => all.map(one => one.id)")
     assert sections == ["findings", "cases", *CHARTS, "runs"]
+    page.select_option("#ranks select", page.inner_text("#ranks option:has-text('uneven')"))
     heat = traces(page, "ranks")[0]["z"]
     assert min(heat[1]) > 30 and "Rank 1 is a straggler" in page.inner_text("#ranks")
     assert "no data" in page.inner_text("#failures") and "straggler" in page.inner_text("#warnings")
