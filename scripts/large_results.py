@@ -50,9 +50,11 @@ def write(path: Path, count: int) -> None:
 
 
 def load(path: Path, count: int, how: str) -> tuple[float, float]:
-    """The median of three fresh processes in seconds, and their peak in GiB."""
+    """Seconds and peak GiB in fresh processes: of three for us, and of one for the baseline."""
     command = [sys.executable, "-c", TIMED.format(*LOADERS[how]), str(path)]
-    runs = [subprocess.check_output(command, cwd=ROOT).split() for _ in range(3)]
+    runs = [
+        subprocess.check_output(command, cwd=ROOT).split() for _ in range(3 if how == "load" else 1)
+    ]
     assert {int(rows) for rows, _, _ in runs} == {count}
     return statistics.median(float(run[1]) for run in runs), max(float(run[2]) for run in runs)
 

@@ -63,8 +63,7 @@ def collector_paused() -> Iterator[None]:
 class Fields(msgspec.Struct):
     """As much of a dict as a frame needs."""
 
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
+    __getitem__ = object.__getattribute__
 
     def values(self) -> tuple[Any, ...]:
         return astuple(self)

@@ -47,7 +47,7 @@ def _spread_out(trace: dict[str, Any], layout: dict[str, Any], most: int) -> lis
 def _picked(trace: dict[str, Any], kept: Sequence[int]) -> dict[str, Any]:
     """With only these points, in every list that has an item for each."""
     lists = ("x", "y", "hovertext", "array", "arrayminus")
-    own = {key: [trace[key][at] for at in kept] for key in lists if key in trace}
+    own = {key: [trace[key][at] for at in kept] for key in lists if trace.get(key)}
     return (
         trace | own | ({"error_y": _picked(trace["error_y"], kept)} if "error_y" in trace else {})
     )
