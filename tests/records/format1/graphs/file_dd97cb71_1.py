@@ -30,59 +30,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # The check sets it to 0, since no two executors draw the same numbers.
 DROPOUT = 1
 
-DEVICE = "cpu"
+DEVICE = 'cpu'
 RECORD = {
-    "versions": {
-        "torch": "2.13.0+cpu",
-        "cuda": None,
-        "gpu": None,
-        "python": "3.11.7",
-        "orchestrator": "0.1.0",
-    },
-    "executors": {"eager": "eager", "aot_eager": "aot_eager"},
-    "thunder": {},
-    "saved": None,
-    "grad_enabled": True,
-    "autocast": None,
-    "tf32": False,
-    "compute_dtype": "float32",
-    "backward": True,
-    "changes": [],
-    "dynamic": {},
-    "inputs": [
-        {
-            "shape": [64, 64],
-            "stride": [64, 1],
-            "offset": 0,
-            "dtype": "float32",
-            "requires_grad": True,
-            "low": -0.12498007714748383,
-            "high": 0.1249595433473587,
-            "mean": -0.001185,
-            "std": 0.07182,
-        },
-        {
-            "shape": [64],
-            "stride": [1],
-            "offset": 0,
-            "dtype": "float32",
-            "requires_grad": True,
-            "low": -0.12446707487106323,
-            "high": 0.11900368332862854,
-            "mean": 0.001921,
-            "std": 0.0712,
-        },
-        {
-            "shape": [2, 64],
-            "stride": [64, 1],
-            "offset": 0,
-            "dtype": "float32",
-            "requires_grad": False,
-            "low": -2.3155152797698975,
-            "high": 2.757019519805908,
-            "mean": -0.01329,
-            "std": 1.03,
-        },
+    'versions': {'torch': '2.13.0+cpu', 'cuda': None, 'gpu': None, 'python': '3.11.7', 'orchestrator': '0.1.0'},
+    'executors': {'eager': 'eager', 'aot_eager': 'aot_eager'},
+    'thunder': {},
+    'saved': None,
+    'grad_enabled': True,
+    'autocast': None,
+    'tf32': False,
+    'compute_dtype': 'float32',
+    'backward': True,
+    'changes': [],
+    'dynamic': {},
+    'inputs': [
+        {'shape': [64, 64], 'stride': [64, 1], 'offset': 0, 'dtype': 'float32', 'requires_grad': True, 'low': -0.12498007714748383, 'high': 0.1249595433473587, 'mean': -0.001185, 'std': 0.07182},
+        {'shape': [64], 'stride': [1], 'offset': 0, 'dtype': 'float32', 'requires_grad': True, 'low': -0.12446707487106323, 'high': 0.11900368332862854, 'mean': 0.001921, 'std': 0.0712},
+        {'shape': [2, 64], 'stride': [64, 1], 'offset': 0, 'dtype': 'float32', 'requires_grad': False, 'low': -2.3155152797698975, 'high': 2.757019519805908, 'mean': -0.01329, 'std': 1.03},
     ],
 }
 
@@ -95,9 +59,7 @@ class Graph(torch.nn.Module):
         l_x_,
     ):
         # mine.py:14
-        linear = torch.nn.functional.linear(
-            l_x_, l_self_modules_first_parameters_weight_, l_self_modules_first_parameters_bias_
-        )
+        linear = torch.nn.functional.linear(l_x_, l_self_modules_first_parameters_weight_, l_self_modules_first_parameters_bias_)
         x = linear.relu()
         del linear
         return (x,)

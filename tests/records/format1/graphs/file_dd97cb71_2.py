@@ -30,59 +30,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # The check sets it to 0, since no two executors draw the same numbers.
 DROPOUT = 1
 
-DEVICE = "cpu"
+DEVICE = 'cpu'
 RECORD = {
-    "versions": {
-        "torch": "2.13.0+cpu",
-        "cuda": None,
-        "gpu": None,
-        "python": "3.11.7",
-        "orchestrator": "0.1.0",
-    },
-    "executors": {"eager": "eager", "aot_eager": "aot_eager"},
-    "thunder": {},
-    "saved": None,
-    "grad_enabled": True,
-    "autocast": None,
-    "tf32": False,
-    "compute_dtype": "float32",
-    "backward": True,
-    "changes": [],
-    "dynamic": {},
-    "inputs": [
-        {
-            "shape": [64, 64],
-            "stride": [64, 1],
-            "offset": 0,
-            "dtype": "float32",
-            "requires_grad": True,
-            "low": -0.12497039139270782,
-            "high": 0.12485373020172119,
-            "mean": 0.0003973,
-            "std": 0.07193,
-        },
-        {
-            "shape": [64],
-            "stride": [1],
-            "offset": 0,
-            "dtype": "float32",
-            "requires_grad": True,
-            "low": -0.12031139433383942,
-            "high": 0.12198466062545776,
-            "mean": 0.0118,
-            "std": 0.06996,
-        },
-        {
-            "shape": [2, 64],
-            "stride": [64, 1],
-            "offset": 0,
-            "dtype": "float32",
-            "requires_grad": True,
-            "low": 0.0,
-            "high": 1.3168306350708008,
-            "mean": 0.2257,
-            "std": 0.3171,
-        },
+    'versions': {'torch': '2.13.0+cpu', 'cuda': None, 'gpu': None, 'python': '3.11.7', 'orchestrator': '0.1.0'},
+    'executors': {'eager': 'eager', 'aot_eager': 'aot_eager'},
+    'thunder': {},
+    'saved': None,
+    'grad_enabled': True,
+    'autocast': None,
+    'tf32': False,
+    'compute_dtype': 'float32',
+    'backward': True,
+    'changes': [],
+    'dynamic': {},
+    'inputs': [
+        {'shape': [64, 64], 'stride': [64, 1], 'offset': 0, 'dtype': 'float32', 'requires_grad': True, 'low': -0.12497039139270782, 'high': 0.12485373020172119, 'mean': 0.0003973, 'std': 0.07193},
+        {'shape': [64], 'stride': [1], 'offset': 0, 'dtype': 'float32', 'requires_grad': True, 'low': -0.12031139433383942, 'high': 0.12198466062545776, 'mean': 0.0118, 'std': 0.06996},
+        {'shape': [2, 64], 'stride': [64, 1], 'offset': 0, 'dtype': 'float32', 'requires_grad': True, 'low': 0.0, 'high': 1.3168306350708008, 'mean': 0.2257, 'std': 0.3171},
     ],
 }
 
@@ -95,9 +59,7 @@ class Graph(torch.nn.Module):
         l_x_,
     ):
         # mine.py:16
-        linear = torch.nn.functional.linear(
-            l_x_, l_self_modules_second_parameters_weight_, l_self_modules_second_parameters_bias_
-        )
+        linear = torch.nn.functional.linear(l_x_, l_self_modules_second_parameters_weight_, l_self_modules_second_parameters_bias_)
         square = linear.square()
         del linear
         mean = square.mean()
