@@ -18,7 +18,8 @@ from .plan.amend import Amendment, statuses_to_retry
 from .plan.request import read_request
 from .workloads.userfiles import user_path
 
-COMMANDS = ("list", "describe", "doctor", "resume", "compare", "paired", "report", "export")
+_ON_RESULTS = ("compare", "paired", "report", "export")
+COMMANDS = ("list", "describe", "doctor", "resume", *_ON_RESULTS)
 
 
 class Parser(argparse.ArgumentParser):
@@ -137,7 +138,7 @@ def _command(name: str, arguments: Sequence[str], options: argparse.Namespace) -
         amendment = Amendment(arguments[1:], options.config_dir)
         retry = statuses_to_retry(options.retry or "")
         return benchmark.resume(user_path(arguments[0]), amendment, retry, options.part)
-    if name in ("compare", "paired", "report", "export"):
+    if name in _ON_RESULTS:
         return _on_results(name, arguments, options)
     if name == "describe":
         if not arguments or any("=" not in word for word in arguments[1:]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..records.case import Kind, kind_of
 from ..records.result import FAILURES
-from .naming import flat_settings
+from .naming import flat_settings, grouped
 from .replicates import combined, time_field
 
 Record = Mapping[str, Any]
@@ -99,7 +99,5 @@ class Entry:
 
 
 def entries_of(records: Iterable[Record], run: str = "") -> list[Entry]:
-    by_id: dict[str, list[Record]] = {}
-    for record in records:
-        by_id.setdefault(record["id"], []).append(record)
+    by_id = grouped(records, lambda record: record["id"])
     return [Entry(launches, run) for launches in by_id.values()]

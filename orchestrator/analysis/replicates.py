@@ -9,6 +9,7 @@ from typing import Any
 from ..records.case import kind_of
 from ..records.result import Summary
 from .intervals import mean_interval
+from .naming import grouped
 
 Record = Mapping[str, Any]
 _FIELDS = frozenset(field.name for field in fields(Summary))
@@ -26,9 +27,7 @@ def combine(records: Sequence[Record]) -> list[dict[str, Any]]:
     Its peaks are the largest and its other figures the means of those launches. `interval` is half
     the 95% interval of its time, as a share. It is `ok` only if it never was incorrect.
     """
-    by_id: dict[str, list[Record]] = {}
-    for record in records:
-        by_id.setdefault(record["id"], []).append(record)
+    by_id = grouped(records, lambda record: record["id"])
     return list(map(combined, by_id.values()))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..analysis.entries import Entry, entries_of
-from ..analysis.stored import collector_paused, read_records
+from ..analysis.stored import read_records
 from ..errors import RequestError
 from ..records import folder, journal
 from .terminal import complain
@@ -29,8 +29,7 @@ def read_some(path: Path) -> list[journal.Record]:
 
 
 def read_entries(path: Path) -> list[Entry]:
-    with collector_paused():
-        entries = entries_of(read_some(path), str(path))
+    entries = entries_of(read_some(path), str(path))
     if not (path / folder.SEARCH).is_file():
         return entries
     from ..plan.saved import load_verdict

@@ -80,7 +80,7 @@ def along_an_axis(
     """That one strategy is slower than another is no regression, unless a policy says so."""
     found, value = matching.along(entries, axis, baseline)
     sides = f"{axis}={value} in {entries[0].run}", f"every other {axis}"
-    result = _compared(found, policy or Policy(), False, [axis], *sides, shown=axis)
+    result = _compared(found, policy or Policy(), False, [axis], *sides, one_run=True)
     return replace(result, faults=None if policy is None else list(_faults(result, policy)))
 
 
@@ -91,11 +91,11 @@ def _compared(
     intended: Sequence[str],
     base: str,
     new: str,
-    shown: str | None = None,
+    one_run: bool = False,
 ) -> Comparison:
     entries = [*(pair.new for pair in found.pairs), *found.only_new, *found.only_base]
     # The baselines take part, so that a label has the axis even if it has only one other value.
-    entries += [pair.base for pair in found.pairs] if shown else []
+    entries += [pair.base for pair in found.pairs] if one_run else []
     label = dict(zip(entries, labels([entry.settings for entry in entries]), strict=True))
     failing, missing, others = list[Listed](), list[Listed](), list[Listed]()
     for before, after in (*found.pairs, *((None, entry) for entry in found.only_new)):
