@@ -53,12 +53,20 @@ def test_every_value_is_in_the_frames(path, eager, monkeypatch):
     assert not steps and next(each_rank, None) is None
 
 
-def test_the_folder_still_resumes(tmp_path, capsys):
+def test_the_folder_still_resumes(tmp_path, capsys, monkeypatch):
     run = shutil.copytree(CPU_RUN, tmp_path / "run")
+    # As on another machine, whatever this one has where the run began.
+    request = json.loads((run / "request.json").read_text())
+    (run / "request.json").write_text(json.dumps(request | {"home": str(tmp_path / "gone")}))
+    monkeypatch.chdir(tmp_path)
     assert "gpt2-tiny" in command(capsys, "resume", run).out
+    more = "resume", run, "replicates=3", "dry_run=true"
+    said = command(capsys, *more)
+    assert said.status == 2 and "Cannot read mine.py" in said.err
+    (tmp_path / "mine.py").write_text("def make(): ...\ndef uneven(): ...\ndef broken(): ...\n")
+    said = command(capsys, *more)
+    assert said.status == 0 and "all_reduce" in said.out and "mine.py:uneven" in said.out
     assert lines_of(run) == RECORDS
-    said = command(capsys, "resume", run, "replicates=3", "dry_run=true")
-    assert said.status == 0 and "all_reduce" in said.out
 
 
 def test_fields_of_a_later_release_and_huge_counts_are_kept(tmp_path):
