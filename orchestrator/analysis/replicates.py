@@ -14,6 +14,8 @@ from .naming import grouped
 Record = Mapping[str, Any]
 _FIELDS = frozenset(field.name for field in fields(Summary))
 _RATE = re.compile("^(?!peak_).*(_per_s|mfu|roofline_share)")
+# With its unit, so that the number of a rank or of a line is none.
+_FIGURE = re.compile(r"\b\d[\d.,]*(e[+-]\d+)?(%| (us|ms|s|[KMG]iB|times)\b)")
 
 
 def time_field(kind: str) -> str:
@@ -59,7 +61,7 @@ def combined(launches: Sequence[Record]) -> dict[str, Any]:
             summary[name] = statistics.fmean(values)
     time = time_field(kind_of(good[0]["case"]))
     half = None if summary[time] is None else mean_interval([r["summary"][time] for r in good])
-    warnings = [text for record in good for text in record["warnings"]]
+    warnings = warnings_of(good)
     warnings += [
         f"Replicate {r['replicate']} is left out, as it ended as `{r['status']}`: {r['reason']}"
         for r in bad
@@ -77,3 +79,17 @@ def combined(launches: Sequence[Record]) -> dict[str, Any]:
         "launches": len(good),
         "interval": half / summary[time] if half is not None and summary[time] else None,
     }
+
+
+def warnings_of(launches: Sequence[Record]) -> list[str]:
+    """What several launches say with figures of their own stands once, with the first one's."""
+    said = [(at, text) for at, record in enumerate(launches) for text in record["warnings"]]
+    found: list[str] = []
+    for alike in grouped(said, lambda item: _FIGURE.sub("", item[1])).values():
+        texts = list(dict.fromkeys(text for _, text in alike))
+        # Two of one launch are about two things.
+        if len(texts) > 1 and len({at for at, _ in alike}) == len(alike):
+            often = f"{len(alike)} of {len(launches)} launches"
+            texts = [f"{texts[0]} This was so in {often}; the figures are the first one's."]
+        found += texts
+    return found

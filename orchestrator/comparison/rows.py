@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..analysis.entries import METRICS
 from ..analysis.naming import SAMPLING, differences, grouped
+from ..analysis.replicates import warnings_of
 from ..analysis.steprows import between
 from ..analysis.units import number
 from . import ratios
@@ -127,7 +128,7 @@ def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
         yield f"Compute leaves out communication. FORECAST step: base {one} ms, new {other} ms."
     before, after = (
         [
-            *(text for record in side.good for text in record["warnings"]),
+            *warnings_of(side.good),
             *(f"A launch ended as {r['status']}: {r['reason']}" for r in side.failed),
         ]
         for side in pair

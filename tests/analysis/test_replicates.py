@@ -54,6 +54,24 @@ def test_launches_are_the_samples_and_a_failed_one_is_said():
     assert case["status"] == "incorrect"
 
 
+def test_a_warning_of_several_launches_stands_once():
+    held = "Rank {} held the others up by {} ms in one step.".format
+    said = [
+        [held(1, 9.5), "It took 1 s.", "It took 2 s.", "Same."],
+        [held(0, 7), "Same."],
+        [held(1, "1.2e+04")],
+        [],
+    ]
+    (case,) = combine([launch(at, 1.0, warnings=own) for at, own in enumerate(said)])
+    assert case["warnings"] == [
+        f"{held(1, 9.5)} This was so in 2 of 4 launches; the figures are the first one's.",
+        "It took 1 s.",
+        "It took 2 s.",
+        "Same.",
+        held(0, 7),
+    ]
+
+
 @pytest.mark.parametrize("length", [1, 200])
 def test_the_table_fits_80_columns_and_text_stays_text(length):
     records = [

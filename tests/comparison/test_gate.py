@@ -259,6 +259,15 @@ def test_emulated_and_shared_figures_are_labelled(compare):
     assert "compute 100.0" in result.text
 
 
+def test_a_warning_of_many_launches_is_one_line(compare):
+    new = launches([100] * 3)
+    for record, ms in zip(new, (5, 6, 7), strict=True):
+        record["warnings"] = [f"It drifted by {ms} ms."]
+    (case,) = compare([launches([100] * 3)], [new]).cases
+    (warning,) = case["warnings"]
+    assert warning.startswith("New: It drifted by 5 ms. This was so in 3 of 3 launches")
+
+
 def test_markdown_keeps_names_as_text_and_fits_a_comment(compare):
     def run(ms):
         warned = {"warnings": [f"**{HOSTILE}** https://example.com"]}
