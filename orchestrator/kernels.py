@@ -11,6 +11,7 @@ from .workloads.kernels.activations import geglu, swiglu
 from .workloads.kernels.entropy import cross_entropy
 from .workloads.kernels.fp8 import fp8_quantise
 from .workloads.kernels.linear_entropy import linear_cross_entropy
+from .workloads.kernels.matmuls import tuned_matmuls
 from .workloads.kernels.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .workloads.kernels.rotary import rope
 
@@ -25,4 +26,5 @@ __all__ = [
     "rms_norm",
     "rope",
     "swiglu",
+    "tuned_matmuls",
 ]

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..launch.beacon import Beacon
 from ..measure.compilation import CompileWatch
-from ..plan.execschema import Compile
+from ..plan.execschema import STEP_SWITCHES, Compile
 from ..records import folder
 from ..records.case import Case
 from ..runtime.build import build_model
@@ -63,8 +63,8 @@ def write(case: Case, seen: report.Seen, world: World, beacon: Beacon, root: Pat
 
 
 def _compiling(case: Case) -> Case:
-    """Without CUDA graphs, and with torch.compile where the executor has none."""
-    options = {key: value for key, value in case.executor_args.items() if key != "cudagraphs"}
+    """Without CUDA graphs or tuning, and with torch.compile where the executor has none."""
+    options = {key: value for key, value in case.executor_args.items() if key not in STEP_SWITCHES}
     if case.executor in ("eager", "cudagraphs", "flaggems"):
         plain = {key: value for key, value in asdict(Compile()).items() if key != "name"}
         return replace(case, executor="compile", executor_args=plain)

@@ -101,12 +101,10 @@ def _refuse_merging(loaded: ConfigResult | None, added: Sequence[str], primary: 
     tree: Any = OmegaConf.to_container(loaded.config) if loaded else {}
     for group in added:
         node = tree.get(group)
-        if (
-            group in GROUPS
-            and isinstance(node, dict)
-            and GROUPS[group].tag in node
-            and len(node) > 1
-        ):
+        if group not in GROUPS or not isinstance(node, dict) or GROUPS[group].tag not in node:
+            continue
+        # Every executor has tune_matmuls, so that may carry over.
+        if node.keys() - {GROUPS[group].tag, "tune_matmuls"}:
             raise RequestError(
                 f"{primary} spells out its own {group}, which {group}= cannot replace. "
                 f"Change single keys with {group}.KEY=, or leave out --config-name."

@@ -38,6 +38,8 @@ def faults(config: Config) -> Iterator[str]:
         raise RequestError("executor.include is an empty list.")
     if isinstance(executor, FlagGems) and executor.include and executor.exclude:
         yield "FlagGems would ignore executor.exclude beside executor.include. Give one of them."
+    if executor.tune_matmuls:
+        yield from _tuning(config)
     if isinstance(executor, FileExecutor):
         check_defined(executor.path)
         if layout.pipeline > 1:
@@ -103,6 +105,13 @@ def _compile(config: Config, executor: Compile) -> Iterator[str]:
             f"graphs, {why}. Use the default mode and back end, or "
             "executor.mode=max-autotune-no-cudagraphs."
         )
+
+
+def _tuning(config: Config) -> Iterator[str]:
+    if config.device not in ("cuda", "auto"):
+        yield f"executor.tune_matmuls needs an NVIDIA GPU, and this run has device={config.device}."
+    if isinstance(config.executor, FlagGems):
+        yield "executor.tune_matmuls would take the matrix products away from FlagGems."
 
 
 def _named_in_model_file(config: Config, backend: str) -> bool:

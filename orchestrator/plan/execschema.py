@@ -19,11 +19,14 @@ _PACKAGE_OF_PART = {
     "apex": "apex", "transformer_engine": "transformer_engine",
 }  # fmt: skip
 _NAME = "The executor."
+# What goes on top of an executor. A case names these only where they are on.
+STEP_SWITCHES = ("cudagraphs", "tune_matmuls")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutorSpec:
     name: str = setting("", _NAME)
+    tune_matmuls: bool = setting(False, "Time cuBLAS's algorithms for each large matrix product.")
 
     @property
     def captures_step(self) -> bool:

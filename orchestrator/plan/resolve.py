@@ -10,6 +10,7 @@ from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
 from . import degrees, graphrules, kernelrules, network, rules
 from .batch import split_batch
+from .execschema import STEP_SWITCHES, Eager
 from .precisions import PRECISIONS
 from .rules import given
 from .schema import Config, Mesh, Precision, Sharded, Single
@@ -191,9 +192,10 @@ def _case(config: Config) -> Case:
     if workload_args.get("part") == "whole":
         del workload_args["part"]
     train, executor_args = config.phase == "train", _arguments(config.executor)
-    if executor_args.get("cudagraphs") is False:
-        del executor_args["cudagraphs"]
-    plain = config.executor.name == "eager" and config.precision.name != "fp8"
+    for switch in STEP_SWITCHES:
+        if executor_args.get(switch) is False:
+            del executor_args[switch]
+    plain = config.executor == Eager() and config.precision.name != "fp8"
     return Case(
         workload=config.model.name or config.model.family,
         workload_args=workload_args,

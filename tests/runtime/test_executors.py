@@ -51,6 +51,20 @@ def test_replays_train_as_eager_steps_do(product, words):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "words",
+    ["executor=eager,cudagraphs", "executor=triton strategy=ddp,fsdp world_size=2"],
+)
+def test_tuned_products_agree_with_eager(product, words):
+    sizes = ("model=gpt2", "model.layers=1", "batch_size=16", "warmup=2", "steps=2")
+    run = product.run("-m", *sizes, *words.split(), "executor.tune_matmuls=true", device="cuda")
+    for record in checked(run):
+        assert record["case"]["checked"]
+        changed = record["ranks"][0]["executor_stats"]["tuned_matmuls"]
+        assert changed or "found no faster algorithm" in str(record["warnings"])
+
+
+@pytest.mark.gpu
 @needs("liger_kernel")
 def test_liger(product):
     words = ("executor=liger", "model=llama-tiny,gpt2-tiny,gemma-7b", "model.layers=2")
@@ -136,6 +150,8 @@ def test_fp8_keeps_the_weights_and_leaves_heads_and_odd_sizes():
             "executor=compile executor.cudagraphs=true executor.mode=reduce-overhead",
             "captured again",
         ),
+        ("executor.tune_matmuls=true device=cpu", "needs an NVIDIA GPU"),
+        ("executor=flaggems executor.tune_matmuls=true", "away from FlagGems"),
         ("executor=liger strategy=tp world_size=2", "whole tensors"),
         ("executor=liger strategy=fsdp strategy.wrap=size", "without calling it"),
         ("executor=triton strategy=tp world_size=2", "whole tensors"),

@@ -1,8 +1,16 @@
-"""The kernels' one use of torch's private interfaces."""
+"""The kernels' uses of torch's private interfaces."""
 
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
+
+import torch
+
+# Takes an operator's name, such as "mm.out", and then its arguments.
+Kernels = Callable[..., torch.Tensor]
 
 
 def register_fake(operator: Any, fake: Callable[..., Any]) -> None:
@@ -18,3 +26,24 @@ def register_fake(operator: Any, fake: Callable[..., Any]) -> None:
         return fake(*args)
 
     operator.register_fake(announced)
+
+
+@contextmanager
+def replaced_kernels(names: Sequence[str], key: str, stand_in: Kernels) -> Iterator[None]:
+    """`stand_in` takes these ATen operators on one device. It is also given the former kernels."""
+    names = [n for n in names if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{n}", key)]
+    former = {name: torch.library.get_kernel(f"aten::{name}", key) for name in names}
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def as_before(name: str, *args: Any, **named: Any) -> torch.Tensor:
+        return former[name].call_boxed(keys, *args, **named)
+
+    library, untraced = torch.library.Library("aten", "IMPL"), torch.compiler.disable(stand_in)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name in names:
+                library.impl(name, partial(untraced, as_before, name), key, allow_override=True)
+        yield
+    finally:
+        library._destroy()

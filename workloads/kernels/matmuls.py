@@ -1,0 +1,158 @@
+"""Gives each large matrix product the algorithm that is fastest for it on this GPU."""
+
+import random
+import statistics
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cublaslt import ALIGNMENT, Algorithm, Library, Product
+from .internals import Kernels, replaced_kernels
+
+# A smaller product takes less time than its launch.
+LEAST_FLOPS = 2**34
+# A model whose sizes keep changing would otherwise never stop.
+MOST_SHAPES = 64
+# A smaller gain than this may be noise.
+GAIN = 0.01
+FINALISTS, ROUNDS, HEAT_MS, FINAL_MS = 4, 5, 1.5, 10.0
+_OPERATORS = [op + form for op in ("mm", "addmm") for form in ("", ".out", ".dtype", ".dtype_out")]
+
+
+class Tuner:
+    """Stands in for torch's kernels. `choose` gets a product and torch's own way to compute it."""
+
+    def __init__(self, choose: Callable[[Product, Algorithm], Algorithm | None]) -> None:
+        self.learns = True
+        # None where torch's own is best.
+        self.chosen: dict[Hashable, Algorithm | None] = {}
+        self._choose = choose
+
+    def _multiply(self, torchs: Kernels, name: str, *args: Any, **named: Any) -> Tensor:
+        terms: Any = args if name.startswith("addmm") else (None, *args)
+        product = _product(*terms, **named)
+        algorithm = product and self._algorithm(product, torchs)
+        if product is None or algorithm is None:
+            # Torch makes its own output, which should not stand beside this one.
+            del product
+            return torchs(name, *args, **named)
+        algorithm(product)
+        return product.out
+
+    def _algorithm(self, product: Product, torchs: Kernels) -> Algorithm | None:
+        forms = ((each.shape, each.stride(), each.dtype) for each in product[:3])
+        key = (*forms, product.out.device, product.bias is None)
+        # A race overwrites the output, so a sum can only take what a plain product has found.
+        may_race = self.learns and not product.adds and len(self.chosen) < MOST_SHAPES
+        if may_race and key not in self.chosen and not _is_capturing(product.out):
+            self.chosen[key] = self._choose(product, partial(_by_torch, torchs))
+        return self.chosen.get(key)
+
+    def installed(self, device: str) -> AbstractContextManager[None]:
+        return replaced_kernels(_OPERATORS, device.upper(), self._multiply)
+
+
+def _product(
+    term: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype | None = None,
+    *, alpha: complex = 1, beta: complex = 1, out: Tensor | None = None,
+) -> Product | None:  # fmt: skip
+    """Of addmm's arguments. None for what is left to torch, which also refuses bad ones."""
+    if a.dim() != 2 or b.dim() != 2 or 2 * a.numel() * b.shape[1] < LEAST_FLOPS:
+        return None
+    shape, dtype = (a.shape[0], b.shape[1]), dtype or a.dtype
+    if not (
+        a.shape[1] == b.shape[0]
+        and a.dtype == b.dtype in (torch.bfloat16, torch.float16)
+        and dtype in (a.dtype, torch.float32)
+        and alpha == beta == 1
+        and all(_by_rows(each) or _by_rows(each.T) for each in (a, b))
+        and (out is None or (out.shape == shape and out.dtype == dtype and _by_rows(out)))
+        and all(each is None or _is_at_hand(each, a.device) for each in (term, a, b, out))
+        and not torch.are_deterministic_algorithms_enabled()
+    ):
+        return None
+    if out is not None and term is out:
+        return Product(a, b, out, adds=True)
+    if term is not None and not (
+        term.shape == shape[1:] and term.is_contiguous() and term.dtype == dtype == a.dtype
+    ):
+        return None
+    return Product(a, b, a.new_empty(shape, dtype=dtype) if out is None else out, term)
+
+
+def _by_rows(matrix: Tensor) -> bool:
+    return min(matrix.shape) > 1 and matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+
+
+def _is_at_hand(tensor: Tensor, device: torch.device) -> bool:
+    current = not tensor.is_cuda or device.index == torch.cuda.current_device()
+    return current and tensor.device == device and tensor.data_ptr() % ALIGNMENT == 0
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _by_torch(torchs: Kernels, product: Product) -> Tensor:
+    a, b, out, bias, _ = product
+    if bias is not None:
+        return torchs("addmm.out", bias, a, b, out=out)
+    if out.dtype == a.dtype:
+        return torchs("mm.out", a, b, out=out)
+    return torchs("mm.dtype_out", a, b, out.dtype, out=out)
+
+
+def fastest(library: Library, product: Product, torchs: Algorithm) -> Algorithm | None:
+    """A short heat for all, then a final that is long enough for their draw of power to tell."""
+    others = library.algorithms(product)
+    # The first call of each loads its code.
+    _race([torchs, *others], product, calls=1, rounds=1)
+    (once_ms,) = _race([torchs], product, calls=2, rounds=1).values()
+    heat = _race(others, product, 1 + int(HEAT_MS / once_ms), rounds=2)
+    finalists = sorted(others, key=heat.__getitem__)[:FINALISTS]
+    final = _race([torchs, *finalists], product, 1 + int(FINAL_MS / once_ms), ROUNDS)
+    best = min(final, key=final.__getitem__)
+    return best if final[best] < (1 - GAIN) * final[torchs] else None
+
+
+def _race(
+    algorithms: Sequence[Algorithm], product: Product, calls: int, rounds: int
+) -> dict[Algorithm, float]:
+    """The ms of a call. The turns are shuffled, as each leaves the clock to the next."""
+    spans: dict[Algorithm, list[Any]] = {algorithm: [] for algorithm in algorithms}
+    for turn in range(rounds):
+        for algorithm in random.Random(turn).sample(algorithms, len(algorithms)):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            for _ in range(calls):
+                algorithm(product)
+            end.record()
+            spans[algorithm].append((start, end))
+    torch.cuda.current_stream().synchronize()
+    return {
+        algorithm: statistics.median(start.elapsed_time(end) for start, end in own) / calls
+        for algorithm, own in spans.items()
+    }
+
+
+@contextmanager
+def tuning() -> Iterator[Tuner]:
+    with Library() as library, (tuner := Tuner(partial(fastest, library))).installed("cuda"):
+        yield tuner
+
+
+@contextmanager
+def tuned_matmuls() -> Iterator[None]:
+    """Inside it, in every thread, a large 16-bit product on a GPU runs by its fastest algorithm.
+
+    The first product of each shape takes a third of a second, and waits for the device.
+    """
+    if torch.version.cuda is None:
+        yield
+        return
+    with tuning():
+        yield
