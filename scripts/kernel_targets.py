@@ -33,13 +33,9 @@ GATES = [[tokens, llama[1]] for tokens in TOKENS for llama in LLAMAS]
 HEADS = [[tokens // 2048, llama[2], 2048, llama[3]] for tokens in TOKENS for llama in LLAMAS]
 LOGITS = [[tokens, classes] for tokens in (2048, 8192) for classes in (32000, 128256)]
 MODELS = {"gpt2": (32, 1024), "llama3-1b": (4, 2048)}
-BASELINE, OURS = "compile", "triton, cudagraphs"
-EXECUTORS: dict[str, Settings] = {
-    BASELINE: {"executor": "compile"},
-    "compile, cudagraphs": {"executor": "compile", "executor.cudagraphs": True},
-    "triton": {"executor": "triton"},
-    OURS: {"executor": "triton", "executor.cudagraphs": True},
-}
+BASELINE, OURS = "compile", "triton, cudagraphs, tune_matmuls"
+# Each is an executor, and the flags that are on.
+EXECUTORS = (BASELINE, "compile, cudagraphs, tune_matmuls", "triton", "triton, cudagraphs", OURS)
 
 
 class Kernel(NamedTuple):
@@ -187,11 +183,12 @@ def model_cases() -> Iterator[Settings]:
     common = {"precision": "bf16-mixed", "world_size": 1, "warmup": 49, "steps": 50}
     for model, (batch_size, seq_len) in MODELS.items():
         sizes = {"model": model, "batch_size": batch_size, "seq_len": seq_len}
-        yield from (common | sizes | executor for executor in EXECUTORS.values())
+        for executor, *flags in (name.split(", ") for name in EXECUTORS):
+            yield common | sizes | {"executor": executor} | {f"executor.{f}": True for f in flags}
 
 
 def executor_of(launch: pd.Series) -> str:
-    flags = [flag for flag in ("compile", "cudagraphs") if launch["executor_args"].get(flag)]
+    flags = filter(launch["executor_args"].get, ("compile", "cudagraphs", "tune_matmuls"))
     return ", ".join([launch["executor"], *flags])
 
 

@@ -18,7 +18,7 @@ from ..product import ROOT
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/kernel_targets.py")))
 
 
-@pytest.mark.parametrize(("table", "count"), [("loss", 20), ("memory", 215), ("models", 8)])
+@pytest.mark.parametrize(("table", "count"), [("loss", 20), ("memory", 215), ("models", 10)])
 def test_a_gpu_with_liger_would_run_every_case(tmp_path, table, count):
     (tmp_path / "s.yaml").write_text(json.dumps({"include": list(script.TABLES[table][0]())}))
     request = read_request([f"suite={tmp_path / 's.yaml'}", "device=cuda"], [], multirun=False)
@@ -69,9 +69,9 @@ def test_a_model_is_held_against_plain_compile_at_every_step():
 
     launches = [
         launch("compile", 100, 8, [10, 8, 6]),
-        launch("compile", 119, 9, [10, 8, 6], cudagraphs=True),
-        launch("triton", 110, 8, [10, 8, 6], cudagraphs=True),
-        launch("triton", 130, 8, [10, 8.5, 6], cudagraphs=True),
+        launch("compile", 119, 9, [10, 8, 6], cudagraphs=True, tune_matmuls=True),
+        launch("triton", 110, 8, [10, 8, 6], cudagraphs=True, tune_matmuls=True),
+        launch("triton", 130, 8, [10, 8.5, 6], cudagraphs=True, tune_matmuls=True),
     ]
     _, targets = script.model_report(pd.DataFrame(launches))
     assert [target.figure for target in targets[:3]] == pytest.approx([1.2, 1, 0.05])
