@@ -149,7 +149,7 @@ def tuning() -> Iterator[Tuner]:
 def tuned_matmuls() -> Iterator[None]:
     """Inside it, in every thread, a large 16-bit product on a GPU runs by its fastest algorithm.
 
-    The first product of each shape takes a third of a second, and waits for the device.
+    The first product of each shape takes about 0.3 s, and waits for the device.
     """
     if torch.version.cuda is None:
         yield
