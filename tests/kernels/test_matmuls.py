@@ -5,6 +5,9 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from orchestrator import kernels
 from orchestrator.workloads.kernels import matmuls
@@ -99,6 +102,28 @@ def test_torch_still_refuses_what_it_would(other, request):
     request.getfixturevalue("taken")
     with pytest.raises(RuntimeError, match=re.escape(str(plain.value))):
         a @ b
+
+
+def test_an_output_that_is_also_an_input_is_left_to_torch(taken):
+    a, b = normal(32, 32), normal(32, 32)
+    torch.mm(a, b, out=a)
+    torch.addmm(a[0], b, b, out=a)
+    assert not taken
+
+
+def test_the_compilers_own_trials_are_left_to_torch(taken):
+    a, b, trials = normal(16, 24).requires_grad_(), normal(24, 32), []
+    c = a.detach()
+
+    def compiler(graph, _):
+        with unset_fake_temporarily():
+            trials.append(c @ b)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=compiler, bw_compiler=compiler)
+    torch.compile(lambda a, b: a @ b, backend=backend)(a, b).backward(normal(16, 32))
+    assert len(trials) == 2
+    assert [product.out.shape for product in taken] == [(16, 32), (16, 24)]
 
 
 def test_each_shape_is_raced_once_until_learning_ends(monkeypatch):

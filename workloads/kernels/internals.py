@@ -28,6 +28,11 @@ def register_fake(operator: Any, fake: Callable[..., Any]) -> None:
     operator.register_fake(announced)
 
 
+def is_compiling() -> bool:
+    """Whether this thread is inside torch's compiler, which times products of its own."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 @contextmanager
 def replaced_kernels(names: Sequence[str], key: str, stand_in: Kernels) -> Iterator[None]:
     """`stand_in` takes these ATen operators on one device. It is also given the former kernels."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .cublaslt import ALIGNMENT, Algorithm, Library, Product
-from .internals import Kernels, replaced_kernels
+from .internals import Kernels, is_compiling, replaced_kernels
 
 # A smaller product takes less time than its launch.
 LEAST_FLOPS = 2**34
@@ -73,6 +73,8 @@ def _product(
         and (out is None or (out.shape == shape and out.dtype == dtype and _by_rows(out)))
         and all(each is None or _is_at_hand(each, a.device) for each in (term, a, b, out))
         and not torch.are_deterministic_algorithms_enabled()
+        and not is_compiling()
+        and not any(_shares_memory(each, out) for each in (a, b, None if term is out else term))
     ):
         return None
     if out is not None and term is out:
@@ -91,6 +93,12 @@ def _by_rows(matrix: Tensor) -> bool:
 def _is_at_hand(tensor: Tensor, device: torch.device) -> bool:
     current = not tensor.is_cuda or device.index == torch.cuda.current_device()
     return current and tensor.device == device and tensor.data_ptr() % ALIGNMENT == 0
+
+
+def _shares_memory(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is None or other is None:
+        return False
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
 def _is_capturing(tensor: Tensor) -> bool:
@@ -149,7 +157,8 @@ def tuning() -> Iterator[Tuner]:
 def tuned_matmuls() -> Iterator[None]:
     """Inside it, in every thread, a large 16-bit product on a GPU runs by its fastest algorithm.
 
-    The first product of each shape takes about 0.3 s, and waits for the device.
+    The first product of each shape takes about 0.3 s, and waits for the device. No other thread
+    may multiply while it begins or ends.
     """
     if torch.version.cuda is None:
         yield
