@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any, TypeVar
 
 from ..plan.settings import show
-from ..records.case import EXTRAS, ITEM_BYTES, digest, kind_of, size_of
+from ..records.case import EXTRAS, ITEM_BYTES, STEP_SWITCHES, digest, kind_of, size_of
 from .units import amount
 
 Settings = Mapping[str, str]
@@ -12,6 +12,7 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 WORKLOAD_KEYS = ("model", "op", "collective")
+SWITCHES = tuple(f"executor.{name}" for name in STEP_SWITCHES)
 # These change how long a case is watched, and not what it does.
 SAMPLING = ("warmup", "steps", "timer.time_s", "timer.target_error")
 # These follow from other settings unless they are set.
@@ -121,11 +122,14 @@ def full_name(settings: Settings, typed: Collection[str]) -> str:
 def differences(one: Settings, other: Settings, apart_from: Collection[str] = ()) -> list[str]:
     """The keys that differ, without the options of a strategy or executor that differs itself."""
     keys = [key for key in {**one, **other} if one.get(key) != other.get(key)]
-    return [
-        key
-        for key in keys
-        if key not in apart_from and not ("." in key and key.partition(".")[0] in keys)
-    ]
+    # Switches mean the same under every executor.
+    implied = [k for k in keys if "." in k and k.partition(".")[0] in keys and k not in SWITCHES]
+    return [key for key in keys if key not in apart_from and key not in implied]
+
+
+def unset(key: str) -> str:
+    """The value of a key that a case does not name."""
+    return "false" if key in SWITCHES else "null"
 
 
 def _telling(cases: Sequence[Settings], given: Sequence[str], hidden: Collection[str]) -> list[str]:

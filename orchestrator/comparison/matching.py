@@ -6,7 +6,16 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from ..analysis.entries import Entry
-from ..analysis.naming import DERIVED, SAMPLING, WORKLOAD_KEYS, group_of, grouped, without
+from ..analysis.naming import (
+    DERIVED,
+    SAMPLING,
+    SWITCHES,
+    WORKLOAD_KEYS,
+    group_of,
+    grouped,
+    unset,
+    without,
+)
 from ..errors import RequestError, suggest
 
 # Cases that differ in these are different questions, unless that was asked for.
@@ -14,6 +23,7 @@ _THE_QUESTION = (*WORKLOAD_KEYS, "model.id", "op.function", "shape", "size", "ph
 _SIZES = ("world_size", "batch_size", "precision", "precision.recipe")
 _MOST_CANDIDATES = 100
 _BASELINES = {"executor": "eager", "checkpointing": "none", "strategy": "single"}
+_BASELINES |= dict.fromkeys(SWITCHES, "false")
 
 
 class Pair(NamedTuple):
@@ -55,17 +65,17 @@ def along(entries: Sequence[Entry], axis: str, baseline: str | None) -> tuple[Ma
     if axis not in varying:
         hint = suggest(axis, varying) if varying else "No setting does."
         raise RequestError(f"{axis} does not vary in this run. {hint}")
-    values = list(dict.fromkeys(entry.settings.get(axis, "null") for entry in entries))
+    values = list(dict.fromkeys(_at(entry, axis) for entry in entries))
     if baseline is not None and baseline not in values:
         raise RequestError(f"No case has {axis}={baseline}. {suggest(baseline, values)}")
     bases, others = list[Entry](), list[Entry]()
     # Each workload has its own baseline, and to some the axis does not apply.
     for family in grouped(entries, _question((axis,))).values():
-        if {entry.settings.get(axis, "null") for entry in family} == {"null"}:
+        if {_at(entry, axis) for entry in family} == {unset(axis)}:
             continue
         value = baseline or _usual_baseline(family, axis)
         for entry in family:
-            if entry.settings.get(axis, "null") == value:
+            if _at(entry, axis) == value:
                 bases.append(entry)
             else:
                 others.append(entry)
@@ -77,8 +87,12 @@ def along(entries: Sequence[Entry], axis: str, baseline: str | None) -> tuple[Ma
                 partners[entry] = _nearest(entry, fitting[:_MOST_CANDIDATES])
     pairs = [Pair(partners[entry], entry) for entry in others if entry in partners]
     alone = [entry for entry in others if entry not in partners]
-    chosen = dict.fromkeys(e.settings.get(axis, "null") for e in [p.base for p in pairs] or bases)
+    chosen = dict.fromkeys(_at(entry, axis) for entry in [p.base for p in pairs] or bases)
     return Matching(pairs, only_new=alone), " or ".join(chosen)
+
+
+def _at(entry: Entry, axis: str) -> str:
+    return entry.settings.get(axis, unset(axis))
 
 
 def _nearest(entry: Entry, candidates: Sequence[Entry]) -> Entry:
@@ -90,7 +104,7 @@ def _nearest(entry: Entry, candidates: Sequence[Entry]) -> Entry:
 
 
 def _usual_baseline(entries: Sequence[Entry], axis: str) -> str:
-    values = [entry.settings.get(axis, "null") for entry in entries]
+    values = [_at(entry, axis) for entry in entries]
     references = (r["summary"]["reference"] for entry in entries for r in entry.records)
     usual = next(filter(None, references), None) if axis == "variant" else _BASELINES.get(axis)
     return usual if usual is not None and usual in values else values[0]

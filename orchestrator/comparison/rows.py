@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..analysis.entries import METRICS
-from ..analysis.naming import SAMPLING, differences, grouped
+from ..analysis.naming import SAMPLING, differences, grouped, unset
 from ..analysis.replicates import warnings_of
 from ..analysis.steprows import between
 from ..analysis.units import number
@@ -121,7 +121,7 @@ def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
     keys = differences(base, new, (*intended, *SAMPLING)) if pair.base.id != pair.new.id else []
     if keys:
         keys.sort(key=lambda key: key not in ("precision", "global_batch_size"))
-        told = (f"{k} ({base.get(k, 'null')}, {new.get(k, 'null')})" for k in keys[:_MOST_KEYS])
+        told = (f"{k} ({base.get(k, unset(k))}, {new.get(k, unset(k))})" for k in keys[:_MOST_KEYS])
         yield f"The sides also differ in {', '.join(told)}{' and more' * (len(keys) > _MOST_KEYS)}."
     if pair.new.kind == "emulation":
         one, other = (between(side.summary, "step_ms") for side in pair)

@@ -9,9 +9,9 @@ from torch import nn
 
 from ..launch.beacon import Beacon
 from ..measure.compilation import CompileWatch
-from ..plan.execschema import STEP_SWITCHES, Compile
+from ..plan.execschema import Compile
 from ..records import folder
-from ..records.case import Case
+from ..records.case import STEP_SWITCHES, Case
 from ..runtime.build import build_model
 from ..runtime.executors.thunder import thunder_settings
 from ..runtime.parallel import parallelise

@@ -12,8 +12,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import RequestError, suggest
+from .execschema import ExecutorSpec
 from .groups import GROUPS, WORKLOADS
 from .overrides import for_hydra, quoted, several, split, unreadable
+from .settings import settings_of
 from .sources import HYDRA_KEYS_UNUSED, SUFFIXES, config_loader, options
 
 # Not called config, which would hide a user's config.yaml and the one that a run saves.
@@ -103,8 +105,9 @@ def _refuse_merging(loaded: ConfigResult | None, added: Sequence[str], primary: 
         node = tree.get(group)
         if group not in GROUPS or not isinstance(node, dict) or GROUPS[group].tag not in node:
             continue
-        # Every executor has tune_matmuls, so that may carry over.
-        if node.keys() - {GROUPS[group].tag, "tune_matmuls"}:
+        # What every executor has may carry over.
+        shared = settings_of(ExecutorSpec) if group == "executor" else ()
+        if node.keys() - {GROUPS[group].tag, *shared}:
             raise RequestError(
                 f"{primary} spells out its own {group}, which {group}= cannot replace. "
                 f"Change single keys with {group}.KEY=, or leave out --config-name."

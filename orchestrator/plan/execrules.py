@@ -68,6 +68,8 @@ def lacks(machine: Machine, config: Config) -> Iterator[str]:
         config.device, config.env, machine
     ):
         yield f"executor=triton {kernelrules.NO_TRITON_DEVICE}"
+    if executor.tune_matmuls and cuda and not machine.versions.get("cuda"):
+        yield "executor.tune_matmuls needs an NVIDIA GPU, and this torch was not built for CUDA."
     for name, asker in needs.items():
         if not machine.versions.get(name):
             yield f"{asker} needs {name}. To install it, {how_to_install(name)}"

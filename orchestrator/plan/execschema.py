@@ -19,8 +19,6 @@ _PACKAGE_OF_PART = {
     "apex": "apex", "transformer_engine": "transformer_engine",
 }  # fmt: skip
 _NAME = "The executor."
-# What goes on top of an executor. A case names these only where they are on.
-STEP_SWITCHES = ("cudagraphs", "tune_matmuls")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import Misplaced, RequestError, nearest, suggest
 from .collschema import CollectiveConfig
+from .execschema import ExecutorSpec
 from .groups import GROUPS, WORKLOADS, groups_of
 from .opschema import OpConfig
 from .schema import Config
@@ -137,7 +138,9 @@ def _hint(key: str, valid: list[str], prefix: str) -> str:
     if prefix and _takers(key):
         return f"Did you mean {key}, without `{prefix}`?"
     elsewhere = {
-        name: f"{group}.{name} (with {group}{'.family' * (group == 'op')}={kind})"
+        name: f"{group}.{name}"
+        if group == "executor" and name in settings_of(ExecutorSpec)
+        else f"{group}.{name} (with {group}{'.family' * (group == 'op')}={kind})"
         for group, spec in sorted(GROUPS.items(), key=lambda item: prefix == f"{item[0]}.")
         for kind, schema in reversed(list(spec.kinds.items()))
         for name in settings_of(schema)

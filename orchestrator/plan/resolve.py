@@ -4,13 +4,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..errors import RequestError
-from ..records.case import Case
+from ..records.case import STEP_SWITCHES, Case
 from ..records.layout import Layout
 from ..records.machine import Machine
 from ..workloads.models.specs import FileSpec
 from . import degrees, graphrules, kernelrules, network, rules
 from .batch import split_batch
-from .execschema import STEP_SWITCHES, Eager
+from .execschema import Eager
 from .precisions import PRECISIONS
 from .rules import given
 from .schema import Config, Mesh, Precision, Sharded, Single

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 Kind = Literal["model", "emulation", "operator", "collective"]
 EXTRAS = ("checked", "breakdown", "profiled", "graph_options")
+# What goes on top of an executor. A case names these only where they are on.
+STEP_SWITCHES = ("cudagraphs", "tune_matmuls")
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 

@@ -56,6 +56,20 @@ def test_compiling_gets_no_credit_for_a_precision_and_is_held_only_against_eager
         assert case["time"]["verdict"] == "faster" and case["payoff"] is None
 
 
+@pytest.mark.parametrize("switch", ["cudagraphs", "tune_matmuls"])
+def test_a_switch_is_held_against_off_and_compiling_gets_no_credit_for_it(compare, switch):
+    on = launches([80] * 5, executor="triton", executor_args={switch: True})
+    off = launches([100] * 5, executor="triton")
+    for words in ([], ["baseline=false"]):
+        result = compare([on, off], words=[f"along=executor.{switch}", *words])
+        assert result.verdicts() == ["faster"]
+    summary = {"compile_s": [3.0] * 5, "compile_cache": ["warm"] * 5}
+    both = launches([80] * 5, summary=summary, executor="compile", executor_args={switch: True})
+    (case,) = compare([launches([100] * 5), both], words=["along=executor"]).cases
+    assert case["payoff"] is None
+    assert case["warnings"] == [f"The sides also differ in executor.{switch} (false, true)."]
+
+
 def test_the_partner_is_the_one_with_the_nearest_command_and_the_same_model(compare):
     def job(ranks, replicate, ms, path="a.py"):
         words = [f"world_size={ranks}", f"strategy.replicate={replicate}"]

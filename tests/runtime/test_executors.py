@@ -151,6 +151,8 @@ def test_fp8_keeps_the_weights_and_leaves_heads_and_odd_sizes():
             "captured again",
         ),
         ("executor.tune_matmuls=true device=cpu", "needs an NVIDIA GPU"),
+        ("executor.tune_matmuls=true", "this torch was not built for CUDA"),
+        ("tune_matmuls=true", "Did you mean executor.tune_matmuls?"),
         ("executor=flaggems executor.tune_matmuls=true", "away from FlagGems"),
         ("executor=liger strategy=tp world_size=2", "whole tensors"),
         ("executor=liger strategy=fsdp strategy.wrap=size", "without calling it"),
