@@ -193,8 +193,6 @@ def _check_nested(record: Record, place: str) -> None:
 def _fields(kind: type) -> list[tuple[str, Any, Any]]:
     """The name, the type in JSON, and the default of each field of one of the dataclasses."""
     own: dict[str, Any] = {"shape": list[int] | None}
-    # A loss that is not finite is written as null.
-    own |= {"warmup_losses": list[float | None] | None}
     own |= dict.fromkeys(_AMOUNTS, Annotated[float, msgspec.Meta(ge=0, le=1e18)] | None)
     own |= dict.fromkeys(_COUNTS, _COUNT | None)
     own |= {"world_size": Annotated[int, msgspec.Meta(ge=1, le=2**31)]}

@@ -34,6 +34,8 @@ class Change:
     # What was added to every figure, as one was zero. The ratio then only serves the test.
     shift: float = 0.0
     remark: str | None = None
+    # It is the time for a sample or a token, to which a floor for a whole step does not apply.
+    of_part: bool = False
     verdict: str = UNCLEAR
     p: float | None = None
     # It is undecided, and its estimate is worse than the limits allow.
@@ -98,7 +100,8 @@ def _measured(
     middle = statistics.fmean if shift else ratios.geometric_mean
     before, after = (middle(values) if values else None for values in (one, other))
     counts = len(one), len(other)
-    change = Change(metric, before, after, counts, shift=shift, remark=remark)
+    of_part = work != other_work
+    change = Change(metric, before, after, counts, shift=shift, remark=remark, of_part=of_part)
     if not (one and other):
         return replace(change, remark="only one side has this figure")
     if field != other_field:
@@ -139,9 +142,8 @@ def judge(change: Change, p: float, limits: Limits) -> Change:
     """`p` is corrected for the number of comparisons."""
     ratio, base, shift = change.ratio, change.base, change.shift
     assert ratio is not None and base is not None
-    threshold, floor = limits.threshold(change.metric), limits.floors[change.metric]
-    # A floor is for a whole step, and this is the time of a part of one.
-    floor *= change.metric != "time" or change.remark is None
+    threshold = limits.threshold(change.metric)
+    floor = 0.0 if change.of_part else limits.floors[change.metric]
     highest = max(base * (1 + threshold), base + floor)
     lowest = max(0.0, min(base / (1 + threshold), base - floor))
     top, bottom = (

@@ -78,7 +78,8 @@ class RankResult:
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
     flops_per_step: int | None = None
-    warmup_losses: list[float] | None = None
+    # A loss that is not finite is stored as null.
+    warmup_losses: list[float | None] | None = None
     final_loss: float | None = None
     sm_clock_mhz: float | None = None
     max_sm_clock_mhz: float | None = None

@@ -50,6 +50,13 @@ def test_it_warns_of_another_precision_or_global_batch(compare):
     )
 
 
+def test_a_floor_for_a_step_does_not_hide_a_change_for_each_sample(compare):
+    base, policy = launches(around(100)), "floors: {time: 60 ms}"
+    for rows, step_ms, verdict in ((32, 150, "same"), (64, 400, "slower")):
+        run = [base, launches(around(step_ms), strategy="ddp", global_batch_size=rows)]
+        assert compare(run, words=["along=strategy"], policy=policy).verdicts() == [verdict]
+
+
 def test_compiling_gets_no_credit_for_a_precision_and_is_held_only_against_eager(compare):
     for other in (launches([100] * 5, precision="fp32"), launches([100] * 5, executor="triton")):
         (case,) = compare([other, compiled([80] * 5)], words=["along=executor"]).cases
