@@ -8,7 +8,8 @@ from typing import Any
 from ..records.case import size_of
 from ..workloads.collectives.specs import DEVICE_TESTS
 from .optable import wrapped
-from .table import MAX_RANK_ROWS, printable
+from .plaintext import one_line
+from .table import MAX_RANK_ROWS
 from .units import MISSING, amount, number, plural
 
 Record = Mapping[str, Any]
@@ -87,7 +88,7 @@ def _devices(records: Sequence[Record]) -> Iterator[str]:
         for rank in (rank for rank in record["ranks"] if rank["rank"] in shown):
             rate, slow = rates[rank["rank"]], rank["rank"] in (s["slow_ranks"] or ())
             share = f"{rate / peak:6.0%} of the peak" if peak else ""
-            place = printable(f"{rank['host']} {rank['device']}")
+            place = one_line(f"{rank['host']} {rank['device']}")
             mark = " SLOW" * slow
             yield f"  rank {rank['rank']:<4}{number(rate):>9} {unit}{share}  {place}{mark}"
         if rest := len(rates) - len(shown):

@@ -7,7 +7,7 @@ from typing import Any
 
 from .graphs import phases_of
 from .optable import wrapped
-from .table import printable
+from .plaintext import one_line, printable, shortened
 from .units import MISSING, number, plural, ranges
 
 Entry = Mapping[str, Any]
@@ -68,7 +68,7 @@ def _graph(graph: Entry, report: Entry, root: str | None) -> Iterator[str]:
         yield from wrapped("  ", f"It has no script and is not timed, since {graph['unwritten']}.")
     yield from _table(graph)
     for name, outcome in graph["outcomes"].items():
-        yield from wrapped(f"  {printable(name)}: ", outcome["reason"]) if outcome["reason"] else ()
+        yield from wrapped(f"  {one_line(name)}: ", outcome["reason"]) if outcome["reason"] else ()
     doubts = (text for outcome in graph["outcomes"].values() for text in outcome["warnings"])
     for text in dict.fromkeys(doubts):
         yield from wrapped("  warning: ", text)
@@ -93,16 +93,15 @@ def _table(graph: Entry) -> Iterator[str]:
         ["", *(titles[phase] for phase, _ in columns), "peak", "", ""],
         ["", *(kind.replace("_", " ") for _, kind in columns), "MiB", "error", ""],
     ]
-    for name, outcome in graph["outcomes"].items():
+    labels = shortened(graph["outcomes"], 12)
+    for label, (name, outcome) in zip(labels, graph["outcomes"].items(), strict=True):
         timed = outcome if outcome["status"] == "ok" else dict.fromkeys(phases)
         times = [number((timed[phase] or {}).get(kind), 3) for phase, kind in columns]
         peak = (timed[phases[-1]] or {}).get("peak_bytes")
         error = MISSING if outcome["error"] is None else f"{outcome['error']:.0e}"
         verdict = ", ".join(outcome["flags"]).upper() or "fastest" * (name == graph["fastest"])
         verdict = verdict or "unchecked" * (outcome["against"] == "nothing")
-        rows.append(
-            [printable(name)[:12], *times, number(peak and peak / 2**20, 3), error, verdict]
-        )
+        rows.append([label, *times, number(peak and peak / 2**20, 3), error, verdict])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows if graph["outcomes"] else ():
         cells = [cell.rjust(width) for cell, width in zip(row[1:-1], widths[1:], strict=False)]

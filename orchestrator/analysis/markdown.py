@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .table import printable
+from .plaintext import printable
 
 
 def code(words: str) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 from ..plan.groups import GROUPS
 from ..plan.settings import settings_of, show
 from ..plan.shapes import show_shape
+from .plaintext import one_line, printable, shortened
 from .stacks import stack_rows
-from .table import printable
 from .units import MISSING, number
 
 Record = Mapping[str, Any]
@@ -98,10 +98,10 @@ def render_operators(records: Sequence[Record], metrics: Sequence[str]) -> str:
         ]
         if set(cells) - {MISSING, ""}:
             columns.append([timer["name"] if metric == "time" else top, unit, *cells])
+    names = shortened((record["case"]["variant"] or MISSING for record in records), 24)
     labels = [
-        printable(record["case"]["variant"] or MISSING)[:24]
-        + "".join(f" [{warnings.index(text) + 1}]" for text in record["warnings"])
-        for record in records
+        name + "".join(f" [{warnings.index(text) + 1}]" for text in record["warnings"])
+        for name, record in zip(names, records, strict=True)
     ]
     for number_, page in enumerate(_pages(columns, WIDTH - 2 - max(map(len, labels)))):
         lines += _table(records, labels, page, first=number_ == 0, kernels="kernels" in metrics)
@@ -200,7 +200,7 @@ def _error(record: Record) -> str:
 
 def _kernels(kernels: Sequence[Record]) -> Iterator[str]:
     for kernel in kernels[:MAX_KERNELS]:
-        name = printable(kernel["name"]).removeprefix("void ").replace("at::native::", "")
+        name = one_line(kernel["name"]).removeprefix("void ").replace("at::native::", "")
         name = name.replace("(anonymous namespace)::", "")
         line = f"{_us(kernel['ms']):>14} us {kernel['launches']:>4g} x {name}"
         yield line if len(line) <= WIDTH else line[: WIDTH - 3] + "..."

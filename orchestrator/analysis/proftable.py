@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .optable import WIDTH, wrapped
-from .table import printable
+from .plaintext import one_line, printable
 from .units import MISSING, number
 
 SHOWN = 12
@@ -40,4 +40,4 @@ def _short(name: str) -> str:
     """A C++ kernel's name tells least at its start."""
     noise = r"^void |\(anonymous namespace\)::|\b(at|native|std|c10|cuda)::|_generated_fort_native"
     name = re.sub(noise, "", name)
-    return printable(re.sub(r"^\w*elementwise_kernel<(\d+, )*(gpu_kernel_impl\w*<)?", "", name))
+    return one_line(re.sub(r"^\w*elementwise_kernel<(\d+, )*(gpu_kernel_impl\w*<)?", "", name))

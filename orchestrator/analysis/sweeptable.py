@@ -10,10 +10,10 @@ from ..plan.settings import show
 from ..records.case import kind_of
 from .colltable import render_collective
 from .optable import WIDTH, render_operators, wrapped
+from .plaintext import one_line, printable
 from .replicates import combine
 from .stacks import stack_rows
 from .steprows import between
-from .table import printable
 from .units import MISSING, brief, number, plural
 
 Record = Mapping[str, Any]
@@ -158,7 +158,7 @@ def _settings(cases: Sequence[Record]) -> list[dict[str, str]]:
             settled |= {f"{group}.{key}": value for key, value in case[f"{name}_args"].items()}
         found = {key: show(settled[key]) for key in keys if settled.get(key) is not None}
         found |= {key: own[key] for key in own if key not in _SIZES or key not in found}
-        settings.append({key: printable(found[key]) for key in keys if key in found})
+        settings.append({key: one_line(found[key]) for key in keys if key in found})
     return settings
 
 

@@ -14,6 +14,7 @@ from ..plan.settings import settings_of, show
 from ..records.case import Case
 from ..records.layout import Layout
 from ..records.result import MIN_STRAGGLER_STEPS
+from .plaintext import printable
 from .stacks import stack_rows
 from .steprows import forecast_rows, memory_rows, peak_of, time_rows
 from .units import MISSING, count, number, plural, size
@@ -49,10 +50,6 @@ def labelled(rows: list[tuple[str, str]], label_width: int = 11) -> RenderableTy
     for label, text in rows:
         table.add_row(Text(printable(label)), Text(printable(text)))
     return table
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _setting_rows(record: Record) -> Iterator[tuple[str, str]]:

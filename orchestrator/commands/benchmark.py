@@ -8,9 +8,10 @@ from typing import Any
 
 from .. import execute
 from ..analysis.graphtable import render_graphs
+from ..analysis.plaintext import printable
 from ..analysis.proftable import render_profile
 from ..analysis.sweeptable import render_sweep, render_verdict
-from ..analysis.table import printable, render
+from ..analysis.table import render
 from ..errors import RequestError
 from ..launch.holding import Part
 from ..launch.listener import Listener

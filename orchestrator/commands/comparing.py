@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from ..analysis.table import printable
+from ..analysis.plaintext import printable
 from ..comparison import documents, gate, paired, terminal
 from ..comparison.gate import Comparison
 from ..comparison.policy import Policy, read_policy

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..analysis.table import printable
+from ..analysis.plaintext import printable
 from ..launch.beacon import Stage
 from ..launch.listener import Listener
 from ..launch.state import RankState

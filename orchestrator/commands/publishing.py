@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.frame import TABLES
+from ..analysis.plaintext import printable
 from ..analysis.stored import collector_paused
-from ..analysis.table import printable
 from ..errors import RequestError
 from ..records import folder, journal
 from ..records.files import save

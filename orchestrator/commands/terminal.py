@@ -5,7 +5,7 @@ import sys
 
 from rich.console import Console, RenderableType
 
-from ..analysis.table import printable
+from ..analysis.plaintext import printable
 
 
 def display(renderable: RenderableType) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..analysis.entries import Entry
 from ..analysis.intervals import mean_interval
-from ..analysis.table import printable
+from ..analysis.plaintext import printable
 from .thinning import thinned
 
 Trace = dict[str, Any]

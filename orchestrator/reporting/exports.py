@@ -13,6 +13,7 @@ from ..analysis import markdown
 from ..analysis.entries import Entry, entries_of
 from ..analysis.frame import TABLES
 from ..analysis.naming import full_name, labels
+from ..analysis.plaintext import one_line
 from ..analysis.units import MISSING, plural
 from ..records.journal import Record
 from .columns import filled
@@ -23,6 +24,8 @@ OF_WHOLE_CASES = ("markdown", "github")
 FORMATS = (*SUFFIXES.values(), "github")
 # A spreadsheet takes a cell that starts so for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+# github-action-benchmark puts a name, as it is, between backticks in a Markdown table.
+_IN_CODE = str.maketrans("`|", "'/")
 
 
 def export(records: Sequence[Record], form: str, table: str) -> bytes:
@@ -86,7 +89,7 @@ def _markdown(entries: Sequence[Entry]) -> str:
 
 def _github(entries: Sequence[Entry]) -> str:
     """For github-action-benchmark's customSmallerIsBetter. It follows a case by name and unit."""
-    names = [full_name(entry.settings, entry.typed) for entry in entries]
+    names = [one_line(full_name(e.settings, e.typed)).translate(_IN_CODE) for e in entries]
     counts, benches = Counter(names), list[Mapping[str, Any]]()
     for name, entry in zip(names, entries, strict=True):
         name = " ".join([name, *[entry.id] * (counts[name] > 1), *entry.marks])

@@ -13,7 +13,7 @@ from plotly.offline import get_plotlyjs
 
 from .. import __version__
 from ..analysis.entries import Entry
-from ..analysis.table import printable
+from ..analysis.plaintext import printable
 from ..analysis.units import plural
 from ..records.files import to_plain
 from . import findings, modelcharts, sizecharts, stepcharts

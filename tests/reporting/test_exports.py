@@ -69,6 +69,14 @@ def test_githubs_names_do_not_depend_on_the_other_cases(tmp_path, capsys):
     assert any("EMULATED: compute" in bench["name"] for bench in benches(CPU_RUN))
 
 
+def test_githubs_names_stay_in_their_cell_and_apart(tmp_path, capsys):
+    save(tmp_path, *(launches([1], workload=name) for name in ("`@me`\n# a", "a|b", "a/b")))
+    command(capsys, "export", tmp_path, tmp_path / "a.json", "format=github")
+    names = [bench["name"] for bench in json.loads((tmp_path / "a.json").read_text())]
+    assert names[0].startswith("'@me'\\n# a eager") and names[2].startswith("a/b eager")
+    assert len(set(names)) == 6 and not set("".join(names)) & set("`|\n")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
