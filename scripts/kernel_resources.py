@@ -25,7 +25,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from orchestrator import kernels
-from orchestrator.workloads.kernels import activations, adamw, heads, launching, norms
+from orchestrator.workloads.kernels import activations, adamw, attention, heads, launching, norms
 
 REGISTERS, SHARED_BYTES, THREADS = 65536, 228 * 1024, 2048
 # Few multiprocessors, so that programs loop as at real sizes. Triton drops a loop of one turn.
@@ -99,11 +99,15 @@ def cases() -> dict[str, Callable[[], Any]]:
             leaf(TOKENS, 3072), None, wide(3072), "gelu_tanh", False
         ),
         "gpt2 heads": lambda: heads.split_heads(leaf(2, TOKENS, 2304), wide(2304), 12, 64),
+        "gpt2 attention": lambda: attention.attend(leaf(2, 1024, 2304), wide(2304), 12),
         "gpt2 loss": lambda: fused_loss(50304),
         "llama3-1b norm": lambda: stream(2048, False),
         "llama3-1b swiglu": lambda: kernels.swiglu(leaf(TOKENS, 16384)),
         "llama3-1b heads": lambda: heads.split_and_turn(
             leaf(2, TOKENS, 3072), halves, halves, 32, 64
+        ),
+        "llama3-1b attention": lambda: attention.turn_and_attend(
+            leaf(2, 2048, 3072), torch.zeros(2048, 32), torch.zeros(2048, 32), 32
         ),
         "adamw": update,
     }

@@ -9,7 +9,9 @@ from ..workloads.base import REQUIRED, setting
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 LigerKernel = Literal["norm", "activation", "rope", "loss"]
-OwnKernel = Literal["norm", "activation", "rope", "loss", "linear", "optimizer", "copies"]
+OwnKernel = Literal[
+    "norm", "activation", "rope", "loss", "linear", "attention", "optimizer", "copies"
+]
 ThunderPart = Literal[
     "sdpa", "cudnn", "cudnn_layernorm", "nvfuser", "apex", "transformer_engine", "torch_compile",
     "torch_compile_cat", "torch_compile_cross_entropy", "triton_cross_entropy",

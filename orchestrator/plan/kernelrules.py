@@ -33,6 +33,8 @@ def faults(config: Config, executor: Liger | Triton, layout: Layout) -> Iterator
     named = set(executor.kernels or ())
     if "copies" in named and not {"linear", "optimizer"} <= named:
         yield "Triton's copies need linear and optimizer. Add those to executor.kernels."
+    if "attention" in named and "linear" not in named:
+        yield "Triton's attention needs linear. Add that to executor.kernels."
     for kernel, why in _misfits(config):
         if kernel in named:
             yield f"{name}'s {kernel} {why}. Leave {kernel} out of executor.kernels."
@@ -56,12 +58,23 @@ def _misfits(config: Config) -> Iterator[tuple[str, str]]:
         yield from [("linear", unseen), ("loss", unseen)][: 1 + has_loss]
     if config.precision.name == "fp8":
         yield "linear", "would take the place of the layers of precision=fp8"
+    for why in _against_attention(config):
+        yield "attention", why
     for why in _against_the_optimizer(config):
         yield from [("optimizer", why), ("copies", f"come from an optimizer that {why}")]
     if config.precision.name != "bf16-mixed":
         yield "copies", "stand in for the casts of precision=bf16-mixed"
     if config.strategy.name != "single" or config.grad_clip is not None:
         yield "copies", "leave gradients in bfloat16, too coarse for a strategy or grad_clip"
+
+
+def _against_attention(config: Config) -> Iterator[str]:
+    if config.precision.name == "fp8" or getattr(config.strategy, "wrap", None) == "size":
+        yield "needs linear"
+    if config.precision.name in ("fp32", "tf32"):
+        yield "takes bfloat16 or float16"
+    if getattr(config.strategy, "context", 1) not in (1, "auto"):
+        yield "takes whole rows, and strategy.context divides them"
 
 
 def _against_the_optimizer(config: Config) -> Iterator[str]:

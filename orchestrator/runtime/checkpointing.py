@@ -13,7 +13,7 @@ from torch.utils.checkpoint import (
 
 # Costly to compute and small to keep. Everything else is recomputed under `selective`.
 KEPT_OPERATORS = (
-    "mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "joined_linear",
+    "mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "joined_linear", "attention",
     "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention",
 )  # fmt: skip

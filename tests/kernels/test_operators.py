@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from orchestrator import kernels
+from orchestrator.runtime.executors import fused  # noqa: F401  It defines the other operators.
 
 from ..product import ROOT, without_interpreter
 from .reference import assert_near, random, results
@@ -91,6 +92,7 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
     ops, make = torch.ops.orchestrator, partial(random, dtype=BF16, device=kernel_device)
     x, wide, gain = make((2, 3, 8), layout="transposed"), make((2, 3, 8), dtype=FP32), make((8,))
     q, angles, target = make((2, 2, 3, 8)), make((3, 2, 4)), torch.ones(2, 3).long().to(x.device)
+    joined, out, turns = make((1, 3, 192), layout="transposed"), make((1, 3, 64)), make((3, 32))
     calls = {
         ops.norm: (x, wide, gain, gain, gain, 1e-5, True, BF16),
         ops.activation: (x, None, None, "silu", True),
@@ -102,6 +104,9 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
         ops.joined_linear: (x, make((6, 8)), [wide[0], wide[1]], None),
         ops.rope: (q, q[:, :1], angles, angles, False),
         ops.join_heads: (q, q, q, None, None, True),
+        ops.turn_heads: (joined, turns, turns, 1),
+        ops.attention: (joined, joined, None, turns, turns, 1),
+        ops.attention_backward: (out, joined, out, make((1, 1, 128), dtype=FP32), None, None, True),
         ops.fp8_quantise: (x, 2, 4, False, True),
     }  # fmt: skip
     for operator, arguments in calls.items():
@@ -235,12 +240,14 @@ loss = lambda: kernels.cross_entropy(leaf(64, 50304), torch.zeros(64).long(), re
 with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
     kernels.swiglu(torch.ones(2))
 # Between them, these have every kernel.
-cases = ("gpt2 norm", "gpt2 gelu", "gpt2 loss", "rope", "fp8 by token", "adamw")
+cases = ("gpt2 norm", "gpt2 gelu", "gpt2 loss", "rope", "fp8 by token", "adamw", "1b attention")
 rows = [row for case in cases for row in report(case)]
 rows += compile_for_hopper("cross_entropy", loss)
-assert len({row.kernel for row in rows}) == 13
+assert len({row.kernel for row in rows}) == 17
 # ptxas may put two words aside to fit one more program.
-assert not [row for row in rows if row.stack_bytes > 8 or not row.wide]
+assert not [row for row in rows if row.stack_bytes > 8]
+# It loads all through the copy engine.
+assert [row.kernel for row in rows if not row.wide] == ["attention_forward"]
 # The loop is there, and holds three rows of x and of both gradients ahead.
 assert next(row for row in rows if row.kernel == "norm_backward").shared_bytes >= 3 * 1024 * 10
 resident = {(row.case, row.kernel): row.resident for row in rows}

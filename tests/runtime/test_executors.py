@@ -160,6 +160,8 @@ def test_fp8_keeps_the_weights_and_leaves_heads_and_odd_sizes():
         ("executor=triton device=cpu", "TRITON_INTERPRET=1"),
         ("executor=triton executor.kernels=[loss] phase=backward", "gradients in forward"),
         ("executor=triton executor.kernels=[optimizer] optimizer=sgd", "the fused adamw"),
+        ("executor=triton executor.kernels=[attention]", "attention needs linear"),
+        ("executor=triton executor.kernels=[linear,attention] precision=fp32", "takes bfloat16"),
         ("executor=triton executor.kernels=[]", "an empty list"),
         ("executor=compile strategy=ddp strategy.bucket_cap_mb=0.5", "cannot split its graph"),
         ("executor=liger phase=forward", "gradients in forward"),

@@ -17,6 +17,9 @@ from orchestrator.runtime.parallel import parallelise
 from orchestrator.runtime.phases import Passes, make_step
 from orchestrator.runtime.world import pretend
 from orchestrator.workloads.kernels import adamw, products
+from orchestrator.workloads.kernels.attention import is_faster
+from orchestrator.workloads.models import decoder, gpt2
+from orchestrator.workloads.models.specs import FAMILIES
 
 from ..cases import machine, plan
 from ..product import ROOT, TINY
@@ -25,6 +28,9 @@ from .test_executors import checked
 SIZES = {"model.layers": 2, "model.width": 32, "model.heads": 2, "model.vocab_size": 96}
 GPT2 = {"model": "gpt2-tiny", **SIZES}
 LLAMA = {"model": "llama-tiny", **SIZES, "model.kv_heads": 1, "model.mlp_width": 48}
+# Heads of the one size that the attention kernel takes.
+GPT2_64 = GPT2 | {"model.layers": 1, "model.width": 64, "model.heads": 1}
+LLAMA_64 = LLAMA | {"model.layers": 1, "model.width": 128}
 HF = {"model": "hf", "model.id": str(ROOT / "conf/suite/smoke_files/config.json")}
 ALL = {"norm", "activation", "rope", "loss", "linear"}
 
@@ -84,12 +90,17 @@ def test_on_two_ranks(product, device):
 
 @pytest.mark.parametrize(
     ("model", "more", "count"),
-    [(GPT2, "", 9), (LLAMA, "grad_accum=2 checkpointing=full model.tied=true", 15)],
+    [
+        (GPT2, "", 9),
+        (LLAMA, "grad_accum=2 checkpointing=full model.tied=true", 15),
+        (GPT2_64, "", 5),
+        (LLAMA_64, "", 8),
+    ],
 )
 def test_training_with_copies_follows_eager(kernel_device, monkeypatch, model, more, count):
     monkeypatch.setattr(adamw, "LARGE", 512)
     words = " ".join(f"{key}={value}" for key, value in model.items())
-    words += f" {more} batch_size=2 seq_len=8 lr=0.01 precision=bf16-mixed"
+    words += f" {more} batch_size=2 seq_len=8 lr={0.32 / model['model.width']} precision=bf16-mixed"
     runs = []
     with pretend(0, 1, torch.device(kernel_device)) as world:
         for executor in ("eager", "triton"):
@@ -106,9 +117,33 @@ def test_training_with_copies_follows_eager(kernel_device, monkeypatch, model, m
     assert own_losses == pytest.approx(losses, rel=2e-3) and losses[2] < 0.9 * losses[0]
     for own, true in zip(own_gradients, gradients, strict=True):
         assert (own - true).norm() < 0.03 * true.norm()
-    assert passes.parallel.executor.stats()["copies"] == count
+    stats = passes.parallel.executor.stats()
+    assert stats["copies"] == count and ("rope" in stats) == (model in (LLAMA, LLAMA_64))
+    assert ("attention" in stats) == (model in (GPT2_64, LLAMA_64) and is_faster(64, kernel_device))
     for weight, copy in passes.optimizer.copies.items():
         assert torch.equal(copy, weight.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("words", "taken"),
+    [
+        ("model=llama3-1b", True),
+        ("model=gpt2 precision=bf16", True),
+        ("model=gpt2 model.dropout=0.1", False),
+        ("model=llama3-8b", False),
+        ("model=llama3-1b model.rope_share=0.25", False),
+        ("model=llama3-1b precision=bf16", False),
+        ("model=llama3-1b executor.kernels=[linear,attention]", False),
+    ],
+)
+def test_attention_stays_torchs_where_the_kernel_does_not_fit(kernel_device, words, taken):
+    words += " executor=triton" + " precision=bf16-mixed" * ("precision" not in words)
+    case = replace(plan(words, machine(1)).case, device=kernel_device)
+    spec = FAMILIES[case.workload_args["family"]](**case.workload_args)
+    with torch.device("meta"):
+        module = (gpt2 if "gpt2" in words else decoder).Attention(spec)
+    places = Fuser(case.executor_args["kernels"], case).apply(module)
+    assert places["attention"] == (taken and is_faster(64, kernel_device))
 
 
 def test_a_norm_returns_the_dtype_of_torchs(kernel_device):
@@ -162,6 +197,8 @@ def test_with_the_rest_of_the_product(product, settings):
     records = run_rows(product, "cuda", GPT2 | wide, LLAMA | wide, warmup=3, steps=3, **settings)
     for record, stats in zip(records, replaced(records), strict=True):
         assert ("optimizer" in stats) == ("precision" not in settings)
+        unjoined = record is records[1] and settings.get("precision") == "bf16"
+        assert ("attention" in stats) == (is_faster(64, "cuda") and not unjoined)
         assert ("copies" in stats) == (not {"precision", "strategy"} & set(settings))
         if "executor.compile" in settings and "strategy" not in settings:
             assert (record["summary"]["graphs"], record["summary"]["graph_breaks"]) == (1, 0)
@@ -173,15 +210,17 @@ def test_with_the_rest_of_the_product(product, settings):
         ("", set()),
         ("optimizer=sgd", {"optimizer", "copies"}),
         ("precision=bf16", {"optimizer", "copies"}),
-        ("precision=fp32", {"copies"}),
+        ("precision=fp32", {"attention", "copies"}),
+        ("strategy=cp", {"attention", "copies"}),
         ("grad_clip=1", {"copies"}),
         ("phase=forward", {"loss", "optimizer", "copies"}),
-        ("strategy=fsdp strategy.wrap=size", {"loss", "linear", "copies"}),
+        ("strategy=fsdp strategy.wrap=size", {"loss", "linear", "attention", "copies"}),
     ],
 )
 def test_by_default_it_takes_the_kernels_that_go_with_the_case(words, left_out):
     case = plan(f"model=llama-tiny executor=triton {words}", machine(2)).case
-    assert set(case.executor_args["kernels"]) == (ALL | {"optimizer", "copies"}) - left_out
+    every = ALL | {"attention", "optimizer", "copies"}
+    assert set(case.executor_args["kernels"]) == every - left_out
 
 
 def test_a_search_does_not_go_by_the_interpreters_time(product):

@@ -44,6 +44,19 @@ def bound(count: int) -> Any:
     return tl.constexpr(count) if INTERPRETED else count
 
 
+if INTERPRETED:
+
+    def loop_end(count: Any) -> Any:
+        """As `bound`, for a count that the kernel computes."""
+        return count.handle.data.item()
+
+else:
+
+    @triton.jit
+    def loop_end(count: tl.tensor) -> tl.tensor:
+        return count
+
+
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":

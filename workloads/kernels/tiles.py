@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 # A program's loads that are under way wait in shared memory, of which some GPUs have 99 KiB.
 STAGED_BYTES = 64 * 1024
+# What the programs under way may read again and again, and still find in L2.
+CACHED_BYTES = 16 * 2**20
 
 
 class Tile(NamedTuple):
@@ -73,6 +75,19 @@ def rope(half: int) -> Tile:
     """Each row is one half of one head."""
     columns = power_of_two(half)
     return Tile(max(1, 512 // columns), columns, 4)
+
+
+def attention_forward() -> Tile:
+    """Attention's rows are fixed, and its columns divide 128."""
+    return Tile(64, 128, 4, stages=2)
+
+
+def attention_queries() -> Tile:
+    return Tile(64, 64, 4, stages=2)
+
+
+def attention_keys() -> Tile:
+    return Tile(64, 64, 4, stages=3)
 
 
 def quantise(elements: int) -> Tile:

@@ -13,6 +13,7 @@ from ...plan.precisions import PRECISIONS
 from ...records.case import Case
 from ...records.layout import Layout
 from ...workloads.kernels import activations, heads, norms, rotary
+from ...workloads.kernels.attention import attend, is_faster, turn_and_attend
 from ...workloads.kernels.copies import Weights
 from ...workloads.kernels.launching import FLOATS, computed_in
 from ...workloads.kernels.linear_entropy import linear_cross_entropy, with_cast_weight
@@ -94,12 +95,19 @@ class Fuser:
         turns = "rope" in self._kernels and isinstance(attention, decoder.Attention)
         if turns:
             self._set("rope", attention, "turn", _turn)
+        attends = "attention" in self._kernels and attention.dropout == 0
+        attends = attends and is_faster(attention.head_size, self._device)
         if "linear" in self._kernels and hasattr(attention, "qkv"):
-            split = partial(_split_heads, attention, self._weights(attention.qkv))
-            self._set("linear", attention, "split_heads", split)
+            weights = self._weights(attention.qkv)
+            self._set("linear", attention, "split_heads", partial(_split_heads, attention, weights))
+            if attends:
+                self._set("attention", attention, "forward", partial(_attend, attention, weights))
         elif self._joins and turns and hasattr(attention, "query"):
             weights = self._weights(attention.query, attention.key, attention.value)
             self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention, weights))
+            if attends and attention.turns_whole_heads:
+                forward = partial(_turn_and_attend, attention, weights)
+                self._set("attention", attention, "forward", forward)
         self._cast_cheaply(attention, "project")
 
     def _mlp(self, mlp: Any) -> None:
@@ -189,10 +197,26 @@ def _gated_mlp(mlp: Any, weights: Weights, kind: str, x: Tensor) -> Tensor:
     return mlp.project(activations.gated(_joined(weights, x), None, kind))
 
 
-def _split_heads(attention: Any, weights: Weights, x: Tensor) -> tuple[Tensor, ...]:
-    layer, size = attention.qkv, attention.head_size
+def _qkv(attention: Any, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor | None, int]:
+    """The projection, the bias whose gradient is left to the next kernel, and the heads."""
+    layer = attention.qkv
     joined = weights.linear(x, None if layer.bias is None else layer.bias.detach())
-    return heads.split_heads(joined, layer.bias, layer.in_features // size, size)
+    return joined, layer.bias, layer.in_features // attention.head_size
+
+
+def _split_heads(attention: Any, weights: Weights, x: Tensor) -> tuple[Tensor, ...]:
+    return heads.split_heads(*_qkv(attention, weights, x), attention.head_size)
+
+
+def _attend(attention: Any, weights: Weights, x: Tensor) -> Tensor:
+    return attention.project(attend(*_qkv(attention, weights, x)))
+
+
+def _turn_and_attend(
+    attention: Any, weights: Weights, x: Tensor, cos: Tensor, sin: Tensor
+) -> Tensor:
+    count = attention.query.out_features // attention.head_size
+    return attention.project(turn_and_attend(_joined(weights, x), cos, sin, count))
 
 
 def _both_halves(angles: Tensor) -> Tensor:

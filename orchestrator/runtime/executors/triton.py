@@ -21,9 +21,10 @@ from .patches import Patch, undone_afterwards
 WITNESSES = {
     "norm": {"norm_forward_kernel"},
     "activation": {"activation_forward_kernel"},
-    "rope": {"rope_kernel"},
+    "rope": {"rope_kernel", "attention_turn_kernel"},
     "loss": {"entropy_and_gradient_kernel"},
     "linear": {"joined_linear", "column_sums_kernel"},
+    "attention": {"attention_forward_kernel"},
     "optimizer": {"adamw_kernel"},
     "copies": {"adamw_kernel"},
 }
