@@ -1,6 +1,7 @@
 """Tuned matrix products. On the CPU, an algorithm that counts its calls stands in for cuBLAS's."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -137,6 +138,26 @@ def test_each_shape_is_raced_once_until_learning_ends(monkeypatch):
     tuner.chosen.clear()
     normal(6, 8) @ b
     assert raced == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("proposals", "winner"),
+    [
+        ({"greedy": (0.90, 1.02), "frugal": (0.98, 0.95), "slow": (1.5, 1.5)}, "frugal"),
+        ({"greedy": (0.90, 1.02), "alike": (1.0, 0.995)}, None),
+        ({}, None),
+    ],
+)
+def test_the_time_that_counts_is_that_at_a_settled_clock(monkeypatch, proposals, winner):
+    """Each algorithm has the ms of a call in a burst, and those after 50 ms of its own."""
+    ms = proposals | {"torch": (1.0, 1.0)}
+
+    def race(algorithms, product, calls, untimed=0):
+        return [ms[name][untimed * ms[name][0] > 50] for name in algorithms]
+
+    monkeypatch.setattr(matmuls, "_race", race)
+    library = SimpleNamespace(algorithms=lambda _: list(proposals))
+    assert matmuls.fastest(library, None, "torch") == winner
 
 
 def test_a_program_that_asks_for_tuning_runs_on_the_cpu_too():

@@ -21,10 +21,7 @@ from .sums import column_sums
 # With larger heads, cuDNN keeps the tensor cores busier.
 SIZE = tl.constexpr(64)
 SCALE = tl.constexpr(SIZE.value**-0.5)
-# The tokens that a program has results for. A tile's columns are those it takes in at a time.
-ROWS = tl.constexpr(64)
-# The kernels work on a length that is a multiple of this, and read zeros beyond the true one.
-LENGTH_STEP = 128
+ROWS = tl.constexpr(tiles.ATTENTION_ROWS)
 
 
 @triton.jit
@@ -198,7 +195,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _padded(length: int) -> int:
-    return tiles.ceil_div(length, LENGTH_STEP) * LENGTH_STEP
+    return tiles.ceil_div(length, tiles.ATTENTION_STEP) * tiles.ATTENTION_STEP
 
 
 def _by_heads(

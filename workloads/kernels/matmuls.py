@@ -1,7 +1,5 @@
 """Gives each large matrix product the algorithm that is fastest for it on this GPU."""
 
-import random
-import statistics
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -19,7 +17,8 @@ LEAST_FLOPS = 2**34
 MOST_SHAPES = 64
 # A smaller gain than this may be noise.
 GAIN = 0.01
-FINALISTS, ROUNDS, HEAT_MS, FINAL_MS = 4, 5, 1.5, 10.0
+SEMIFINALISTS, FINALISTS = 5, 2
+HEAT_MS, SETTLING_MS, TURN_MS = 1.5, 90.0, 110.0
 _OPERATORS = [op + form for op in ("mm", "addmm") for form in ("", ".out", ".dtype", ".dtype_out")]
 
 
@@ -115,36 +114,48 @@ def _by_torch(torchs: Kernels, product: Product) -> Tensor:
 
 
 def fastest(library: Library, product: Product, torchs: Algorithm) -> Algorithm | None:
-    """A short heat for all, then a final that is long enough for their draw of power to tell."""
+    """A short heat for all, then long turns, in which the clock settles to each one's power.
+
+    At its power limit, a GPU is fastest with the algorithm that takes the least energy. Short
+    turns share one clock, and so favour those that draw the most.
+    """
     others = library.algorithms(product)
+    if not others:
+        return None
     # The first call of each loads its code.
-    _race([torchs, *others], product, calls=1, rounds=1)
-    (once_ms,) = _race([torchs], product, calls=2, rounds=1).values()
-    heat = _race(others, product, 1 + int(HEAT_MS / once_ms), rounds=2)
-    finalists = sorted(others, key=heat.__getitem__)[:FINALISTS]
-    final = _race([torchs, *finalists], product, 1 + int(FINAL_MS / once_ms), ROUNDS)
-    best = min(final, key=final.__getitem__)
-    return best if final[best] < (1 - GAIN) * final[torchs] else None
+    _race([torchs, *others], product, calls=1)
+    (once_ms,) = _race([torchs], product, calls=2)
+
+    def long_turns(algorithms: Sequence[Algorithm]) -> dict[Algorithm, float]:
+        calls, untimed = (1 + int(ms / once_ms) for ms in (TURN_MS, SETTLING_MS))
+        return dict(zip(algorithms, _race(algorithms, product, calls, untimed), strict=True))
+
+    there_and_back = _race([*others, *others[::-1]], product, 1 + int(HEAT_MS / once_ms))
+    heat = {each: there_and_back[n] + there_and_back[-1 - n] for n, each in enumerate(others)}
+    others = sorted(others, key=heat.__getitem__)[:SEMIFINALISTS]
+    first = long_turns([torchs, *others])
+    second = long_turns([*sorted(others, key=first.__getitem__)[:FINALISTS], torchs])
+    both = {each: first[each] + second[each] for each in second}
+    best = min(both, key=both.__getitem__)
+    return best if both[best] < (1 - GAIN) * both[torchs] else None
 
 
 def _race(
-    algorithms: Sequence[Algorithm], product: Product, calls: int, rounds: int
-) -> dict[Algorithm, float]:
-    """The ms of a call. The turns are shuffled, as each leaves the clock to the next."""
-    spans: dict[Algorithm, list[Any]] = {algorithm: [] for algorithm in algorithms}
-    for turn in range(rounds):
-        for algorithm in random.Random(turn).sample(algorithms, len(algorithms)):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            for _ in range(calls):
-                algorithm(product)
-            end.record()
-            spans[algorithm].append((start, end))
+    algorithms: Sequence[Algorithm], product: Product, calls: int, untimed: int = 0
+) -> list[float]:
+    """The ms of a call in each turn. The first turn starts from rest, and so settles longer."""
+    spans = []
+    for turn, algorithm in enumerate(algorithms):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for _ in range(untimed if turn else 2 * untimed):
+            algorithm(product)
+        start.record()
+        for _ in range(calls):
+            algorithm(product)
+        end.record()
+        spans.append((start, end))
     torch.cuda.current_stream().synchronize()
-    return {
-        algorithm: statistics.median(start.elapsed_time(end) for start, end in own) / calls
-        for algorithm, own in spans.items()
-    }
+    return [start.elapsed_time(end) / calls for start, end in spans]
 
 
 @contextmanager
@@ -157,7 +168,7 @@ def tuning() -> Iterator[Tuner]:
 def tuned_matmuls() -> Iterator[None]:
     """Inside it, in every thread, a large 16-bit product on a GPU runs by its fastest algorithm.
 
-    The first product of each shape takes about 0.3 s, and waits for the device. No other thread
+    The first product of each shape takes about 2 s, and waits for the device. No other thread
     may multiply while it begins or ends.
     """
     if torch.version.cuda is None:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 STAGED_BYTES = 64 * 1024
 # What the programs under way may read again and again, and still find in L2.
 CACHED_BYTES = 16 * 2**20
+# The tokens that a program of attention has results for. Its columns are those that it takes in at
+# a time. Both divide the step, to which a length is rounded up with zeros.
+ATTENTION_ROWS, ATTENTION_STEP = 64, 128
 
 
 class Tile(NamedTuple):
@@ -78,16 +81,15 @@ def rope(half: int) -> Tile:
 
 
 def attention_forward() -> Tile:
-    """Attention's rows are fixed, and its columns divide 128."""
-    return Tile(64, 128, 4, stages=2)
+    return Tile(ATTENTION_ROWS, 128, 4, stages=2)
 
 
 def attention_queries() -> Tile:
-    return Tile(64, 64, 4, stages=2)
+    return Tile(ATTENTION_ROWS, 64, 4, stages=2)
 
 
 def attention_keys() -> Tile:
-    return Tile(64, 64, 4, stages=3)
+    return Tile(ATTENTION_ROWS, 64, 4, stages=3)
 
 
 def quantise(elements: int) -> Tile:
