@@ -55,13 +55,22 @@ def test_any_length_and_grouping(kernel_device, length, heads, turns, dtype, lay
 
 def test_the_bias_gets_the_sums_whichever_heads_go_together(kernel_device, monkeypatch):
     # Two of the three rows at a time, which leaves a smaller last group.
-    monkeypatch.setattr(tiles, "CACHED_BYTES", 2 * 70 * 256)
+    monkeypatch.setattr(tiles, "heads_together", lambda *_: 2)
     joined, bias = random((3, 70, 192), BF16, kernel_device), torch.zeros(192, device=kernel_device)
     assert_agree(
         lambda joined, bias: attend(joined, bias, 1),
         lambda joined, bias: plain(joined + bias, 1),
         [joined, bias], roundings=3, dtype=BF16,
     )  # fmt: skip
+
+
+@given(st.integers(1, 4096), st.integers(2, 256), st.integers(256, 2**26), st.integers(1, 600))
+def test_heads_go_in_even_groups_that_fill_the_gpu_twice(heads, programs, streamed_bytes, at_once):
+    together = tiles.heads_together(heads, programs, streamed_bytes, at_once)
+    assert 1 <= together <= heads
+    assert together == heads or together * programs >= 2 * at_once
+    fills, fits = together * programs <= 4 * (at_once + programs), 2 * tiles.CACHED_BYTES
+    assert fills or together * streamed_bytes <= fits
 
 
 def test_large_scores_do_not_overflow(kernel_device):

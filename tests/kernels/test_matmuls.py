@@ -144,7 +144,8 @@ def test_each_shape_is_raced_once_until_learning_ends(monkeypatch):
     ("proposals", "winner"),
     [
         ({"greedy": (0.90, 1.02), "frugal": (0.98, 0.95), "slow": (1.5, 1.5)}, "frugal"),
-        ({"greedy": (0.90, 1.02), "alike": (1.0, 0.995)}, None),
+        ({"greedy": (0.90, 1.02), "alike": (1.0, 0.998)}, None),
+        ({"a": (1.0, 0.97), "b": (1.0, 0.96), "c": (1.0, 0.98)}, "b"),
         ({}, None),
     ],
 )

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import tiles
 from .internals import register_fake
-from .launching import INTERPRETED, LOG2_E, dense, launch, loop_end, read, rounded
+from .launching import INTERPRETED, LOG2_E, dense, launch, loop_end, multiprocessors, read, rounded
 from .sums import column_sums
 
 # With larger heads, cuDNN keeps the tensor cores busier.
@@ -207,11 +207,12 @@ def _by_heads(
     own, streamed = (kv_heads, heads) if of_keys else (heads, kv_heads)
     pairs, blocks = batch * own, _padded(length) // ROWS.value
     streamed_bytes = 2 * streamed * length * SIZE.value * joined.itemsize
-    together = max(1, min(pairs, tiles.CACHED_BYTES * own // streamed_bytes))
+    at_once = tile.resident * multiprocessors(joined.device)
+    together = tiles.heads_together(pairs, blocks, streamed_bytes // own, at_once)
     launch(
         kernel, pairs * blocks, *args, pairs, blocks, together,
         HEADS=heads, KV_HEADS=kv_heads, COLUMNS=tile.columns,
-        num_warps=tile.warps, num_stages=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Gives each large matrix product the algorithm that is fastest for it on this GPU."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -16,9 +17,10 @@ LEAST_FLOPS = 2**34
 # A model whose sizes keep changing would otherwise never stop.
 MOST_SHAPES = 64
 # A smaller gain than this may be noise.
-GAIN = 0.01
-SEMIFINALISTS, FINALISTS = 5, 2
-HEAT_MS, SETTLING_MS, TURN_MS = 1.5, 90.0, 110.0
+GAIN = 0.005
+# The places in each round. cuBLAS proposes its best guesses first.
+ROUNDS = (9, 4, 2)
+SETTLING_MS, TURN_MS = 60.0, 110.0
 _OPERATORS = [op + form for op in ("mm", "addmm") for form in ("", ".out", ".dtype", ".dtype_out")]
 
 
@@ -114,30 +116,24 @@ def _by_torch(torchs: Kernels, product: Product) -> Tensor:
 
 
 def fastest(library: Library, product: Product, torchs: Algorithm) -> Algorithm | None:
-    """A short heat for all, then long turns, in which the clock settles to each one's power.
+    """A knock-out of long turns, in which the clock settles to each algorithm's draw of power.
 
     At its power limit, a GPU is fastest with the algorithm that takes the least energy. Short
     turns share one clock, and so favour those that draw the most.
     """
-    others = library.algorithms(product)
-    if not others:
+    total_ms = dict.fromkeys([torchs, *library.algorithms(product)], 0.0)
+    if len(total_ms) == 1:
         return None
     # The first call of each loads its code.
-    _race([torchs, *others], product, calls=1)
-    (once_ms,) = _race([torchs], product, calls=2)
-
-    def long_turns(algorithms: Sequence[Algorithm]) -> dict[Algorithm, float]:
-        calls, untimed = (1 + int(ms / once_ms) for ms in (TURN_MS, SETTLING_MS))
-        return dict(zip(algorithms, _race(algorithms, product, calls, untimed), strict=True))
-
-    there_and_back = _race([*others, *others[::-1]], product, 1 + int(HEAT_MS / once_ms))
-    heat = {each: there_and_back[n] + there_and_back[-1 - n] for n, each in enumerate(others)}
-    others = sorted(others, key=heat.__getitem__)[:SEMIFINALISTS]
-    first = long_turns([torchs, *others])
-    second = long_turns([*sorted(others, key=first.__getitem__)[:FINALISTS], torchs])
-    both = {each: first[each] + second[each] for each in second}
-    best = min(both, key=both.__getitem__)
-    return best if both[best] < (1 - GAIN) * both[torchs] else None
+    _race(list(total_ms), product, calls=1)
+    (once_ms,) = _race([torchs], product, calls=4)
+    calls, untimed = (1 + int(ms / once_ms) for ms in (TURN_MS, SETTLING_MS))
+    for places in ROUNDS:
+        left = sorted(total_ms, key=total_ms.__getitem__)[:places]
+        turns = zip(left, _race(left, product, calls, untimed), strict=True)
+        total_ms = {each: total_ms[each] + ms for each, ms in turns}
+    best = min(total_ms, key=total_ms.__getitem__)
+    return best if total_ms[best] < (1 - GAIN) * total_ms.get(torchs, math.inf) else None
 
 
 def _race(
@@ -168,7 +164,7 @@ def tuning() -> Iterator[Tuner]:
 def tuned_matmuls() -> Iterator[None]:
     """Inside it, in every thread, a large 16-bit product on a GPU runs by its fastest algorithm.
 
-    The first product of each shape takes about 2 s, and waits for the device. No other thread
+    The first product of each shape takes about 3 s, and waits for the device. No other thread
     may multiply while it begins or ends.
     """
     if torch.version.cuda is None:

@@ -19,8 +19,13 @@ class Tile(NamedTuple):
     warps: int
     # For a kernel that loops: tiles that are loaded ahead, plus one.
     stages: int = 1
-    # For a kernel that sums columns: the programs on each multiprocessor.
+    # For attention, and a kernel that sums columns: the programs on each multiprocessor.
     resident: int = 1
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread may have, if that many programs are to fit."""
+        return min(255, 65536 // (32 * self.warps * self.resident) // 8 * 8)
 
 
 def ceil_div(amount: int, step: int) -> int:
@@ -81,15 +86,25 @@ def rope(half: int) -> Tile:
 
 
 def attention_forward() -> Tile:
-    return Tile(ATTENTION_ROWS, 128, 4, stages=2)
+    return Tile(ATTENTION_ROWS, 128, 4, stages=2, resident=3)
 
 
 def attention_queries() -> Tile:
-    return Tile(ATTENTION_ROWS, 64, 4, stages=2)
+    return Tile(ATTENTION_ROWS, 64, 4, stages=2, resident=4)
 
 
 def attention_keys() -> Tile:
-    return Tile(ATTENTION_ROWS, 64, 4, stages=3)
+    return Tile(ATTENTION_ROWS, 64, 4, stages=3, resident=2)
+
+
+def heads_together(heads: int, programs: int, streamed_bytes: int, at_once: int) -> int:
+    """How many heads start their programs together, longest first. The next two are of one head.
+
+    What few heads read stays in the cache. But if a group does not fill the GPU twice over, the
+    longest programs of the last one end long after the rest.
+    """
+    least = max(CACHED_BYTES // streamed_bytes, ceil_div(2 * at_once, programs))
+    return ceil_div(heads, max(1, heads // least))
 
 
 def quantise(elements: int) -> Tile:
