@@ -94,7 +94,7 @@ def attention_queries() -> Tile:
 
 
 def attention_keys() -> Tile:
-    return Tile(ATTENTION_ROWS, 64, 4, stages=3, resident=2)
+    return Tile(ATTENTION_ROWS, 64, 4, stages=3, resident=3)
 
 
 def heads_together(heads: int, programs: int, streamed_bytes: int, at_once: int) -> int:
