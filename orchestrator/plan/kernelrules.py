@@ -7,6 +7,7 @@ from typing import get_args
 from ..errors import RequestError
 from ..records.layout import Layout
 from ..records.machine import Machine, asks_for_interpreter
+from ..workloads.models.specs import DecoderSpec
 from .execschema import Liger, OwnKernel, Triton
 from .schema import Config
 
@@ -31,10 +32,11 @@ def faults(config: Config, executor: Liger | Triton, layout: Layout) -> Iterator
     if layout.tensor > 1:
         yield f"{name}'s kernels take whole tensors, so they do not go with strategy.tensor."
     named = set(executor.kernels or ())
-    if "copies" in named and not {"linear", "optimizer"} <= named:
-        yield "Triton's copies need linear and optimizer. Add those to executor.kernels."
-    if "attention" in named and "linear" not in named:
-        yield "Triton's attention needs linear. Add that to executor.kernels."
+    fitting = named - set(dict(_misfits(config)))
+    turns = ["rope"] if isinstance(config.model, DecoderSpec) else []
+    for kernel, needs in (("copies", ["linear", "optimizer"]), ("attention", ["linear", *turns])):
+        if kernel in fitting and (absent := [each for each in needs if each not in named]):
+            yield f"Add {' and '.join(absent)} to executor.kernels, for the sake of {kernel}."
     for kernel, why in _misfits(config):
         if kernel in named:
             yield f"{name}'s {kernel} {why}. Leave {kernel} out of executor.kernels."
@@ -71,7 +73,8 @@ def _misfits(config: Config) -> Iterator[tuple[str, str]]:
 def _against_attention(config: Config) -> Iterator[str]:
     if config.precision.name == "fp8" or getattr(config.strategy, "wrap", None) == "size":
         yield "needs linear"
-    if config.precision.name in ("fp32", "tf32"):
+    narrowed = getattr(config.strategy, "param_dtype", None)
+    if config.precision.name in ("fp32", "tf32") and not narrowed:
         yield "takes bfloat16 or float16"
     if getattr(config.strategy, "context", 1) not in (1, "auto"):
         yield "takes whole rows, and strategy.context divides them"

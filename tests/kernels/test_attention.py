@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from orchestrator.runtime.checkpointing import apply_checkpointing
-from orchestrator.workloads.kernels import tiles
+from orchestrator.workloads.kernels import attention, tiles
 from orchestrator.workloads.kernels.attention import attend, turn_and_attend
 from orchestrator.workloads.kernels.launching import LAUNCHED
 from orchestrator.workloads.models.decoder import rotate
@@ -71,6 +71,16 @@ def test_heads_go_in_even_groups_that_fill_the_gpu_twice(heads, programs, stream
     assert together == heads or together * programs >= 2 * at_once
     fills, fits = together * programs <= 4 * (at_once + programs), 2 * tiles.CACHED_BYTES
     assert fills or together * streamed_bytes <= fits
+
+
+@pytest.mark.parametrize(
+    ("major", "hip", "taken"), [(9, None, True), (8, None, False), (9, "7.0", False)]
+)
+def test_only_hopper_takes_it(monkeypatch, major, hip, taken):
+    monkeypatch.setattr(attention, "INTERPRETED", False)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    assert attention.is_faster(64, "cuda") == taken
 
 
 def test_large_scores_do_not_overflow(kernel_device):

@@ -10,6 +10,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from orchestrator.errors import RequestError
 from orchestrator.runtime.build import build_model
 from orchestrator.runtime.checkpointing import apply_checkpointing
 from orchestrator.runtime.executors.fused import Fuser
@@ -133,7 +134,6 @@ def test_training_with_copies_follows_eager(kernel_device, monkeypatch, model, m
         ("model=llama3-8b", False),
         ("model=llama3-1b model.rope_share=0.25", False),
         ("model=llama3-1b precision=bf16", False),
-        ("model=llama3-1b executor.kernels=[linear,attention]", False),
     ],
 )
 def test_attention_stays_torchs_where_the_kernel_does_not_fit(kernel_device, words, taken):
@@ -211,6 +211,7 @@ def test_with_the_rest_of_the_product(product, settings):
         ("optimizer=sgd", {"optimizer", "copies"}),
         ("precision=bf16", {"optimizer", "copies"}),
         ("precision=fp32", {"attention", "copies"}),
+        ("precision=fp32 strategy=fsdp strategy.param_dtype=bfloat16", {"copies"}),
         ("strategy=cp", {"attention", "copies"}),
         ("grad_clip=1", {"copies"}),
         ("phase=forward", {"loss", "optimizer", "copies"}),
@@ -221,6 +222,20 @@ def test_by_default_it_takes_the_kernels_that_go_with_the_case(words, left_out):
     case = plan(f"model=llama-tiny executor=triton {words}", machine(2)).case
     every = ALL | {"attention", "optimizer", "copies"}
     assert set(case.executor_args["kernels"]) == every - left_out
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("executor.kernels=[linear,attention]", "Add rope to executor.kernels"),
+        ("executor.kernels=[attention] strategy=fsdp strategy.wrap=size", "Leave attention out"),
+        ("executor.kernels=[copies] optimizer=sgd", "Leave copies out"),
+    ],
+)
+def test_it_asks_for_another_kernel_only_where_that_would_help(words, advice):
+    with pytest.raises(RequestError, match=advice) as refusal:
+        plan(f"model=llama3-1b executor=triton precision=bf16-mixed {words}", machine(2))
+    assert ("Add " in str(refusal.value)) == advice.startswith("Add ")
 
 
 def test_a_search_does_not_go_by_the_interpreters_time(product):

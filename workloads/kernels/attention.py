@@ -310,7 +310,9 @@ _attention.register_autograd(_backward, setup_context=_remember)
 
 def is_faster(head_size: int, device: str) -> bool:
     """Than torch's. It has been measured on Hopper only, and the interpreter measures nothing."""
-    hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+    # Some of AMD's GPUs report the same capability.
+    nvidia = device == "cuda" and torch.version.hip is None
+    hopper = nvidia and torch.cuda.get_device_capability()[0] == 9
     return head_size == SIZE.value and (hopper or bool(INTERPRETED))
 
 
