@@ -131,7 +131,7 @@ def compile_for_hopper(name: str, call: Callable[[], Any]) -> list[Compiled]:
     with ExitStack() as stack:
         for module in users:
             stack.enter_context(patch.object(module, "launch", compile_only))
-        for module in (activations, attention, norms):
+        for module in (activations, norms):
             stack.enter_context(patch.object(module, "multiprocessors", lambda _: MULTIPROCESSORS))
         result = call()
         outputs = result if isinstance(result, tuple) else (result,)

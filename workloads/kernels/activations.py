@@ -13,9 +13,9 @@ from .internals import register_fake
 from .launching import (
     LOG2_E,
     as_rows,
-    bound,
     dense,
     launch,
+    loop_end,
     multiprocessors,
     read,
     require_floats,
@@ -88,7 +88,7 @@ def activation_backward_kernel(
     if bias is not None:
         offset = read(bias + column, column < width)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for turn in tl.range(turns, num_stages=STAGES):
+    for turn in tl.range(loop_end(turns), num_stages=STAGES):
         row = (band + turn * down) * ROWS + tl.arange(0, ROWS)[:, None]
         mask = (row < rows) & (column < width)
         gradient = read(d_out + row * d_out_stride + column, mask)
@@ -166,7 +166,7 @@ def pass_back(
     launch(
         activation_backward_kernel, across * down,
         *matrices, dense(bias), parts, 0 if parts is None else parts.stride(0),
-        rows, width, across, down, bound(tiles.ceil_div(rows, max(1, down) * tile.rows)),
+        rows, width, across, down, tiles.ceil_div(rows, max(1, down) * tile.rows),
         KIND=kind, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
 

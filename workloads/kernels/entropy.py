@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import tiles
 from .internals import register_fake
-from .launching import as_rows, bound, launch, require_floats, require_shape, strided
+from .launching import as_rows, launch, require_floats, require_shape, strided
 from .softmax import (
     entropy_and_gradient_kernel,
     entropy_backward_kernel,
@@ -42,7 +42,7 @@ def reduce(
 ) -> None:  # fmt: skip
     """Fills `share` with the weight that each token has in the loss, and `loss` if it is given."""
     launch(
-        entropy_total_kernel, 1, losses, targets, loss, share, bound(len(targets)), ignore_index,
+        entropy_total_kernel, 1, losses, targets, loss, share, len(targets), ignore_index,
         MEAN=mean, COLUMNS=8192, num_warps=32,
     )  # fmt: skip
 

@@ -39,15 +39,10 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
             kernel[(programs,)](*args, **OPTIONS, **constants)
 
 
-def bound(count: int) -> Any:
-    """An argument that ends a loop. With NumPy 2.4, Triton 3.6's interpreter needs a constant."""
-    return tl.constexpr(count) if INTERPRETED else count
-
-
 if INTERPRETED:
 
     def loop_end(count: Any) -> Any:
-        """As `bound`, for a count that the kernel computes."""
+        """With NumPy 2.4, Triton 3.6's interpreter cannot end a loop at a tensor."""
         return count.handle.data.item()
 
 else:

@@ -11,9 +11,9 @@ from torch import Tensor
 from . import tiles
 from .internals import register_fake
 from .launching import (
-    bound,
     dense,
     launch,
+    loop_end,
     multiprocessors,
     read,
     require_floats,
@@ -78,7 +78,7 @@ def norm_backward_kernel(
     d_weight = tl.zeros([ROWS, COLUMNS], tl.float32)
     d_bias = tl.zeros([ROWS, COLUMNS], tl.float32)
     d_shift = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for turn in tl.range(turns, num_stages=STAGES):
+    for turn in tl.range(loop_end(turns), num_stages=STAGES):
         row = (program + turn * tl.num_programs(0)) * ROWS + tl.arange(0, ROWS)[:, None]
         mask = (row < rows) & (column < WIDTH)
         normal = read(x + row * x_stride + column, mask)
@@ -167,7 +167,7 @@ def _norm_backward(
         *strided(d_out), *strided(d_total), *strided(x), dense(weight),
         statistics[0].contiguous(), statistics[1].contiguous() if len(statistics) > 1 else None,
         d_x, None if copy_dtype is None else d_copy, parts,
-        rows, bound(tiles.ceil_div(rows, max(1, programs) * tile.rows)),
+        rows, tiles.ceil_div(rows, max(1, programs) * tile.rows),
         OF_WEIGHT=int(wanted[0]), OF_BIAS=int(wanted[1]), OF_SHIFT=int(wanted[2]), WIDTH=width,
         ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .launching import LOG2_E, read, rounded, write
+from .launching import LOG2_E, loop_end, read, rounded, write
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -91,7 +91,7 @@ def entropy_total_kernel(
     """One program, in place of the five launches that torch would need."""
     sums = tl.zeros([COLUMNS], tl.float32)
     counts = tl.zeros([COLUMNS], tl.int32)
-    for start in range(0, rows, COLUMNS):
+    for start in range(0, loop_end(rows), COLUMNS):
         row = start + tl.arange(0, COLUMNS)
         if total is not None:
             sums += read(losses + row, row < rows)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .launching import bound, launch, read, write
+from .launching import launch, loop_end, read, write
 
 
 @triton.jit
@@ -19,7 +19,7 @@ def column_sums_kernel(
 ) -> None:
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, count, ROWS):
+    for start in range(0, loop_end(count), ROWS):
         row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
         total += read(parts + row * width + column[None, :], (row < count) & (column < width))
     write(out + column, tl.sum(total, 0), column < width)
@@ -30,7 +30,7 @@ def column_sums(parts: Tensor, out: Tensor) -> Tensor:
     tile = tiles.column_sums()
     launch(
         column_sums_kernel, tiles.ceil_div(out.numel(), tile.columns),
-        parts, out, bound(len(parts)), out.numel(),
+        parts, out, len(parts), out.numel(),
         ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip
     return out
