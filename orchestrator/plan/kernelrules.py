@@ -31,13 +31,13 @@ def faults(config: Config, executor: Liger | Triton, layout: Layout) -> Iterator
         raise RequestError("executor.kernels is an empty list.")
     if layout.tensor > 1:
         yield f"{name}'s kernels take whole tensors, so they do not go with strategy.tensor."
-    named = set(executor.kernels or ())
-    fitting = named - set(dict(_misfits(config)))
+    named, misfits = set(executor.kernels or ()), list(_misfits(config))
+    fitting = named - {kernel for kernel, _ in misfits}
     turns = ["rope"] if isinstance(config.model, DecoderSpec) else []
     for kernel, needs in (("copies", ["linear", "optimizer"]), ("attention", ["linear", *turns])):
         if kernel in fitting and (absent := [each for each in needs if each not in named]):
             yield f"Add {' and '.join(absent)} to executor.kernels, for the sake of {kernel}."
-    for kernel, why in _misfits(config):
+    for kernel, why in misfits:
         if kernel in named:
             yield f"{name}'s {kernel} {why}. Leave {kernel} out of executor.kernels."
 
@@ -52,14 +52,10 @@ def settled(config: Config) -> Config:
 
 
 def _misfits(config: Config) -> Iterator[tuple[str, str]]:
-    has_loss = getattr(config.model, "part", "whole") in ("whole", "loss")
-    if has_loss and config.phase in ("forward", "backward"):
-        yield "loss", f"computes its gradients in forward, which would falsify phase={config.phase}"
-    if getattr(config.strategy, "wrap", None) == "size":
-        unseen = "reads a layer's weights without calling it, so strategy.wrap=size misses them"
-        yield from [("linear", unseen), ("loss", unseen)][: 1 + has_loss]
-    if config.precision.name == "fp8":
-        yield "linear", "would take the place of the layers of precision=fp8"
+    of_products = list(_against_linear_and_loss(config))
+    yield from of_products
+    if "linear" in dict(of_products):
+        yield "attention", "needs linear"
     for why in _against_attention(config):
         yield "attention", why
     for why in _against_the_optimizer(config):
@@ -70,9 +66,18 @@ def _misfits(config: Config) -> Iterator[tuple[str, str]]:
         yield "copies", "leave gradients in bfloat16, too coarse for a strategy or grad_clip"
 
 
+def _against_linear_and_loss(config: Config) -> Iterator[tuple[str, str]]:
+    has_loss = getattr(config.model, "part", "whole") in ("whole", "loss")
+    if has_loss and config.phase in ("forward", "backward"):
+        yield "loss", f"computes its gradients in forward, which would falsify phase={config.phase}"
+    if getattr(config.strategy, "wrap", None) == "size":
+        unseen = "reads a layer's weights without calling it, so strategy.wrap=size misses them"
+        yield from [("linear", unseen), ("loss", unseen)][: 1 + has_loss]
+    if config.precision.name == "fp8":
+        yield "linear", "would take the place of the layers of precision=fp8"
+
+
 def _against_attention(config: Config) -> Iterator[str]:
-    if config.precision.name == "fp8" or getattr(config.strategy, "wrap", None) == "size":
-        yield "needs linear"
     narrowed = getattr(config.strategy, "param_dtype", None)
     if config.precision.name in ("fp32", "tf32") and not narrowed:
         yield "takes bfloat16 or float16"
