@@ -1,0 +1,3 @@
+# DIR/model/deep.yaml, used as +model=deep
+defaults: [gpt2]
+layers: 36

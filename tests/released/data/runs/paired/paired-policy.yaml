@@ -1,0 +1,1 @@
+thresholds: {time: 150%, memory: off}
