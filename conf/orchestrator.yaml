@@ -1,5 +1,5 @@
-# Settings, their types and their defaults are declared in orchestrator/plan/*schema.py.
-# `python -m orchestrator --help` lists them.
+# The settings, with their types and defaults, are declared in Python.
+# `python -m orchestrator +model=gpt2 --help` lists them.
 defaults:
   - _self_
   - model: null

@@ -12,8 +12,8 @@ from .errors import RequestError
 
 if TYPE_CHECKING:
     from .api import load, resume, run
+    from .benchmarks.operator.bench import bench
     from .graphs.explain import explain
-    from .inprocess import bench
     from .workloads.ops.base import Variant
 
 __all__ = ["RequestError", "Variant", "bench", "explain", "load", "resume", "run"]
@@ -23,7 +23,8 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # Workers import this package too, and should not pay for Hydra and pandas.
     homes = dict.fromkeys(("load", "resume", "run"), ".api")
-    homes |= {"bench": ".inprocess", "explain": ".graphs.explain", "Variant": ".workloads.ops.base"}
+    homes |= {"bench": ".benchmarks.operator.bench", "explain": ".graphs.explain"}
+    homes |= {"Variant": ".workloads.ops.base"}
     if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(homes[name], __name__), name)

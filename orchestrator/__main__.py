@@ -1,12 +1,19 @@
+"""`python -m orchestrator`, and the console script `orchestrator`."""
+
 import gc
 import sys
 
-if __name__ == "__main__":
+
+def console() -> int:
     # This process measures nothing, and most of its objects are those of Hydra, pandas and torch.
     gc.set_threshold(100_000)
     try:
-        from .cli import main
+        from .cli.main import main
 
-        sys.exit(main(sys.argv[1:]))
+        return main(sys.argv[1:])
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(console())

@@ -8,13 +8,15 @@ from typing import Literal
 
 import pandas as pd
 
-from . import execute
-from .analysis.frame import TABLES, to_frame
 from .errors import RequestError, suggest
-from .launch.listener import Listener
+from .launch.supervisor import Listener
 from .plan.amend import Amendment, statuses_to_retry
 from .plan.request import read_request
-from .records.outcome import Outcome
+from .results import journal
+from .results.decode import gc_paused
+from .results.frames import TABLES, to_frame
+from .results.records import Outcome
+from .runner import execute
 from .workloads.userfiles import user_path
 
 _MULTIRUN = ("-m", "--multirun")
@@ -58,13 +60,12 @@ def load(
 
     `cases` has a row for each record, `ranks` for each of its ranks, `samples` for each timed step.
     """
-    from .analysis.stored import collector_paused, stream_records
 
     if table not in TABLES:
         raise RequestError(f"There is no table '{table}'. {suggest(str(table), TABLES)}")
     place = user_path(path)
-    with collector_paused():
-        frame = TABLES[table](stream_records(place))
+    with gc_paused():
+        frame = TABLES[table](journal.stream(place))
     return frame.assign(folder=str(place if place.is_dir() else place.parent))
 
 

@@ -1,6 +1,7 @@
-"""The error for a request that cannot be met, and the hint that goes with it."""
+"""Errors for a request that cannot be met, and the hints that go with them."""
 
 import difflib
+import itertools
 from collections.abc import Iterable
 
 # What people write for a name that looks nothing like it, or more like another one.
@@ -15,11 +16,15 @@ class RequestError(ValueError):
     """The request was refused and nothing ran. The message names the cause."""
 
 
-class Unfit(RequestError):
-    """Each setting is valid, but they do not go together or on this machine. A sweep skips it."""
+class Infeasible(RequestError):
+    """Valid settings that do not go together, or not on this machine. A sweep skips the case."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause} {advice}".rstrip())
+        self.cause = cause
 
 
-class Misplaced(RequestError):
+class UnknownKey(RequestError):
     """`key` does not exist for this case, though it may for another one of a sweep."""
 
     def __init__(self, message: str, key: str = "") -> None:
@@ -28,16 +33,32 @@ class Misplaced(RequestError):
 
 
 def nearest(word: str, names: Iterable[str]) -> str | None:
-    """The name that `word` most likely stands for, if any is close."""
-    by_lower = {name.lower(): name for name in names}
-    if _SYNONYMS.get(word.lower()) in by_lower:
-        return by_lower[_SYNONYMS[word.lower()]]
-    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
-    return by_lower[matches[0]] if matches else None
+    """The name that `word` is a misspelling, a synonym or the first part of, if any."""
+    word, by_lower = word.lower(), {name.lower(): name for name in names}
+    if _SYNONYMS.get(word) in by_lower:
+        return by_lower[_SYNONYMS[word]]
+    for name in difflib.get_close_matches(word, by_lower, n=5, cutoff=0.5):
+        similarity = difflib.SequenceMatcher(None, word, name).ratio()
+        one_slip = len(word) == len(name) > 2 and sum(map(str.__ne__, word, name)) == 1
+        swapped = sorted(word) == sorted(name)
+        if similarity >= 0.8 or one_slip or swapped or name.startswith((f"{word}_", f"{word}-")):
+            return by_lower[name]
+    return None
+
+
+def did_you_mean(word: str, names: Iterable[str]) -> str:
+    """A sentence with a leading space, or nothing if no name is close."""
+    match = nearest(word, names)
+    return f" Did you mean {match}?" if match else ""
 
 
 def suggest(word: str, names: Iterable[str]) -> str:
     """Sentences that offer the nearest of `names`, and then all of them."""
     names = list(names)
-    match = nearest(word, names)
-    return (f"Did you mean {match}? " if match else "") + f"Choose from: {', '.join(names)}."
+    return f"{did_you_mean(word, names)} Choose from: {', '.join(names)}.".lstrip()
+
+
+def refuse(*conflicts: Iterable[str]) -> None:
+    """Raises the first reason that any of these rules gives."""
+    if (reason := next(itertools.chain(*conflicts), None)) is not None:
+        raise Infeasible(reason)

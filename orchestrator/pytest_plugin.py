@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,8 @@ import pytest
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from .results.records import Result
 
 _PROPERTY = "torch_bench"
 
@@ -34,20 +35,19 @@ def torch_bench(request: pytest.FixtureRequest) -> Callable[..., pd.DataFrame]:
     def run(
         variants: Any, args: Any = (), *, name: str | None = None, **options: Any
     ) -> pd.DataFrame:
-        from .analysis.frame import to_frame
-        from .inprocess import measure_callables
-        from .records.files import to_json
+        from .benchmarks.operator.bench import measure_callables
+        from .results.files import to_json
+        from .results.frames import to_frame
 
         __tracebackhide__ = True
         number = next(numbers)
         name = name or request.node.nodeid + (f"#{number}" if number > 1 else "")
         results = measure_callables(variants, args, name=name, **options)
-        text = to_json(results)
-        request.node.user_properties.append((_PROPERTY, text))
+        request.node.user_properties.append((_PROPERTY, to_json(results)))
         for result in results:
             if result.status not in ("ok", "skipped"):
                 pytest.fail(f"{result.case.variant} is {result.status}: {result.reason}")
-        return to_frame(json.loads(text))
+        return to_frame(results)
 
     return run
 
@@ -55,22 +55,24 @@ def torch_bench(request: pytest.FixtureRequest) -> Callable[..., pd.DataFrame]:
 class _Collector:
     def __init__(self, out: str | None) -> None:
         from .errors import RequestError
-        from .records import folder
+        from .results import folder
 
         self._out = out
         self._folder: Path | None = None
-        self._benches: list[list[dict[str, Any]]] = []
+        self._benches: list[list[Result]] = []
         try:
             folder.check_free(out)
         except RequestError as error:
             raise pytest.UsageError(f"--bench-{error}") from None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        from .records import folder, journal
+        from .results import folder, journal
+        from .results.files import from_json
+        from .results.records import Result
 
         for key, text in report.user_properties if report.when == "teardown" else ():
             if key == _PROPERTY:
-                self._benches.append(json.loads(str(text)))
+                self._benches.append(from_json(str(text), list[Result]))
                 if self._out is not None:
                     self._folder = self._folder or folder.claim_for_callables(self._out)
                     journal.append(self._folder / journal.FILE_NAME, self._benches[-1])
@@ -78,11 +80,10 @@ class _Collector:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._benches:
             return
-        from .analysis.optable import render_operators
-        from .plan.opschema import DEFAULT_METRICS
+        from .benchmarks.registry import cases_of
 
         terminalreporter.section("torch_bench")
-        for records in self._benches:
-            terminalreporter.write_line(render_operators(records, DEFAULT_METRICS) + "\n")
+        for cases in map(cases_of, self._benches):
+            terminalreporter.write_line("\n".join([*cases[0].kind.table(cases, None), ""]))
         if self._folder is not None:
             terminalreporter.write_line(f"Results: {self._folder}")

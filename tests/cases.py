@@ -1,9 +1,9 @@
 """Machines, cases and samples for tests that start no process."""
 
+from orchestrator.benchmarks.model.plan import resolve
 from orchestrator.plan.request import read_config
-from orchestrator.plan.resolve import resolve
-from orchestrator.records.machine import Gpu, Machine
-from orchestrator.records.result import RankResult
+from orchestrator.results.machine import Gpu, Machine
+from orchestrator.results.records import RankResult
 
 
 def machine(gpus=0, gpu_gib=80, capability=(9, 0), **changes):

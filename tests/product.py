@@ -41,8 +41,8 @@ def refuse_constant(name):
 
 def records_in(folder):
     """Whatever a run has written must also open for the commands that work on results."""
-    from orchestrator.analysis.entries import entries_of
-    from orchestrator.analysis.stored import read_records
+    from orchestrator.benchmarks.cases import entries_of
+    from orchestrator.results.decode import read_records
 
     lines = (folder / "results.jsonl").read_text().splitlines()
     assert all(entry.settings and entry.whole for entry in entries_of(read_records(folder)))

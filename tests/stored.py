@@ -5,8 +5,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator import cli
-from orchestrator.records.case import Case
+from orchestrator.cli import main
+from orchestrator.results.case import Case
 
 RECORDS = Path(__file__).with_name("records")
 # Written by releases with format 1. They must never be edited.
@@ -71,5 +71,5 @@ class Said(NamedTuple):
 
 def command(capsys, *words):
     """The command line, in this process."""
-    status = cli.main(list(map(str, words)))
+    status = main.main(list(map(str, words)))
     return Said(status, *capsys.readouterr())

@@ -10,11 +10,12 @@ import pandas
 import pytest
 
 import orchestrator
-from orchestrator import cli, execute
-from orchestrator.errors import Unfit
-from orchestrator.launch.listener import Listener
+from orchestrator.benchmarks.model.plan import resolve
+from orchestrator.cli import main
+from orchestrator.errors import Infeasible
+from orchestrator.launch.supervisor import Listener
 from orchestrator.plan.request import Request, read_request
-from orchestrator.plan.resolve import resolve
+from orchestrator.runner import execute
 
 from .cases import machine
 from .product import ROOT
@@ -49,8 +50,8 @@ def commands():
     return list(dict.fromkeys(tuple(shlex.split(one[1], comments=True)) for one in found if one))
 
 
-MEASURING = [words for words in commands() if words[0] not in cli.COMMANDS and SMOKE not in words]
-OTHERS = [words for words in commands() if words[0] in cli.COMMANDS]
+MEASURING = [words for words in commands() if words[0] not in main.COMMANDS and SMOKE not in words]
+OTHERS = [words for words in commands() if words[0] in main.COMMANDS]
 
 
 def prepare(folder, words):
@@ -130,7 +131,7 @@ def test_the_commands_run_at_a_tiny_size(folder, capsys):
         small = [word.replace("mine.py", mine.name) for word in tiny(words)]
         try:
             own = read_request([*small, "device=cpu", "out=all"], multirun="-m" in words).asks
-        except Unfit as fault:
+        except Infeasible as fault:
             assert re.search("GPU|CUDA|cuda", str(fault)), words
             continue
         asks |= {ask.arguments: ask for ask in own}

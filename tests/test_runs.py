@@ -10,8 +10,8 @@ import torch
 
 import orchestrator
 from orchestrator.launch import variables
-from orchestrator.launch.scratch import Job, Scratch
-from orchestrator.plan.schedule import Need
+from orchestrator.launch.protocol import Scratch, WorkerJob
+from orchestrator.plan.schedule import WorkerSpec
 
 from .cases import plan
 from .product import MODELS, PROBES, TINY
@@ -90,11 +90,11 @@ def test_a_long_compile_is_no_hang_and_the_cache_is_labelled(product):
 
 def test_a_cold_cache_is_an_empty_folder_for_one_case(tmp_path):
     needs = [
-        Need.of(plan(f"model=gpt2 executor=compile executor.cache=cold seed={n}").case)
+        WorkerSpec.of(plan(f"model=gpt2 executor=compile executor.cache=cold seed={n}").case)
         for n in (0, 1)
     ]
     environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": "/tmp/mine"}
-    added = variables.for_worker(Job(needs[0], "."), Scratch(tmp_path), environ)
+    added = variables.for_worker(WorkerJob(needs[0], "."), Scratch(tmp_path), environ)
     assert needs[0] != needs[1] and added["TORCHINDUCTOR_CACHE_DIR"].startswith(str(tmp_path))
 
 

@@ -21,10 +21,17 @@ def setting(
     minimum: float | None = None,
     maximum: float | None = None,
     above: float | None = None,
+    choices: tuple[str, ...] = (),
+    parse: Callable[[Any, str], Any] | None = None,
+    takes: str = "",
 ) -> Any:
-    """A dataclass field that users may set, with its help text and the range of its numbers."""
-    limits = {"minimum": minimum, "maximum": maximum, "above": above}
-    return field(default=default, metadata={"doc": doc, **limits})
+    """A dataclass field that users may set, with its help text and the range of its numbers.
+
+    `choices` stand in for a Literal. `parse` converts a value, given with its key, where the type
+    alone cannot; `takes` then says in words what it accepts.
+    """
+    limits = {"minimum": minimum, "maximum": maximum, "above": above, "choices": choices}
+    return field(default=default, metadata={"doc": doc, "parse": parse, "takes": takes, **limits})
 
 
 class WorkloadError(Exception):
@@ -32,7 +39,7 @@ class WorkloadError(Exception):
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildRequest:
     """One data-parallel rank's share of a case. `batch_size` is the rows of one micro-batch."""
 
     device: torch.device

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from ..operators.operands import identical
-from ..operators.truth import tf32_allowed
-from ..records.case import digest
+from ..benchmarks.operator.correctness import tf32_allowed
+from ..benchmarks.operator.operands import identical
+from ..results.case import digest
+from ..results.graph_report import CodePlace, GraphBreak, Recompile
 from . import inputs, internals, places
 from .source import Source, example, placeholders
 from .spelling import Unwritable
@@ -29,7 +30,7 @@ class Captured:
     """One graph. It can be sent to another rank."""
 
     key: str
-    place: dict[str, Any] | None
+    place: CodePlace | None
     operations: int
     device: str
     code: str = ""
@@ -77,11 +78,11 @@ def arguments(source: Source, args: Sequence[Any]) -> list[Any]:
     return [args[n].item() if n in source.floats else args[n] for n in source.taken]
 
 
-class Recorder:
+class GraphRecorder:
     def __init__(self, keeps_tensors: bool) -> None:
         self.graphs: dict[str, Captured] = {}
-        self.breaks: list[dict[str, Any]] = []
-        self.recompiles: list[dict[str, Any]] = []
+        self.breaks: list[GraphBreak] = []
+        self.recompiles: list[Recompile] = []
         self._keeps_tensors = keeps_tensors
 
     @contextmanager
@@ -154,17 +155,21 @@ class Recorder:
 
     def _broke(self, kind: str, explanation: str, stack: Sequence[traceback.FrameSummary]) -> None:
         frames = places.own(places.place(f.filename, f.lineno, f.name) for f in stack)
-        where = frames[-1]._asdict() if frames else dict.fromkeys(places.Place._fields)
+        file, line, function = frames[-1] if frames else (None, None, None)
+        found = GraphBreak(
+            file=file, line=line, function=function, reason=kind, explanation=explanation
+        )
         # Dynamo meets a break once for each function that leads to it.
-        if not any(known | where | {"reason": kind} == known for known in self.breaks):
-            self.breaks.append(where | {"reason": kind, "explanation": explanation})
+        if not any({**known, "explanation": explanation} == found for known in self.breaks):
+            self.breaks.append(found)
 
     def _recompiled(self, code: Any, guards: Sequence[str]) -> None:
-        where = places.place(code.co_filename, code.co_firstlineno, code.co_name)
+        file, line, function = places.place(code.co_filename, code.co_firstlineno, code.co_name)
         # Each starts with the number of the compile whose guard it is, and may end in a comment.
         causes = (re.sub(r"^\d+/\d+: |\s+#.*", "", text.partition("\n")[0]) for text in guards)
+        distinct = list(dict.fromkeys(causes))
         self.recompiles.append(
-            where._asdict() | {"causes": list(dict.fromkeys(causes)), "refused": False}
+            Recompile(file=file, line=line, function=function, causes=distinct, refused=False)
         )
 
     def _refused(self) -> None:

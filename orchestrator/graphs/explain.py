@@ -14,30 +14,30 @@ import pandas as pd
 import torch
 from torch.fx import GraphModule
 
-from ..analysis import graphs as verdicts
-from ..analysis.graphtable import render_graphs
+from ..benchmarks.operator.bench import measure_callables
 from ..errors import RequestError
-from ..inprocess import measure_callables
-from ..launch.raised import describe_exception
-from ..plan.graphrules import check_executor
-from ..plan.schema import Config
-from ..plan.settings import settings_of
-from ..records import folder
-from ..records.files import to_plain, write_json
+from ..measure.exceptions import describe_exception
+from ..results import folder
+from ..results.files import to_plain, write_json
+from ..results.graph_report import Graph, GraphReport
+from ..settings.parser import settings_of
 from ..workloads.base import WorkloadError
 from ..workloads.usercalls import as_batch
 from ..workloads.userfiles import user_path
 from . import internals, report, scripts
-from .capture import Recorder, arguments, identify
+from . import verdicts as verdicts
+from .capture import GraphRecorder, arguments, identify
+from .config import GraphConfig, check_executor
+from .table import render_graphs
 
-Executor = str | Callable[[torch.nn.Module], Any]
+GraphExecutor = str | Callable[[torch.nn.Module], Any]
 
 
 @dataclass(frozen=True)
 class Explanation:
     """`report` is what a record has as `graph_report`, and `frame` a row for each timing in it."""
 
-    report: Mapping[str, Any]
+    report: GraphReport
     frame: pd.DataFrame
     # The function, with each graph under its fastest correct executor, and any new one eager.
     fastest: Callable[..., Any]
@@ -51,7 +51,7 @@ def explain(
     function: Callable[..., Any],
     args: Any = (),
     *more_args: Any,
-    executors: Sequence[Executor] | Mapping[str, Executor] = ("compile",),
+    executors: Sequence[GraphExecutor] | Mapping[str, GraphExecutor] = ("compile",),
     dynamic: bool | None = None,
     out: str | os.PathLike[str] | None = None,
     inputs: str = "random",
@@ -65,7 +65,7 @@ def explain(
     torch.compile forgets what it has compiled in this process.
     """
     for key, value in {"inputs": inputs, "format": format, "keep": keep}.items():
-        settings_of(Config)[f"graph_{key}"].convert(value, key)
+        settings_of(GraphConfig)[f"graph_{key}"].convert(value, key)
     chosen, target = _named(executors), None if out is None else user_path(out)
     if target and (
         target.is_file() or any((target / n).exists() for n in ("graphs", "graphs.json"))
@@ -77,7 +77,7 @@ def explain(
         raise RequestError(f"{error}.") from None
 
     torch.compiler.reset()
-    recorder = Recorder(inputs == "saved")
+    recorder = GraphRecorder(inputs == "saved")
     compiled = torch.compile(function, backend="eager", dynamic=dynamic)
     with recorder.recording():
         for batch in batches:
@@ -89,12 +89,11 @@ def explain(
     with tempfile.TemporaryDirectory() if target is None else nullcontext(target) as place:
         root = Path(place)
         writer = scripts.Writer(root, name, named, as_tests=format == "pytest")
-        found = report.write_out([report.Seen.by(recorder)], writer)
-        found = to_plain(found | {"steps": 1, "executors": list(chosen)})
+        found = to_plain(report.write_out([report.Seen.by(recorder)], writer, 1, list(chosen)))
         loaded = {g["name"]: scripts.load(root / g["file"]) for g in found["graphs"] if g["file"]}
         for graph in (graph for graph in found["graphs"] if graph["file"]):
             _benchmark(graph, loaded[graph["name"]], chosen)
-        found = verdicts.concluded(found, "eager", None, with_backward=True)
+        verdicts.conclude(found, "eager", None, with_backward=True)
         verdicts.tidy(found, root, keep if target else "none")
         if target is not None:
             root.mkdir(parents=True, exist_ok=True)
@@ -112,9 +111,11 @@ def explain(
     return Explanation(found, frame, fastest, str(target) if target else None)
 
 
-def _named(executors: Sequence[Executor] | Mapping[str, Executor]) -> dict[str, Executor]:
+def _named(
+    executors: Sequence[GraphExecutor] | Mapping[str, GraphExecutor],
+) -> dict[str, GraphExecutor]:
     given = [executors] if isinstance(executors, str) or callable(executors) else executors
-    chosen: dict[str, Executor] = {"eager": "eager"}
+    chosen: dict[str, GraphExecutor] = {"eager": "eager"}
     for key, each in given.items() if isinstance(given, Mapping) else ((None, e) for e in given):
         if isinstance(each, str):
             check_executor(each)
@@ -130,7 +131,7 @@ def _named(executors: Sequence[Executor] | Mapping[str, Executor]) -> dict[str, 
     return chosen
 
 
-def _known_by(executor: Executor) -> str | None:
+def _known_by(executor: GraphExecutor) -> str | None:
     """What a script can find it by. Running the main program again is no way to get at one."""
     if isinstance(executor, str):
         return executor
@@ -140,7 +141,7 @@ def _known_by(executor: Executor) -> str | None:
     return f"{file}:{name}" if found and file else None
 
 
-def _benchmark(graph: dict[str, Any], script: ModuleType, chosen: Mapping[str, Executor]) -> None:
+def _benchmark(graph: Graph, script: ModuleType, chosen: Mapping[str, GraphExecutor]) -> None:
     torch.compiler.reset()
     try:
         for run in verdicts.runs_of(graph):
@@ -149,7 +150,7 @@ def _benchmark(graph: dict[str, Any], script: ModuleType, chosen: Mapping[str, E
                 variants, args, name="graph", phase=run.phase, timer={"cache": "hot"},
                 device=graph["device"], steps=None if run.timed else 1, **declared,
             )  # fmt: skip
-            verdicts.add(graph, run, to_plain(results))
+            verdicts.add(graph, run, results)
     except Exception as error:
         verdicts.fail(graph, describe_exception(error).text)
 

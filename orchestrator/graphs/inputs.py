@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..operators.operands import unbroadcast
-from ..operators.tolerance import SENTINEL
+from ..benchmarks.operator.operands import unbroadcast
+from ..benchmarks.operator.tolerance import SENTINEL
 from .spelling import Unwritable
 
 # A first or last side up to this long may hold coordinates, each with a range of its own.

@@ -1,25 +1,28 @@
 """Turns what one rank or many have captured into scripts, and the start of a report."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from ..launch.raised import describe_exception
+from ..measure.exceptions import describe_exception
+from ..results.graph_report import Graph, GraphBreak, GraphReport, Recompile
 from ..workloads.userfiles import locate
 from . import scripts, thunder
-from .capture import Captured, Recorder
+from .capture import Captured, GraphRecorder
+
+Item = TypeVar("Item")
 
 
 class Seen(NamedTuple):
     """On one rank."""
 
     graphs: list[Captured]
-    breaks: list[dict[str, Any]]
-    recompiles: list[dict[str, Any]]
+    breaks: list[GraphBreak]
+    recompiles: list[Recompile]
 
     @classmethod
-    def by(cls, recorder: Recorder) -> "Seen":
+    def by(cls, recorder: GraphRecorder) -> "Seen":
         return cls(list(recorder.graphs.values()), recorder.breaks, recorder.recompiles)
 
 
@@ -37,14 +40,18 @@ def by_name(executors: Iterable[str]) -> dict[str, str]:
 
 
 def write_out(
-    ranks: Sequence[Seen], writer: scripts.Writer, tick: Callable[[], None] = lambda: None
-) -> dict[str, Any]:
+    ranks: Sequence[Seen],
+    writer: scripts.Writer,
+    steps: int,
+    executors: list[str],
+    tick: Callable[[], None] = lambda: None,
+) -> GraphReport:
     """A graph that several ranks have is written once, as the first of them saw it."""
     graphs: dict[str, tuple[Captured, list[int]]] = {}
     for rank, seen in enumerate(ranks):
         for graph in seen.graphs:
             graphs.setdefault(graph.key, (graph, []))[1].append(rank)
-    entries, notes = list[dict[str, Any]](), []
+    entries, notes = list[Graph](), []
     for number, (graph, owners) in enumerate(graphs.values(), start=1):
         tick()
         file = writer.write(graph, name := str(number))
@@ -56,6 +63,10 @@ def write_out(
         "breaks": _once([seen.breaks for seen in ranks]),
         "recompiles": _once([seen.recompiles for seen in ranks]),
         "notes": notes,
+        "steps": steps,
+        "executors": executors,
+        "share_of": "all graphs",
+        "share_under": "eager",
     }
 
 
@@ -67,7 +78,7 @@ def _take_apart(graph: Captured, name: str, script: Path) -> list[str]:
     return []
 
 
-def _once(ranks: Sequence[Sequence[Mapping[str, Any]]]) -> list[Mapping[str, Any]]:
+def _once(ranks: Sequence[Sequence[Item]]) -> list[Item]:
     """Rank 0's, and then what only later ranks have."""
     found = list(ranks[0])
     for own in ranks[1:]:

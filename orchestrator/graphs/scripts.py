@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..records import folder
-from ..records.files import save
+from ..results import folder
+from ..results.files import save
+from ..results.graph_report import Graph
 from .capture import Captured
 
 MOST_SHAPES = 20
@@ -117,7 +118,7 @@ def load(path: Path) -> ModuleType:
 
 def entries(
     graph: Captured, name: str, file: Path | None, writer: Writer, ranks: Sequence[int]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Graph]:
     """Writes the graph's parts, and yields what is known of it and them before they are timed."""
     example = graph.examples[graph.usual_shapes] if file else {}
     yield {
@@ -127,7 +128,7 @@ def entries(
         "place": graph.place,
         "operations": graph.operations,
         "device": graph.device,
-        "ranks": ranks,
+        "ranks": list(ranks),
         "calls": graph.calls.total(),
         "step_calls": graph.step_calls,
         "step_repeats": graph.step_repeats,
@@ -137,8 +138,12 @@ def entries(
         "dropout": "* DROPOUT" in graph.code,
         "tf32": example.get("tf32"),
         "splits": list(graph.splits),
-        "file": file and str(file),
+        "file": str(file) if file else None,
         "unwritten": None if file else graph.unwritable or "it never ran to its end",
+        "outcomes": {},
+        "fastest": None,
+        "step_ms": None,
+        "share": None,
     }
     for number, part in enumerate(graph.parts, start=1):
         part.step_calls, part.step_repeats = graph.step_calls, graph.step_repeats

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .capture import Captured, Recorder
+from .capture import Captured, GraphRecorder
 
 OWN, LEFT = "Thunder's part", "left to Inductor"
 
@@ -18,7 +18,7 @@ def take_apart(graph: Captured, script: ModuleType, keeps_tensors: bool) -> None
     import thunder
     from thunder.dynamo import ThunderCompiler
 
-    recorder, options = Recorder(keeps_tensors), script.RECORD["thunder"]
+    recorder, options = GraphRecorder(keeps_tensors), script.RECORD["thunder"]
     fusions = _fusion_spy(recorder)
 
     def backend(module: GraphModule, examples: Any) -> Callable[..., Any]:
@@ -53,7 +53,7 @@ def take_apart(graph: Captured, script: ModuleType, keeps_tensors: bool) -> None
         graph.parts = list(recorder.graphs.values())
 
 
-def _fusion_spy(recorder: Recorder) -> Any:
+def _fusion_spy(recorder: GraphRecorder) -> Any:
     """A transform that has each fusion also run as torch's operations, which are captured."""
     from thunder.core.trace import from_trace
     from thunder.core.transform_common import Transform

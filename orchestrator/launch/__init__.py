@@ -1,1 +1,1 @@
-"""Starts ranks, watches them and says which one failed. Never imports torch."""
+"""Starts ranks with torchrun, monitors them and says which one failed."""

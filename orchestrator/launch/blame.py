@@ -2,16 +2,21 @@
 
 import re
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..records.result import Failure
-from .beacon import Reading, Stage
-from .state import RankState, Stack
+from ..display.units import plural, ranges
+from ..measure.heartbeat import HeartbeatReading, Stage
+from ..results.records import Failure, Result
+from ..results.stats import grouped
+from .rank_state import RankState, StackDump
 
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
-_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
+FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\S+) in (?P<function>.*)')
+MAX_PLACES, MAX_FRAMES = 6, 5
+# Every module call passes through these, and they say nothing.
+_PLUMBING = ("_call_impl", "_wrapped_call_impl", "inner", "wrapper", "decorate_context")
 
 
 def first_cause(states: Sequence[RankState]) -> Failure | None:
@@ -34,7 +39,7 @@ def any_cause(states: Sequence[RankState]) -> Failure | None:
     return next((_raised(state) for state in states if state.raised), None)
 
 
-def hang(states: Sequence[RankState], stacks: Mapping[int, Stack], limit: str) -> Failure:
+def hang(states: Sequence[RankState], stacks: Mapping[int, StackDump], limit: str) -> Failure:
     """The failure for ranks that have stopped moving. `limit` says which limit they passed."""
     return replace(
         _hang(states, stacks, limit),
@@ -46,7 +51,7 @@ def hang(states: Sequence[RankState], stacks: Mapping[int, Stack], limit: str) -
     )
 
 
-def _hang(states: Sequence[RankState], stacks: Mapping[int, Stack], limit: str) -> Failure:
+def _hang(states: Sequence[RankState], stacks: Mapping[int, StackDump], limit: str) -> Failure:
     suspects = [state for state in states if stacks[state.rank].stopped]
     if not suspects:
         fewest = min(state.reading.ticks for state in states if not state.done)
@@ -58,7 +63,7 @@ def _hang(states: Sequence[RankState], stacks: Mapping[int, Stack], limit: str) 
     if len(suspects) == len(states) > 1:
         return Failure("timeout", f"All {len(states)} ranks hung {where} ({limit}).")
     others = len(states) - len(suspects)
-    waited = f" {others} other rank{'s' * (others > 1)} waited for it." if others else ""
+    waited = f" {plural(others, 'other rank')} waited for it." if others else ""
     return Failure("timeout", f"Rank {first.rank} hung {where} ({limit}).{waited}", first.rank)
 
 
@@ -94,7 +99,7 @@ def _died(state: RankState) -> Failure:
     return Failure("crashed", f"Rank {state.rank} {how} {_when(state.reading)}.", state.rank)
 
 
-def _when(reading: Reading) -> str:
+def _when(reading: HeartbeatReading) -> str:
     stage = Stage(reading.stage)
     if stage == Stage.OPERATOR:
         return "while measuring it"
@@ -107,13 +112,13 @@ def _when(reading: Reading) -> str:
     return f"during {stage.label}"
 
 
-def _in_collective(stack: Stack) -> bool:
+def _in_collective(stack: StackDump) -> bool:
     return bool(stack.frames) and "/torch/distributed/" in stack.frames[0]
 
 
-def _place(stack: Stack) -> str:
+def _place(stack: StackDump) -> str:
     """The innermost frame outside the standard library and torch, or else the innermost."""
-    frames = [match for frame in stack.frames if (match := _FRAME.match(frame))]
+    frames = [match for frame in stack.frames if (match := FRAME.match(frame))]
     library = (str(Path(re.__file__).parents[1]), "/torch/")
     own = (frame for frame in frames if not any(part in frame["file"] for part in library))
     frame = next(own, frames[0] if frames else None)
@@ -125,3 +130,21 @@ def _place(stack: Stack) -> str:
 def _unescaped(text: str) -> str:
     """faulthandler writes ASCII, with escapes for the rest."""
     return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), text)
+
+
+def stack_rows(record: Result) -> Iterator[tuple[str, str]]:
+    """After a hang: ranks with the same stack, and its innermost frames. The culprit is first."""
+    hung = grouped((r for r in record.ranks if r.stack is not None), lambda r: tuple(r.stack or ()))
+    places = [(stack, [rank.rank for rank in ranks]) for stack, ranks in hung.items()]
+    places.sort(key=lambda place: (record.failed_rank not in place[1], len(place[1])))
+    for stack, ranks in places[:MAX_PLACES]:
+        frames = [m for m in map(FRAME.match, stack) if m and m["function"] not in _PLUMBING]
+        lines = [
+            f"{'/'.join(m['file'].split('/')[-2:])}:{m['line']} in {m['function']}"
+            for m in frames[:MAX_FRAMES]
+        ]
+        label = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranges(ranks)}"
+        label = label if len(label) <= 24 else f"{len(ranks)} ranks"
+        yield label, "\n".join(lines) or "gave no stack"
+    if rest := places[MAX_PLACES:]:
+        yield "others", f"{sum(len(ranks) for _, ranks in rest)} more ranks; see their logs"

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from .. import __version__
-from ..records.case import Case
-from ..records.machine import Machine
-from ..records.result import RankResult
+from ..results.case import Case
+from ..results.machine import Machine
+from ..results.records import CodeVersion, Environment, RankResult, Result
+from ..results.warnings import Notice, warning
+from ..settings.env import recorded_variables
 from ..workloads.userfiles import locate
-from . import variables
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 
@@ -24,7 +24,7 @@ def own_files(case: Case) -> list[str]:
     return list(filter(None, [case.executor_args.get("path"), case.file]))
 
 
-def describe_code(case: Case) -> dict[str, Any]:
+def describe_code(case: Case) -> CodeVersion:
     """The user's commit and a hash of the code."""
     package = Path(__file__).parents[1]
     files = sorted(
@@ -50,9 +50,10 @@ def describe(
     case: Case,
     machine: Machine,
     ranks: Sequence[RankResult],
-    code: Mapping[str, Any],
+    code: CodeVersion,
     worker_variables: Mapping[str, str] | None,
-) -> dict[str, Any]:
+    nodes: int = 1,
+) -> Environment:
     """`machine` is rank 0's node. Where rank 0 did not report its variables, ours stand in."""
     names = {"cuda": [gpu.name for gpu in machine.gpus], "accelerator": list(machine.accelerators)}
     devices = names.get(case.device, [])
@@ -67,12 +68,12 @@ def describe(
         "memory_bytes": machine.memory_bytes,
         "topology": {
             "backend": "fake" if case.emulation else BACKENDS.get(case.device),
-            "nodes": 1,
+            "nodes": nodes,
             "ranks_per_host": dict(Counter(rank.host for rank in ranks if rank.host)) or None,
             "gpus": [asdict(gpu) for gpu in machine.gpus],
         },
         "variables": dict(
-            worker_variables or variables.recorded({**os.environ, **(case.env or {})})
+            worker_variables or recorded_variables({**os.environ, **(case.env or {})})
         ),
         **code,
         "hardware_fingerprint": _hash(repr(hardware).encode()),
@@ -82,39 +83,45 @@ def describe(
 class Changes:
     """Notices when the later results of a folder come from other code or hardware."""
 
-    def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
-        self._first: dict[tuple[str, ...], Mapping[str, Any]] = {}
+    def __init__(self, records: Iterable[Result]) -> None:
+        self._first: dict[tuple[str, ...], Environment] = {}
         self._nodes: dict[int, int] = {}
         for record in records:
-            if record["status"] != "skipped":
-                case = Case.from_json(record["case"])
-                self._first.setdefault((case.device, *own_files(case)), record["environment"])
-                self._nodes.setdefault(case.processes, record["environment"]["topology"]["nodes"])
+            if record.status != "skipped":
+                case = record.case
+                self._first.setdefault((case.device, *own_files(case)), record.environment)
+                self._nodes.setdefault(case.processes, record.nodes)
 
-    def since_first(self, case: Case, now: Mapping[str, Any]) -> list[str]:
+    def since_first(self, record: Result) -> list[Notice]:
+        case, now, found = record.case, record.environment, {}
         then = self._first.setdefault((case.device, *own_files(case)), now)
-        found = []
         if then["hardware_fingerprint"] != now["hardware_fingerprint"]:
-            found.append(f"The hardware has changed from {_hardware(then)} to {_hardware(now)}.")
-        nodes = now["topology"]["nodes"]
-        if (earlier := self._nodes.setdefault(case.processes, nodes)) != nodes:
-            found.append(f"{case.world_size} ranks are now on {nodes} nodes, and not {earlier}.")
+            found["hardware"] = (
+                f"The hardware has changed from {_hardware(then)} to {_hardware(now)}."
+            )
+        if (nodes := self._nodes.setdefault(case.processes, record.nodes)) != record.nodes:
+            found["nodes"] = (
+                f"{case.world_size} ranks are now on {record.nodes} nodes, and not {nodes}."
+            )
         before, after = ({**e["versions"], "driver": e["driver"]} for e in (then, now))
-        found += [
-            f"{name} has changed from {before[name]} to {version}."
-            for name, version in after.items()
-            if before.get(name, version) != version
-        ]
+        for name, version in after.items():
+            if before.get(name, version) != version:
+                found[name] = f"{name} has changed from {before[name]} to {version}."
         if then["code_fingerprint"] != now["code_fingerprint"]:
             whose = "".join(f"{locate(file)[0].name} or of " for file in own_files(case))
-            found.append(f"The code of {whose}orchestrator has changed.")
+            found["code"] = f"The code of {whose}orchestrator has changed."
         elif case.file and then["git_commit"] != now["git_commit"]:
-            found.append("Your code is at another git commit.")
-        return [f"{text} Earlier results of this run may not compare." for text in found]
+            found["commit"] = "Your code is at another git commit."
+        return [
+            warning("changed", f"{text} Earlier results of this run may not compare.", what=what)
+            for what, text in found.items()
+        ]
 
 
-def _hardware(environment: Mapping[str, Any]) -> str:
-    gpus = len(environment["topology"]["gpus"]) * (environment["device"] != environment["cpu"])
+def _hardware(environment: Environment) -> str:
+    gpus = (
+        len(environment["topology"]["gpus"]) if environment["device"] != environment["cpu"] else 0
+    )
     cpu = f"{environment['cores']} cores of {environment['cpu']}"
     return f"{gpus} x {environment['device']} with {cpu}" if gpus else cpu
 

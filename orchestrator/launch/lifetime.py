@@ -54,7 +54,7 @@ def finish_process(*processes: subprocess.Popen[bytes]) -> None:
 
 
 def stop_process(process: subprocess.Popen[bytes]) -> None:
-    """Ends an agent or a keeper. Each takes SIGTERM as the order to kill its descendants."""
+    """Ends an agent or a reaper. On SIGTERM each kills its descendants."""
     try:
         process.terminate()
         process.send_signal(signal.SIGCONT)

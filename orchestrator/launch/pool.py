@@ -1,61 +1,170 @@
-"""Keeps one crew running for as long as it fits the tasks, and files what its ranks print."""
+"""Running workers, which are kept for as long as they fit the tasks, and their logs."""
 
+import json
 import os
+import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from ..plan.schedule import Need
-from ..records import folder
-from ..records.group import Group
-from ..records.result import Failure
-from .beacon import Stage
-from .crew import Crew, Site
-from .scratch import Job
-from .state import RankState
-from .watch import Limits, watch
+import msgspec
+
+from ..measure.heartbeat import Stage
+from ..results import folder
+from ..results.files import write_json
+from ..results.plan import CaseGroup
+from ..results.records import Failure
+from .monitor import Timeouts, watch
+from .placement import Allocation
+from .protocol import Message, Scratch, WorkerJob, WorkerSpec
+from .rank_state import RankState, StackDump, capture_stack, observe
+
+# Of one rank's output at a time. What a worker leaves beyond it at its end is cut from the front.
+LOG_CHUNK_BYTES = 2**18
+# Takes whether every case is on the CPU, and the names of torch's that the cases call.
+OpenSite = Callable[[bool, Sequence[str]], AbstractContextManager["Site"]]
+
+
+class Processes(Protocol):
+    """Whatever started the ranks of this node."""
+
+    def fault(self) -> str | None:
+        """Why they will report nothing more, if that is so."""
+
+    def finish(self) -> None:
+        """Gives them the time to end by themselves."""
+
+    def stop(self) -> None:
+        """Returns when they are gone."""
+
+
+class WorkerGroup:
+    """The workers of one job that are this process's to look after."""
+
+    def __init__(self, scratch: Scratch, ranks: Iterable[int], processes: Processes) -> None:
+        self.assignments = 0
+        self._scratch, self._processes = scratch, processes
+        self._log_offsets = dict.fromkeys(ranks, 0)
+        self._stream_offset = 0
+        self._last_logs: dict[int, bytes] | None = None
+
+    def send(self, groups: Sequence[CaseGroup]) -> None:
+        """An assignment of no groups tells the workers to leave."""
+        self.assignments += 1
+        write_json(self._scratch.assignment(self.assignments), groups)
+
+    def poll(self) -> list[RankState]:
+        return [self._current(observe(self._scratch, rank)) for rank in self._log_offsets]
+
+    def stacks(self) -> dict[int, StackDump]:
+        return {rank: capture_stack(self._scratch, rank) for rank in self._log_offsets}
+
+    def launcher_fault(self) -> str | None:
+        return self._processes.fault()
+
+    def messages(self) -> list[Message]:
+        """What rank 0 has reported since the last call."""
+        with self._scratch.stream.open("rb") as stream:
+            stream.seek(self._stream_offset)
+            lines = stream.read().split(b"\n")[:-1]
+        self._stream_offset += sum(len(line) + 1 for line in lines)
+        return msgspec.convert(list(map(json.loads, lines)), list[Message])
+
+    def take_logs(self) -> dict[int, bytes]:
+        """What the ranks have printed since the last call."""
+        if self._last_logs is not None:
+            logs, self._last_logs = self._last_logs, {}
+            return logs
+        return {rank: text for rank in self._log_offsets if (text := self._read_log(rank))}
+
+    def end(self, clean: bool) -> None:
+        """With `clean`, they have been told to leave, and get the time for it."""
+        try:
+            if clean:
+                self._processes.finish()
+        finally:
+            self._processes.stop()
+            self._last_logs = {rank: self._rest_of_log(rank) for rank in self._log_offsets}
+            shutil.rmtree(self._scratch.root, ignore_errors=True)
+
+    def _current(self, state: RankState) -> RankState:
+        """A rank that is done with an earlier assignment has not started this one."""
+        if state.done and state.reading.step != self.assignments:
+            return replace(state, reading=replace(state.reading, stage=Stage.START_UP, step=0))
+        return state
+
+    def _read_log(self, rank: int) -> bytes:
+        try:
+            with self._scratch.log(rank).open("rb") as log:
+                log.seek(self._log_offsets[rank])
+                text = log.read(LOG_CHUNK_BYTES)
+        except FileNotFoundError:
+            return b""
+        self._log_offsets[rank] += len(text)
+        return text
+
+    def _rest_of_log(self, rank: int) -> bytes:
+        log = self._scratch.log(rank)
+        size = log.stat().st_size if log.exists() else 0
+        cut = max(0, size - self._log_offsets[rank] - LOG_CHUNK_BYTES)
+        self._log_offsets[rank] += cut
+        return (b"\n[%d bytes left out]\n" % cut if cut else b"") + self._read_log(rank)
+
+
+class Site(Protocol):
+    """Where workers can be started: this machine, or the nodes of a job."""
+
+    @property
+    def allocation(self) -> Allocation: ...
+
+    def start(self, job: WorkerJob) -> WorkerGroup: ...
+
+    def own_log(self) -> bytes:
+        """What the launcher itself has printed."""
+
 
 # A scheduler signals every process of a job. Workers that go first have not failed.
 SIGNAL_GRACE_S, SLURM_SIGNAL_GRACE_S = 0.5, 3.0
 
-OnNews = Callable[[Sequence[RankState], Sequence[dict[str, Any]]], None]
+OnNews = Callable[[Sequence[RankState], Sequence[Message]], None]
 
 
 class Pool:
     def __init__(self, site: Site, run: Path, logs: Path, home: str) -> None:
-        # How many crews there have been, and whether the last order went to one that was in use.
+        # How often workers were started, and whether the last assignment reused running ones.
         self.starts, self.reused = 0, False
         self.folder = run.absolute()
         self._site, self._logs, self._home = site, logs, home
-        self._crew: Crew | None = None
-        self._need: Need | None = None
+        self._workers: WorkerGroup | None = None
+        self._spec: WorkerSpec | None = None
 
-    def prepare(self, need: Need) -> None:
-        if need != self._need:
+    def prepare(self, spec: WorkerSpec) -> None:
+        if spec != self._spec:
             self.end(clean=True)
-        if self._crew is None:
-            job = Job(need, self._home, folder=str(self.folder))
-            self._crew, self._need = self._site.start(job), need
+        if self._workers is None:
+            job = WorkerJob(spec, self._home, folder=str(self.folder))
+            self._workers, self._spec = self._site.start(job), spec
             self.starts += 1
 
     def carry_out(
-        self, need: Need, groups: Sequence[Group], limits: Limits, on_news: OnNews
+        self, spec: WorkerSpec, groups: Sequence[CaseGroup], timeouts: Timeouts, on_news: OnNews
     ) -> Failure | None:
         """After a failure the workers are gone. `on_news` gets their states and messages."""
-        self.prepare(need)
-        crew, last = self._crew, list[RankState]()
-        assert crew is not None
-        self.reused = crew.orders > 0
+        self.prepare(spec)
+        workers, last = self._workers, list[RankState]()
+        assert workers is not None
+        self.reused = workers.assignments > 0
 
         def update(states: Sequence[RankState]) -> None:
             last[:] = states
-            self._file(crew.take_logs())
-            on_news(states, crew.messages())
+            self._file(workers.take_logs())
+            on_news(states, workers.messages())
 
-        crew.send(groups)
-        failure = watch(crew, limits, update)
+        workers.send(groups)
+        failure = watch(workers, timeouts, update)
         if failure is None:
             return None
         update(last.copy())
@@ -65,19 +174,19 @@ class Pool:
         self._file({rank: dump.encode() for rank, dump in failure.dumps.items()})
         culprits = last if failure.rank is None else [last[failure.rank]]
         if self.reused and any(state.reading.stage == Stage.START_UP for state in culprits):
-            # They never got to this order, so it is not what failed.
-            return self.carry_out(need, groups, limits, on_news)
+            # They never got to this assignment, so it is not what failed.
+            return self.carry_out(spec, groups, timeouts, on_news)
         return failure
 
     def end(self, clean: bool) -> None:
-        crew, self._crew, self._need = self._crew, None, None
-        if crew is not None:
+        workers, self._workers, self._spec = self._workers, None, None
+        if workers is not None:
             try:
                 if clean:
-                    crew.send(())
-                crew.end(clean)
+                    workers.send(())
+                workers.end(clean)
             finally:
-                self._file(crew.take_logs())
+                self._file(workers.take_logs())
 
     def close(self, clean: bool) -> None:
         self.end(clean)

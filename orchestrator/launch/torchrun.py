@@ -1,6 +1,5 @@
 """The ranks of one machine, started through torchrun."""
 
-import json
 import os
 import signal
 import subprocess
@@ -9,16 +8,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from ..errors import RequestError
-from ..plan.seating import Allocation
-from ..records.files import read_json
-from ..records.machine import Machine
+from ..results.files import read_json, to_json
+from ..results.machine import Machine
 from . import variables
-from .crew import Crew
 from .lifetime import CLEAN_EXIT_S, EXIT_WAIT_S, kill_descendants, stop_process
-from .scratch import Job, Scratch, new_scratch
-from .watch import START_UP_S
+from .monitor import START_UP_S
+from .placement import Allocation
+from .pool import WorkerGroup
+from .protocol import Scratch, TorchrunCall, WorkerJob, new_scratch
+
+_MachineOrRefusal: Any = Machine | str
 
 
 class LocalSite:
@@ -37,9 +39,9 @@ class LocalSite:
     def allocation(self) -> Allocation:
         return Allocation.of(self._wait_for_machine())
 
-    def start(self, job: Job) -> Crew:
-        seat = self.allocation.seats(job.need.device == "cuda", job.need.world_size)[0]
-        job = replace(job, shared_device=seat.shared_device)
+    def start(self, job: WorkerJob) -> WorkerGroup:
+        first = self.allocation.place(job.spec.device == "cuda", job.spec.world_size)[0]
+        job = replace(job, shared_device=first.shared_device)
         if self._agent.poll() is not None:
             self.close()
             self._agent = self._new_agent(())
@@ -48,7 +50,7 @@ class LocalSite:
         root = scratch.root
         options = [
             "--nnodes=1",
-            f"--nproc-per-node={job.need.world_size}",
+            f"--nproc-per-node={job.spec.world_size}",
             "--max-restarts=0",
             # torchrun's own store would listen on every interface. A file needs no port at all.
             "--rdzv-backend=c10d",
@@ -59,15 +61,15 @@ class LocalSite:
             f"--log-dir={root / 'elastic'}",
             "--no-python",
         ]
-        environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} | variables.at_start(job, seat)
-        fork = self._cpu_only and variables.allow_forking(job, seat)
-        order = {"scratch": str(root), "options": options, "environ": environ, "fork": fork}
+        environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} | variables.at_start(job, first)
+        fork = self._cpu_only and variables.allow_forking(job, first)
+        call = TorchrunCall(str(root), options, environ, fork)
         assert self._agent.stdin is not None
         with suppress(BrokenPipeError):
-            self._agent.stdin.write(json.dumps(order).encode() + b"\n")
+            self._agent.stdin.write(to_json(call).encode() + b"\n")
             self._agent.stdin.flush()
         launch = _Launch(self._agent, scratch, self._scratch)
-        return Crew(scratch, range(job.need.world_size), launch)
+        return WorkerGroup(scratch, range(job.spec.world_size), launch)
 
     def own_log(self) -> bytes:
         return self._scratch.agent_log.read_bytes()
@@ -82,7 +84,9 @@ class LocalSite:
         self._scratch.machine.unlink(missing_ok=True)
         with self._scratch.agent_log.open("ab") as log:
             return subprocess.Popen(
-                variables.module_command("agent", self._scratch.root, os.getpid(), *functions),
+                variables.module_command(
+                    "launch.agent", self._scratch.root, os.getpid(), *functions
+                ),
                 env=variables.for_child(self._cpu_only),
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -95,15 +99,15 @@ class LocalSite:
         deadline = time.monotonic() + START_UP_S
         while True:
             ended = self._agent.poll() is not None
-            if (data := read_json(self._scratch.machine)) is not None:
+            if (data := read_json(self._scratch.machine, _MachineOrRefusal)) is not None:
                 break
             if ended or time.monotonic() > deadline:
                 words = _last_words(self._scratch)
                 raise RequestError(f"torch does not start on this machine: {words}")
             time.sleep(0.02)
-        if "refusal" in data:
-            raise RequestError(data["refusal"])
-        return Machine.from_json(data)
+        if isinstance(data, str):
+            raise RequestError(data)
+        return data
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,7 @@ class _Launch:
                 time.sleep(0.02)
 
     def _code(self) -> int | None:
-        code = read_json(self.scratch.ended)
+        code = read_json(self.scratch.ended, int)
         return self.agent.poll() if code is None else code
 
 

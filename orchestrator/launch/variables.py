@@ -1,4 +1,4 @@
-"""Environment variables: those that workers are given, and those that results record."""
+"""Environment variables that workers are given."""
 
 import getpass
 import os
@@ -8,30 +8,10 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..plan.seating import Seat
-from .scratch import Job, Scratch
+from ..settings.env import FORK
+from .placement import RankPlacement
+from .protocol import Scratch, WorkerJob
 from .storage import is_local, local_temp
-
-FORK = "ORCHESTRATOR_FORK"
-RECORDED_PREFIXES = (
-    "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32_", "NCCL_", "GLOO_", "FI_", "UCX_", "PYTORCH_",
-    "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "OMP_", "MKL_", "KMP_", "MALLOC_",
-    "LD_PRELOAD", FORK,
-)  # fmt: skip
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASS|CREDENTIAL|AUTH|KEY|PRIVATE|COOKIE|SIGNATURE", re.I)
-# A URL can hold a password or a signed query, whatever the variable is called.
-_SECRET_VALUE = re.compile(r"://.*[@?]")
-
-
-def recorded(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that can change a figure, without any that may hold a secret."""
-    return {
-        name: value
-        for name, value in sorted(environ.items())
-        if name.startswith(RECORDED_PREFIXES)
-        and not _SECRET_NAME.search(name)
-        and not _SECRET_VALUE.search(value)
-    }
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
@@ -57,40 +37,39 @@ def for_child(cpu_only: bool = False) -> dict[str, str]:
     return environ
 
 
-def at_start(job: Job, seat: Seat) -> dict[str, str]:
+def at_start(job: WorkerJob, placement: RankPlacement) -> dict[str, str]:
     """What must be set before a worker's process starts, as LD_PRELOAD must."""
-    added = {"OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS") or str(seat.threads)}
-    if job.need.device == "cpu":
+    added = {"OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS") or str(placement.threads)}
+    if job.spec.device == "cpu":
         added["CUDA_VISIBLE_DEVICES"] = ""
-    return added | dict(job.need.env)
+    return added | dict(job.spec.env)
 
 
-def allow_forking(job: Job, seat: Seat) -> bool:
+def allow_forking(job: WorkerJob, placement: RankPlacement) -> bool:
     """Whether the user asks for it, and an agent without GPUs has the variables of this job."""
-    if os.getenv(FORK) != "1" or job.need.cold or job.need.env:
+    if os.getenv(FORK) != "1" or job.spec.cold_cache or job.spec.env:
         return False
-    return at_start(job, seat).items() <= for_child(cpu_only=True).items()
+    return at_start(job, placement).items() <= for_child(cpu_only=True).items()
 
 
-def for_worker(job: Job, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:
+def for_worker(job: WorkerJob, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:
     """What a worker adds to the environment that torchrun gave it, before it imports torch."""
     added = _compiler_cache(job, scratch, environ)
     if environ["LOCAL_WORLD_SIZE"] == environ["WORLD_SIZE"]:
         added["GLOO_SOCKET_IFNAME"] = "lo"
-        if job.need.device != "cpu":
+        if job.spec.device != "cpu":
             # NCCL's monitoring service would take one fixed port for every run on the machine.
             added |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
-    if job.need.kind == "collective" and job.need.device == "cuda":
-        # Only NCCL's log says what it sends through.
-        added |= {"NCCL_DEBUG": "INFO"} if environ.get("NCCL_DEBUG") != "TRACE" else {}
+    if job.spec.logs_nccl and environ.get("NCCL_DEBUG") != "TRACE":
+        added["NCCL_DEBUG"] = "INFO"
     if job.shared_device:
         # NCCL refuses two ranks on one GPU, unless each seems to be on a host of its own.
         added |= {"NCCL_HOSTID": f"orchestrator-{environ['RANK']}", "NCCL_IB_DISABLE": "1"}
-    return added | dict(job.need.env)
+    return added | dict(job.spec.env)
 
 
-def _compiler_cache(job: Job, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:
-    if job.need.cold:
+def _compiler_cache(job: WorkerJob, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:
+    if job.spec.cold_cache:
         cold = scratch.root / "cold"
         cold.mkdir(exist_ok=True)
         return {

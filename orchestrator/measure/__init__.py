@@ -1,1 +1,1 @@
-"""Takes the measurements inside a worker: time, memory, compilation, FLOPs and hardware."""
+"""Instruments that all kinds of benchmark share: clocks, memory, NVML, profiler, FLOPs."""

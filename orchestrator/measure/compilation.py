@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..launch.beacon import Beacon
-from ..runtime import internals
+from .. import torch_internals
+from ..results.warnings import Notice, warning
+from .heartbeat import Heartbeat
 
 
 def cache_label(hits: int, misses: int) -> str | None:
@@ -18,27 +19,27 @@ def cache_label(hits: int, misses: int) -> str | None:
 class CompileWatch:
     """Also tells the supervisor when a compile is under way, so that it is not taken for a hang."""
 
-    def __init__(self, beacon: Beacon) -> None:
+    def __init__(self, heartbeat: Heartbeat) -> None:
         self.seconds = 0.0
-        self._beacon, self._began, self._unseen = beacon, 0.0, False
-        internals.on_compilation(self._start, self._end)
+        self._heartbeat, self._began, self._unseen = heartbeat, 0.0, False
+        torch_internals.on_compilation(self._start, self._end)
 
     def reset(self) -> None:
-        internals.reset_compiler()
-        internals.on_compilation(self._start, self._end)
+        torch_internals.reset_compiler()
+        torch_internals.on_compilation(self._start, self._end)
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
         """Around a step in which a compiler works that torch does not tell of."""
         self._unseen = True
-        self._beacon.set_compiling(True)
+        self._heartbeat.set_compiling(True)
         yield
         self._unseen = False
-        self._beacon.set_compiling(False)
+        self._heartbeat.set_compiling(False)
 
-    def figures(self, asked: bool) -> dict[str, Any]:
+    def metrics(self, asked: bool | None) -> dict[str, Any]:
         """Fields of a RankResult; none if nothing was compiled or asked to be."""
-        counts = internals.compiler_counts()
+        counts = torch_internals.compiler_counts()
         if not asked and not counts.graphs:
             return {}
         return {
@@ -49,31 +50,35 @@ class CompileWatch:
             "recompiles": counts.recompiles,
         }
 
-    def warnings(
-        self, asked: bool, seconds_before_timing: float, executor: str = ""
-    ) -> Iterator[str]:
-        counts = internals.compiler_counts()
+    def warnings(self, asked: bool | None, seconds_before_timing: float) -> Iterator[Notice]:
+        """`asked` is None for an executor that may or may not call torch.compile."""
+        counts = torch_internals.compiler_counts()
         if asked and not counts.graphs:
-            yield "torch.compile captured no graph, so the model ran eagerly."
-        if counts.graphs and not asked and executor not in ("thunder", "file"):
-            yield "The model calls torch.compile itself, so these are not eager figures."
+            yield warning("no_graph", "torch.compile captured no graph, so the model ran eagerly.")
+        if counts.graphs and asked is False:
+            text = "The model calls torch.compile itself, so this did not measure eager."
+            yield warning("model_compiles", text)
         if counts.recompile_limit_hits:
-            yield (
+            yield warning(
+                "recompile_limit",
                 "torch.compile hit its recompile limit, so part of the model ran eagerly. "
-                "TORCH_LOGS=recompiles puts the causes in the log."
+                "TORCH_LOGS=recompiles puts the causes in the log.",
             )
         if counts.cuda_graph_skips:
-            yield "Inductor ran part of the model without CUDA graphs. The log says why."
-        if self.seconds > seconds_before_timing:
-            yield (
-                f"{self.seconds - seconds_before_timing:.2g} s of compilation fell into the timed "
-                "steps. Raise warmup, or find the recompiles with TORCH_LOGS=recompiles."
+            text = "Inductor ran part of the model without CUDA graphs. The log says why."
+            yield warning("cuda_graphs_skipped", text)
+        if (late_s := self.seconds - seconds_before_timing) > 0:
+            yield warning(
+                "compiled_while_timed",
+                f"{late_s:.2g} s of compilation fell into the timed steps. Raise warmup, or find "
+                "the recompiles with TORCH_LOGS=recompiles.",
+                compile_s=late_s,
             )
 
     def _start(self) -> None:
-        self._beacon.set_compiling(True)
+        self._heartbeat.set_compiling(True)
         self._began = time.perf_counter()
 
     def _end(self) -> None:
         self.seconds += time.perf_counter() - self._began
-        self._beacon.set_compiling(self._unseen)
+        self._heartbeat.set_compiling(self._unseen)

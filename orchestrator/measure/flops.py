@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
-from ..runtime.internals import TorchDispatchMode
+from ..torch_internals import TorchDispatchMode
 
 # Operators with matrix products inside, for which there is no formula.
 _OPAQUE = re.compile("rnn|lstm|gru|attention|transformer|trilinear|grouped_mm|int_mm")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..records.machine import asks_for_interpreter
+from ..results.machine import asks_for_interpreter
 
 _MODULE = "triton.runtime.interpreter"
 

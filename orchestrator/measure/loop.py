@@ -1,22 +1,72 @@
-"""The timed loop. It never waits for the device, so it runs as a training loop would."""
+"""The timed loop and its clocks. It never waits for the device, just as a training loop."""
 
+import inspect
 import statistics
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ..launch.beacon import Beacon, Stage
-from ..runtime.phases import Step
-from ..runtime.world import World
-from .clock import Clock
-from .evidence import on_host
-from .waits import Waits
+from .. import torch_internals
+from ..parallel.mesh import World
+from ..results.metrics import METRICS
+from . import collectors
+from .heartbeat import Heartbeat, Stage
+
+
+class Clock(Protocol):
+    def mark(self) -> Any:
+        """The moment at which the device finishes what it has been given so far."""
+
+    def between_ms(self, start: Any, end: Any) -> float:
+        """The time between two marks that the device has passed."""
+
+
+class HostClock:
+    def mark(self) -> int:
+        return time.perf_counter_ns()
+
+    def between_ms(self, start: int, end: int) -> float:
+        return (end - start) / 1e6
+
+
+class CudaClock:
+    def mark(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def between_ms(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        return start.elapsed_time(end)
+
+
+class WaitingClock(HostClock):
+    """For a device whose events we do not know. Only this clock blocks."""
+
+    def mark(self) -> int:
+        torch.accelerator.synchronize()
+        return super().mark()
+
+
+def clock_for(device: str) -> Clock:
+    """For a case's `device`."""
+    clocks: dict[str, type[Clock]] = {"cuda": CudaClock, "cpu": HostClock}
+    return clocks.get(device, WaitingClock)()
+
 
 LAUNCH_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Step:
+    """`run` is timed and returns this rank's loss. `prepare`, if any, comes untimed before it."""
+
+    run: Callable[[], Tensor | None]
+    prepare: Callable[[], None] | None = None
 
 
 @dataclass
@@ -42,15 +92,15 @@ class Window:
 class Loop:
     step: Step
     clock: Clock
-    waits: Waits
-    beacon: Beacon
+    waits: "Waits"
+    heartbeat: Heartbeat
     named: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
     def run(self, stage: Stage, count: int, keep_losses: bool = False) -> Window:
         """Without a `prepare`, each step starts at the mark that ended the one before."""
         window, end = Window(self.clock), self.clock.mark()
         for number in range(1, count + 1):
-            self.beacon.enter(stage, number)
+            self.heartbeat.enter(stage, number)
             start = end
             if self.step.prepare is not None:
                 self.step.prepare()
@@ -75,7 +125,7 @@ class Loop:
         """
         samples = []
         for _ in range(LAUNCH_SAMPLES):
-            self.beacon.tick()
+            self.heartbeat.tick()
             if self.step.prepare is not None:
                 self.step.prepare()
             world.barrier()
@@ -83,3 +133,75 @@ class Loop:
             self.step.run()
             samples.append((time.perf_counter() - began) * 1e3)
         return statistics.median(samples)
+
+
+def on_host(loss: Tensor) -> Tensor:
+    """A copy that holds nothing up. It can be read once the device has come that far."""
+    return loss.detach().to("cpu", non_blocking=True, copy=True)
+
+
+class Waits:
+    """Marks where a rank communicates or waits for the others.
+
+    Collectives give every rank the same step time. A straggler shows in what is left without them.
+    """
+
+    def __init__(self, clock: Clock, heartbeat: Heartbeat) -> None:
+        self._clock, self._heartbeat = clock, heartbeat
+        self._marks: list[Any] = []
+        self._depth = 0
+
+    def watch(self, module: nn.Module) -> None:
+        torch_internals.wrap_blocking_calls(module, self._around)
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss.backward()`, with the wait for the reduced gradients at its end marked."""
+        # A node of our own, whose hook runs before any that the strategy put on the output.
+        root = loss.view_as(loss)
+        root.register_hook(lambda _: torch_internals.after_backward_compute(self._begin))
+        self._heartbeat.tick()
+        root.backward()
+        self._end()
+
+    def take(self) -> list[Any]:
+        """The marks since the last call: start, end, start, end and so on."""
+        marks, self._marks = self._marks, []
+        return marks
+
+    def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            self._begin()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._end()
+
+        return marked
+
+    def _begin(self) -> None:
+        self._heartbeat.tick()
+        self._depth += 1
+        if self._depth == 1:
+            self._marks.append(self._clock.mark())
+
+    def _end(self) -> None:
+        self._heartbeat.tick()
+        self._depth -= 1
+        if self._depth == 0:
+            self._marks.append(self._clock.mark())
+
+
+@contextmanager
+def collecting(device: torch.device, steps: int) -> Iterator[dict[str, Any]]:
+    """Runs the collectors around timed steps. The block must wait for the device before it ends."""
+    functions = {
+        name: function
+        for name, function in inspect.getmembers(collectors, inspect.isfunction)
+        if function.__module__ == collectors.__name__ and not name.startswith("_")
+    }
+    if odd := functions.keys() ^ {name for name, metric in METRICS.items() if metric.collected}:
+        raise TypeError(f"{min(odd)} needs both a collector and a Metric with collected=True.")
+    readers = {name: start(device, steps) for name, start in functions.items()}
+    values: dict[str, Any] = {}
+    yield values
+    values |= {name: read() for name, read in readers.items()}

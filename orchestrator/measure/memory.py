@@ -14,7 +14,6 @@ class Peaks:
     allocated_bytes: int | None
     reserved_bytes: int | None
     resident_bytes: int | None
-    retries: int | None
 
 
 class MemoryWatch:
@@ -25,20 +24,18 @@ class MemoryWatch:
         if device.type != "cpu":
             self.earlier_peak_bytes = torch.accelerator.max_memory_allocated(device)
             torch.accelerator.reset_peak_memory_stats(device)
-            self._retries = torch.accelerator.memory_stats(device).get("num_alloc_retries", 0)
         else:
             self.earlier_peak_bytes = _peak_resident_bytes()
         self.resident_was_reset = _reset_peak_resident()
 
     def peaks(self) -> Peaks:
         if self._device.type == "cpu":
-            return Peaks(None, None, _peak_resident_bytes(), None)
+            return Peaks(None, None, _peak_resident_bytes())
         stats = torch.accelerator.memory_stats(self._device)
         return Peaks(
             allocated_bytes=stats["allocated_bytes.all.peak"] + _idle_graph_bytes(self._device),
             reserved_bytes=stats["reserved_bytes.all.peak"],
             resident_bytes=_peak_resident_bytes() if self.resident_was_reset else None,
-            retries=stats["num_alloc_retries"] - self._retries,
         )
 
 

@@ -1,1 +1,1 @@
-"""From a command line to a case: typed config, rules and defaults. Never imports torch."""
+"""From a command's configs to the tasks that are left to run."""

@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import RequestError, nearest, suggest
-from ..records.result import FAILURES
-from .composer import Composer, put
-from .overrides import split, value_of
-from .parse import complete, parse_group
-from .render import to_tree
+from ..config.compose import Composer, put
+from ..config.overrides import split, value_of
+from ..config.parse import complete, parse_group, to_tree
+from ..errors import RequestError, did_you_mean, suggest
+from ..results.records import FAILURES
+from ..settings.common import CommonConfig, Launcher
+from ..settings.parser import settings_of
 from .request import Request, check_request
-from .runschema import Launcher
-from .schema import Shared
-from .settings import settings_of
 
 AMENDABLE = ("timeout_s", "compile_timeout_s", "replicates", "dry_run", "launcher")
 
@@ -23,8 +21,8 @@ AMENDABLE = ("timeout_s", "compile_timeout_s", "replicates", "dry_run", "launche
 def statuses_to_retry(text: str) -> tuple[str, ...]:
     """The statuses in a list with commas. `failed` stands for every failure."""
     words = [word.strip().lower() for word in text.split(",") if word.strip()]
-    for word in (word for word in words if word not in ("failed", *FAILURES)):
-        raise RequestError(f"Cannot retry '{word}'. {suggest(word, ('failed', *FAILURES))}")
+    if odd := [word for word in words if word not in ("failed", *FAILURES)]:
+        raise RequestError(f"Cannot retry '{odd[0]}'. {suggest(odd[0], ('failed', *FAILURES))}")
     return FAILURES if "failed" in words else tuple(words)
 
 
@@ -36,11 +34,8 @@ class Amendment:
     def __post_init__(self) -> None:
         for key in self._given:
             if key not in AMENDABLE and not key.startswith("launcher."):
-                match = nearest(key, AMENDABLE)
-                raise RequestError(
-                    f"resume cannot change {key}. It takes {', '.join(AMENDABLE)}."
-                    + f" Did you mean {match}?" * bool(match)
-                )
+                takes = f"It takes {', '.join(AMENDABLE)}.{did_you_mean(key, AMENDABLE)}"
+                raise RequestError(f"resume cannot change {key}. {takes}")
 
     @property
     def launcher(self) -> Launcher | None:
@@ -54,8 +49,8 @@ class Amendment:
     def apply(self, request: Request) -> Request:
         values = self._values
         values["launcher"] = self._launcher(to_tree(request.shared)["launcher"])
-        asks = (replace(ask, config=replace(ask.config, **values)) for ask in request.asks)
-        amended = replace(request, asks=tuple(asks))
+        points = (replace(one, config=replace(one.config, **values)) for one in request.points)
+        amended = replace(request, points=tuple(points))
         if amended.shared.replicates > request.shared.replicates:
             with chdir(request.home) if Path(request.home).is_dir() else nullcontext():
                 check_request(amended)
@@ -68,7 +63,7 @@ class Amendment:
     @property
     def _values(self) -> dict[str, Any]:
         return {
-            key: settings_of(Shared)[key].convert(value_of(key, text), key)
+            key: settings_of(CommonConfig)[key].convert(value_of(key, text), key)
             for key, text in self._given.items()
             if not key.startswith("launcher")
         }

@@ -1,69 +1,47 @@
-"""What a command asks for: one config or many, checked but with `auto` still in them."""
+"""What a command asked for: one config or many, checked but with `auto` still in them."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from ..errors import Misplaced, RequestError, Unfit
-from ..workloads.models.specs import TransformerSpec
+from ..benchmarks.model.config import Best, ModelConfig, Search
+from ..benchmarks.registry import WORKLOADS, kind_for
+from ..config.compose import Composer
+from ..config.groups import RUN_KEYS
+from ..config.overrides import is_text, split, swept, with_output_folder
+from ..config.parse import parse
+from ..config.sources import options
+from ..config.suite import Suite, Words, find_suite, read_suite
+from ..errors import Infeasible, RequestError, UnknownKey
+from ..settings.common import MAX_CASES, CommonConfig
 from ..workloads.userfiles import user_path
-from . import network, rules
-from .collplan import plan_collective
-from .composer import Composer
-from .groups import RUN_KEYS, WORKLOADS
-from .opplan import MAX_CASES, plan_operator
-from .opschema import OpConfig
-from .overrides import is_text, split, swept
-from .parse import AnyConfig, parse
-from .render import to_tree
-from .runschema import Best, LargestBatch
-from .schema import Config
-from .sources import options
-from .suite import Suite, Words, find_suite, read_suite
-
-# What search=best tries for a key that the user leaves open.
-SEARCH_AXES = {
-    "strategy": ("ddp", "fsdp"),
-    "checkpointing": ("none", "selective", "full"),
-    "executor": ("eager", "compile"),
-}
-# And for the tensor and pipeline degrees of an emulated job.
-LAYOUT_DEGREES = (1, 2, 4, 8)
+from .search_space import search_space
 
 
 @dataclass(frozen=True)
-class Ask:
+class RequestedPoint:
     """One point of a sweep. `arguments` are those of a command that runs it alone."""
 
     arguments: tuple[str, ...]
-    config: AnyConfig
+    config: CommonConfig
 
 
 @dataclass(frozen=True)
 class Request:
     """`home` is the working directory that relative paths start from."""
 
-    asks: tuple[Ask, ...]
+    points: tuple[RequestedPoint, ...]
     home: str
 
     @property
-    def shared(self) -> AnyConfig:
+    def shared(self) -> CommonConfig:
         """A config to read the settings of the whole run from."""
-        return self.asks[0].config
+        return self.points[0].config
 
     @property
-    def search(self) -> LargestBatch | Best | None:
-        return self.shared.search if isinstance(self.shared, Config) else None
-
-    def to_json(self) -> dict[str, Any]:
-        asks = [{"arguments": ask.arguments, "config": to_tree(ask.config)} for ask in self.asks]
-        return {"home": self.home, "points": asks}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Request":
-        asks = (Ask(tuple(ask["arguments"]), parse(ask["config"])) for ask in data["points"])
-        return cls(tuple(asks), data["home"])
+    def search(self) -> Search | None:
+        return self.shared.search if isinstance(self.shared, ModelConfig) else None
 
 
 def read_request(
@@ -73,6 +51,7 @@ def read_request(
     multirun: bool = False,
 ) -> Request:
     """Refuses what is misspelt, and a sweep of which no point could run anywhere."""
+    words = with_output_folder(words, multirun or any(re.match(r"\+*suite=", w) for w in words))
     deletions = [word for word in words if word.startswith("~")]
     given = dict(split(word) for word in words if not word.startswith("~"))
     name = given.pop("suite", None)
@@ -94,19 +73,21 @@ def read_request(
             raise RequestError(f"{key} holds for the whole run. Put it under `settings`.")
     flags = [f"--config-dir={folder}" for folder in config_dirs]
     flags += [f"--config-name={config_name}"] if config_name else []
-    reader = _Reader(Composer(config_dirs, config_name), deletions, flags)
-    asks = reader.read(points)
-    if isinstance(first := asks[0].config, Config) and isinstance(first.search, Best):
-        pairs = zip(points, asks, strict=True)
-        asks = reader.read([wider for point, ask in pairs for wider in _widened(point, ask)])
-    request = Request(tuple(asks), str(Path.cwd()))
+    reader = _Reader(Composer(config_dirs, config_name, sweep), deletions, flags)
+    requested = reader.read(points)
+    if isinstance(first := requested[0].config, ModelConfig) and isinstance(first.search, Best):
+        pairs = zip(points, requested, strict=True)
+        requested = reader.read(
+            [wider for point, one in pairs for wider in search_space(point, one.config)]
+        )
+    request = Request(tuple(requested), str(Path.cwd()))
     check_request(request)
     return request
 
 
 def read_config(
     words: Sequence[str], config_dirs: Sequence[Path] = (), config_name: str | None = None
-) -> AnyConfig:
+) -> CommonConfig:
     return read_request(words, config_dirs, config_name).shared
 
 
@@ -116,16 +97,16 @@ class _Reader:
     deletions: Sequence[str]
     flags: Sequence[str]
 
-    def read(self, points: Sequence[Words]) -> list[Ask]:
+    def read(self, points: Sequence[Words]) -> list[RequestedPoint]:
         """A key that only some points have a use for is left out of the others."""
-        asks, used, refusals = [], set[str](), dict[str, Misplaced]()
+        requested, used, refusals = [], set[str](), dict[str, UnknownKey]()
         for point in map(dict, points):
             while True:
                 words = [*(f"{key}={value}" for key, value in point.items()), *self.deletions]
                 try:
                     config = parse(self.composer.compose(words))
                     break
-                except Misplaced as error:
+                except UnknownKey as error:
                     keys = [key for key in point if f"{key}.".startswith(f"{error.key}.")]
                     if not keys or len(points) == 1 or error.key in (*WORKLOADS, "search"):
                         raise
@@ -134,17 +115,17 @@ class _Reader:
                         del point[key]
             used |= point.keys()
             own = [word for word in words if not _of_the_run(word.partition("=")[0])]
-            asks.append(Ask((*self.flags, *own), _with_home_expanded(config)))
-        for key in (key for key in refusals if key not in used):
-            raise refusals[key]
-        return asks
+            requested.append(RequestedPoint((*self.flags, *own), _with_home_expanded(config)))
+        if unused := [key for key in refusals if key not in used]:
+            raise refusals[unused[0]]
+        return requested
 
 
 def _of_the_run(key: str) -> bool:
     return key.split(".")[0] in RUN_KEYS
 
 
-def _with_home_expanded(config: AnyConfig) -> AnyConfig:
+def _with_home_expanded(config: CommonConfig) -> CommonConfig:
     if config.out is None or not config.out.startswith("~"):
         return config
     out = str(user_path(config.out))
@@ -153,45 +134,17 @@ def _with_home_expanded(config: AnyConfig) -> AnyConfig:
     return replace(config, out=out)
 
 
-def _widened(point: Words, ask: Ask) -> list[Words]:
-    config = ask.config
-    assert isinstance(config, Config)
-    untouched = {
-        "strategy": config.strategy.name == "single",
-        "checkpointing": config.checkpointing == "none" and config.phase != "inference",
-        "executor": config.executor.name == "eager",
-    }
-    axes: dict[str, tuple[str, ...]] = {
-        key: values for key, values in SEARCH_AXES.items() if untouched[key] and key not in point
-    }
-    open_layout = "strategy" in axes or config.strategy.name == "mesh"
-    if config.emulate and open_layout and isinstance(config.model, TransformerSpec):
-        node = network.describe(config.network, "auto", None)["ranks_per_node"]
-        axes |= {"strategy": ("mesh",)} if "strategy" in axes else {}
-        for name, most in (("tensor", node), ("pipeline", max(LAYOUT_DEGREES))):
-            if f"strategy.{name}" not in point and getattr(config.strategy, name, 1) == 1:
-                axes[f"strategy.{name}"] = tuple(str(n) for n in LAYOUT_DEGREES if n <= most)
-    return Suite(settings=point).points(axes)
-
-
 def check_request(request: Request) -> None:
-    count, faults = 0, []
-    for ask in request.asks:
+    count, refusals = 0, []
+    for point in request.points:
         try:
-            if isinstance(ask.config, Config):
-                rules.check_search(ask.config)
-                rules.check(ask.config)
-                count += 1
-            elif isinstance(ask.config, OpConfig):
-                count += plan_operator(ask.config).count
-            else:
-                count += len(plan_collective(ask.config).cases)
-        except Unfit as fault:
-            faults.append(fault)
+            count += kind_for(point.config).count(point.config)
+        except Infeasible as refusal:
+            refusals.append(refusal)
         if count * request.shared.replicates > MAX_CASES:
             raise RequestError(
                 f"That is over {MAX_CASES:,} cases, replicates included, which is the most that a "
                 "plan may have."
             )
-    if len(faults) == len(request.asks):
-        raise faults[0]
+    if len(refusals) == len(request.points):
+        raise refusals[0]

@@ -8,15 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from msgspec import structs
+
+from ..benchmarks.operator.config import OperatorConfig
+from ..config.parse import parse, to_tree
 from ..errors import RequestError
-from ..records import folder
-from ..records.files import save, to_json
-from ..records.point import Point
-from ..records.result import SCHEMA
-from ..records.text import read_text
+from ..results import folder
+from ..results.decode import migrate
+from ..results.files import read_text, save, to_json
+from ..results.plan import CaseGroup, Point
+from ..results.records import SCHEMA, SearchResult
+from ..settings.common import CommonConfig
 from ..workloads.userfiles import user_path
-from .opschema import OpConfig
-from .request import Request
+from .request import Request, RequestedPoint
 from .schedule import distinct
 
 # Larger files are for programs, and indenting them takes seconds.
@@ -24,8 +29,27 @@ INDENT_UP_TO = 200
 
 
 def request_text(request: Request) -> str:
-    indent = 2 if len(request.asks) <= INDENT_UP_TO else None
-    return to_json({"schema": SCHEMA, **request.to_json()}, indent) + "\n"
+    points = [{"arguments": p.arguments, "config": to_tree(p.config)} for p in request.points]
+    indent = 2 if len(points) <= INDENT_UP_TO else None
+    return to_json({"schema": SCHEMA, "home": request.home, "points": points}, indent) + "\n"
+
+
+def _packed(point: Point) -> dict[str, Any]:
+    """The groups differ only in shape and dtype, so one stands for all."""
+    sizes = [(group.case.shape, group.case.dtype) for group in point.groups]
+    return structs.asdict(point) | {"groups": {"first": point.groups[0], "sizes": sizes}}
+
+
+def _unpacked(data: Any, config: CommonConfig) -> Point:
+    first = msgspec.convert(data["groups"]["first"], CaseGroup)
+    migrate(first.case)
+    sizes = msgspec.convert(data["groups"]["sizes"], list[tuple[tuple[int, ...] | None, str]])
+    cases = (first.case.replace(shape=shape, dtype=dtype) for shape, dtype in sizes)
+    return msgspec.convert({**data, "groups": ()}, Point).replace(
+        groups=tuple(first.replace(case=case) for case in cases),
+        timeout_s=config.timeout_s,
+        compile_timeout_s=config.compile_timeout_s,
+    )
 
 
 def load_request(path: Path) -> Request:
@@ -36,7 +60,8 @@ def load_request(path: Path) -> Request:
             "run it again."
         )
     with _reading(path / folder.REQUEST) as data:
-        return Request.from_json(data)
+        points = (RequestedPoint(tuple(p["arguments"]), parse(p["config"])) for p in data["points"])
+        return Request(tuple(points), data["home"])
 
 
 def _plan_text(points: Sequence[Point]) -> str:
@@ -44,7 +69,7 @@ def _plan_text(points: Sequence[Point]) -> str:
     plan = {
         "schema": SCHEMA,
         "cases": [{"id": case_id, "case": case} for case_id, case in cases.items()],
-        "points": [point.to_json() for point in points],
+        "points": list(map(_packed, points)),
     }
     return to_json(plan, 2 if len(cases) <= INDENT_UP_TO else None) + "\n"
 
@@ -62,40 +87,35 @@ def load_plan(path: Path, request: Request) -> list[Point] | None:
     if not (path / folder.PLAN).exists():
         return None
     with _reading(path / folder.PLAN) as data:
-        return [
-            replace(
-                Point.from_json(point),
-                timeout_s=ask.config.timeout_s,
-                compile_timeout_s=ask.config.compile_timeout_s,
-            )
-            for point, ask in zip(data["points"], request.asks, strict=True)
-        ]
+        pairs = zip(data["points"], request.points, strict=True)
+        return [_unpacked(point, requested.config) for point, requested in pairs]
 
 
-def load_verdict(path: Path) -> dict[str, Any] | None:
+def load_verdict(path: Path) -> SearchResult | None:
     """What a search found, once it has finished."""
     if not (path / folder.SEARCH).exists():
         return None
     with _reading(path / folder.SEARCH) as data:
-        return {key: data[key] for key in ("winners", "over_limit", "notes")}
+        return msgspec.convert(data, SearchResult)
 
 
-def save_verdict(path: Path, verdict: dict[str, Any]) -> None:
+def save_verdict(path: Path, verdict: SearchResult) -> None:
     save(path / folder.SEARCH, to_json({"schema": SCHEMA, **verdict}, indent=2) + "\n")
 
 
 def with_own_shape_files(request: Request, path: Path) -> Request:
     """Copies them into the folder, as the user may edit them while the job is in the queue."""
-    asks, copies = list(request.asks), dict[Path, Path]()
-    for number, ask in enumerate(asks):
-        if isinstance(ask.config, OpConfig) and ask.config.shapes_file is not None:
-            source = user_path(ask.config.shapes_file)
+    points, copies = list(request.points), dict[Path, Path]()
+    for number, point in enumerate(points):
+        config = point.config
+        if isinstance(config, OperatorConfig) and config.shapes_file is not None:
+            source = user_path(config.shapes_file)
             if source not in copies:
                 copies[source] = shutil.copyfile(
                     source, path / f"shapes{len(copies)}-{source.name}"
                 )
-            asks[number] = replace(ask, config=replace(ask.config, shapes_file=str(copies[source])))
-    return replace(request, asks=tuple(asks))
+            points[number] = replace(point, config=replace(config, shapes_file=str(copies[source])))
+    return replace(request, points=tuple(points))
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.analysis.forecast import message_ms, schedule_ms
-from orchestrator.analysis.summary import summarise
-from orchestrator.records.network import Curve, Link, Links
+from orchestrator.benchmarks.emulation.forecast import message_ms, schedule_ms
+from orchestrator.benchmarks.emulation.network import Curve, Link, Links
+from orchestrator.benchmarks.model.summary import summarise
 
 from ..cases import gpu_ranks, machine, plan
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from orchestrator.analysis.operators import Context, results_of
-from orchestrator.analysis.optable import COLUMNS, render_operators
-from orchestrator.plan.opplan import plan_operator
+from orchestrator.benchmarks.operator.plan import plan_operator
+from orchestrator.benchmarks.operator.summary import Context, results_of
+from orchestrator.benchmarks.operator.table import COLUMNS, render_operators
 from orchestrator.plan.request import read_config
-from orchestrator.records.files import to_plain
-from orchestrator.records.group import Measured
+from orchestrator.results.files import to_plain
+from orchestrator.results.plan import Measured
 
 from ..cases import gpu_ranks, machine
 

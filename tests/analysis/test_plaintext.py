@@ -2,9 +2,9 @@
 
 from hypothesis import given
 from hypothesis import strategies as st
-
-from orchestrator.analysis.plaintext import shortened
 from orchestrator.analysis.sweeptable import render_sweep
+
+from orchestrator.display.text import shortened
 
 from ..stored import launches
 

@@ -5,15 +5,15 @@ import json
 import random
 
 import pytest
+from orchestrator.analysis.sweeptable import render_sweep
 from scipy import stats
 
-from orchestrator.analysis.intervals import differ, mean_interval
-from orchestrator.analysis.replicates import combine
-from orchestrator.analysis.sweeptable import render_sweep
-from orchestrator.commands.remaining import Remaining
+from orchestrator.benchmarks.cases import combine
+from orchestrator.cli.progress import Remaining
 from orchestrator.launch.environment import Changes
 from orchestrator.plan.schedule import tasks_of
-from orchestrator.records.case import Case
+from orchestrator.results.case import Case
+from orchestrator.results.stats import differ, mean_interval
 
 from ..plan.test_sweeps import points
 from ..product import ROOT

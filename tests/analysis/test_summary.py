@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.analysis.doubts import doubts
-from orchestrator.analysis.peaks import peak_tflops
-from orchestrator.analysis.straggler import find_lag
-from orchestrator.analysis.summary import summarise
-from orchestrator.analysis.units import number
+from orchestrator.benchmarks.model.straggler import find_lag
+from orchestrator.benchmarks.model.summary import summarise
+from orchestrator.display.units import number
+from orchestrator.results.machine import peak_tflops
+from orchestrator.results.warnings import doubts
 
 from ..cases import gpu_ranks, machine, plan
 

@@ -5,12 +5,12 @@ import json
 import pytest
 import yaml
 
-from orchestrator.cli import main
-from orchestrator.plan.collschema import CollectiveConfig
-from orchestrator.plan.groups import GROUPS
-from orchestrator.plan.opschema import OpConfig
-from orchestrator.plan.schema import Config
-from orchestrator.plan.settings import settings_of
+from orchestrator.benchmarks.collective.plan import CollectiveConfig
+from orchestrator.benchmarks.model.config import ModelConfig
+from orchestrator.benchmarks.operator.config import OperatorConfig
+from orchestrator.cli.main import main
+from orchestrator.config.groups import GROUPS
+from orchestrator.settings.parser import settings_of
 
 from ..product import ROOT
 
@@ -50,7 +50,7 @@ def test_text_fits_80_columns(cli, words):
 
 def test_help_shows_every_key_with_the_value_in_effect(cli):
     text = cli("+model=gpt2", "steps=7", "--help")
-    assert all(f"  {name}=" in text for name in settings_of(Config)) and "steps=7" in text
+    assert all(f"  {name}=" in text for name in settings_of(ModelConfig)) and "steps=7" in text
 
 
 def test_cfg_job(cli):
@@ -110,7 +110,7 @@ def test_a_dry_run_of_an_operator_has_a_line_for_each_case(cli):
 
 def test_every_setting_is_in_the_manual():
     page = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    keys = [*settings_of(Config), *settings_of(OpConfig), *settings_of(CollectiveConfig)]
+    keys = [*settings_of(ModelConfig), *settings_of(OperatorConfig), *settings_of(CollectiveConfig)]
     # The arguments of operators are left to `describe`.
     for group, spec in ((group, spec) for group, spec in GROUPS.items() if group != "op"):
         names = {name for kind in spec.kinds.values() for name in settings_of(kind)}

@@ -8,10 +8,10 @@ import venv
 
 import pytest
 
-from orchestrator.analysis.entries import entries_of
-from orchestrator.comparison.gate import of_two_runs
-from orchestrator.comparison.paired import why_stop
-from orchestrator.comparison.policy import Policy
+from orchestrator.benchmarks.cases import entries_of
+from orchestrator.compare.gate import of_two_runs
+from orchestrator.compare.paired import why_stop
+from orchestrator.compare.policy import Policy
 
 from ..product import records_in, wait_until
 from ..stored import around, command, launches

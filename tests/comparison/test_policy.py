@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.comparison.policy import read_policy
+from orchestrator.compare.policy import read_policy
 
 CLEAN = "thresholds:\n  time: 2.5%\nfloors:\n  time: 5 us\n  memory: 2 MiB\nfail_on: [missing]\n"
 KEYS = st.sampled_from(

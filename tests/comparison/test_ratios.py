@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from orchestrator.comparison import ratios
+from orchestrator.results import stats
 from scripts import false_alarms
 
 TIMES = st.integers(1, 10**6).map(lambda n: n / 1000)
@@ -39,7 +39,7 @@ def test_looking_after_every_round_does_not_add_false_findings():
 
 @given(SIDE, SIDE)
 def test_launches_agree_with_scipy(base, new):
-    found, logs = ratios.of_launches(base, new), (numpy.log(new), numpy.log(base))
+    found, logs = stats.of_launches(base, new), (numpy.log(new), numpy.log(base))
     student, welch = (stats.ttest_ind(*logs, equal_var=equal) for equal in (True, False))
     assert found.p == pytest.approx(student.pvalue)
     if min(len(base), len(new)) < 3:
@@ -55,7 +55,7 @@ def test_launches_agree_with_scipy(base, new):
 def test_neither_the_unit_nor_the_order_of_the_sides_matters(pairs, unit):
     base, new = zip(*pairs, strict=True)
     assume(numpy.log(numpy.divide(new, base)).std() > 1e-6 and len({*base}) > 1)
-    for method in (ratios.of_launches, ratios.of_pairs, ratios.of_rounds):
+    for method in (stats.of_launches, stats.of_pairs, stats.of_rounds):
         one = method(base, new)
         other = method([unit * ms for ms in new], [unit * ms for ms in base])
         assert (-other.log, other.half, other.p) == pytest.approx(
@@ -71,15 +71,15 @@ def test_rounds_go_by_the_bayes_factor_of_the_t_statistic():
         return stats.nct.pdf(t, count - 1, effect * count**0.5) * stats.norm.pdf(effect, 0, 10**0.5)
 
     factor = integrate.quad(likelihood, -2, 12)[0] / stats.t.pdf(t, count - 1)
-    found = ratios.of_rounds([1.0] * count, numpy.exp(gaps))
+    found = stats.of_rounds([1.0] * count, numpy.exp(gaps))
     assert found.p == pytest.approx(1 / factor, rel=1e-3)
     # The interval ends where the test would just reject.
     edge = math.exp(found.log - found.half)
-    assert ratios.of_rounds([edge] * count, numpy.exp(gaps)).p == pytest.approx(0.05)
-    assert ratios.of_rounds([1, 1], [2, 2.001]).interval is None
+    assert stats.of_rounds([edge] * count, numpy.exp(gaps)).p == pytest.approx(0.05)
+    assert stats.of_rounds([1, 1], [2, 2.001]).interval is None
 
 
 def test_holm_by_hand():
-    tests = [ratios.Ratio(0, 1, p, "launches") for p in (0.04, 0.01, 0.011, 0.5)]
-    exact = ratios.Ratio(1, 0, 0.0, "exact")
-    assert ratios.corrected([*tests, exact]) == pytest.approx([0.08, 0.04, 0.04, 0.5, 0])
+    tests = [statistics.Ratio(0, 1, p, "launches") for p in (0.04, 0.01, 0.011, 0.5)]
+    exact = statistics.Ratio(1, 0, 0.0, "exact")
+    assert stats.corrected([*tests, exact]) == pytest.approx([0.08, 0.04, 0.04, 0.5, 0])

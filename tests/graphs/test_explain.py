@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import orchestrator
-from orchestrator.analysis import graphs
+from orchestrator.graphs import verdicts
 
 from ..cases import plan
 from ..models import graphed
@@ -126,7 +126,7 @@ def test_only_flagged_graphs_keep_their_files(tmp_path):
     for graph in found.report["graphs"]:
         own = graph["outcomes"]["wrong"]
         own["flags"] = [flag for flag in own["flags"] if flag != "slower"]
-    graphs.tidy(found.report, tmp_path, "flagged")
+    verdicts.tidy(found.report, tmp_path, "flagged")
     kept = sorted(path.name for path in (tmp_path / "graphs").iterdir())
     assert kept == ["Broken_2.pt", "Broken_2.py"]
     assert "graphed.py:wrong" in (tmp_path / "graphs/Broken_2.py").read_text()
@@ -191,10 +191,10 @@ def test_thunders_parts_and_fusions_are_graphs_too(tmp_path):
     except (ImportError, AttributeError):
         pytest.skip("Thunder is absent, or does not import under this torch")
     from orchestrator.graphs import report, scripts
-    from orchestrator.graphs.capture import Recorder
+    from orchestrator.graphs.capture import GraphRecorder
 
     torch.compiler.reset()
-    with (recorder := Recorder(False)).recording():
+    with (recorder := GraphRecorder(False)).recording():
         torch.compile(lambda x: (x.sin() * 2).sinc().exp() + 1)(torch.rand(8).requires_grad_())
     options = {"executors": ["torchcompile"]}
     writer = scripts.Writer(tmp_path, "case", {"thunderfx": "thunderfx"}, False, options)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import (
 )
 
 from orchestrator.graphs import harness, inputs, report, scripts
-from orchestrator.graphs.capture import Recorder
+from orchestrator.graphs.capture import GraphRecorder
 
 
 class Steep(torch.autograd.Function):
@@ -79,7 +79,7 @@ def dynamic(x, w, scale=0.5):
 
 def written(folder, function, *calls, saved=True, **options):
     torch.compiler.reset()
-    recorder, compiled = Recorder(saved), torch.compile(function, backend="eager", **options)
+    recorder, compiled = GraphRecorder(saved), torch.compile(function, backend="eager", **options)
     with recorder.recording():
         for args in calls:
             compiled(*args).backward()

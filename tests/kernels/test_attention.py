@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from orchestrator.runtime.checkpointing import apply_checkpointing
+from orchestrator.parallel.activation_checkpoint import apply_checkpointing
 from orchestrator.workloads.kernels import attention, tiles
 from orchestrator.workloads.kernels.attention import attend, turn_and_attend
 from orchestrator.workloads.kernels.launching import LAUNCHED

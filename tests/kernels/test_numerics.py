@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from orchestrator import kernels
-from orchestrator.workloads.kernels import activations, adamw, heads, norms, products, sums
+from orchestrator.workloads.kernels import activations, adamw, heads, linear, norms, sums
 from orchestrator.workloads.kernels.linear_entropy import chunk_size
 from orchestrator.workloads.ops.quantisation import quantise
 from orchestrator.workloads.ops.rope import rotate
@@ -338,9 +338,9 @@ def test_a_joined_projection_and_its_heads(kernel_device, turned):
     def kernel(x, bias, *weights):
         with torch.autocast(kernel_device, BF16):
             if not turned:
-                return heads.split_heads(products.linear(x, weights, bias.detach()), bias, 4, 6)
+                return heads.split_heads(linear.linear(x, weights, bias.detach()), bias, 4, 6)
             angles = (each.unflatten(1, (2, 3)) for each in (cos, sin))
-            return heads.split_and_turn(products.linear(x, weights, bias), *angles, 4, 6)
+            return heads.split_and_turn(linear.linear(x, weights, bias), *angles, 4, 6)
 
     def reference(x, bias, *weights):
         joined = F.linear(x, torch.cat(weights), bias).unflatten(2, (-1, 6)).transpose(1, 2)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from orchestrator import kernels
-from orchestrator.runtime.executors import fused  # noqa: F401  It defines the other operators.
+from orchestrator.executors import triton_builtin  # noqa: F401  It defines the other operators.
 
 from ..product import ROOT, without_interpreter
 from .reference import assert_near, random, results

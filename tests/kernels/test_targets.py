@@ -1,4 +1,4 @@
-"""What scripts/kernel_targets.py asks for, and the verdicts that it draws from made-up figures."""
+"""What scripts/benchmarks/kernel_targets.py asks for, and the verdicts that it draws from made-up figures."""
 
 import json
 import math
@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from orchestrator.plan.points import settle
+from orchestrator.launch.placement import Allocation
 from orchestrator.plan.request import read_request
-from orchestrator.plan.seating import Allocation
+from orchestrator.plan.schedule import settle
 
 from ..cases import machine
 from ..product import ROOT
 
-script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/kernel_targets.py")))
+script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/benchmarks/kernel_targets.py")))
 
 
 @pytest.mark.parametrize(("table", "count"), [("loss", 20), ("memory", 215), ("models", 10)])

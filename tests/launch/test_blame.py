@@ -3,17 +3,17 @@
 import signal
 
 import pytest
+from orchestrator.launch.heartbeat import HeartbeatReading, Stage
 
-from orchestrator.launch import blame, variables, watch
-from orchestrator.launch.beacon import Reading, Stage
-from orchestrator.launch.raised import describe_exception
-from orchestrator.launch.scratch import Job, Scratch
-from orchestrator.launch.state import Exit, Raised, RankState, Stack
-from orchestrator.plan.schedule import Need
+from orchestrator.launch import blame, monitor, variables
+from orchestrator.launch.protocol import Scratch, WorkerJob
+from orchestrator.launch.rank_state import Exit, Raised, RankState, StackDump
+from orchestrator.measure.exceptions import describe_exception
+from orchestrator.plan.schedule import WorkerSpec
 
 from ..cases import plan
 
-RUNNING = Reading(pid=1, stage=Stage.TIMED_STEPS, step=3, ticks=50)
+RUNNING = HeartbeatReading(pid=1, stage=Stage.TIMED_STEPS, step=3, ticks=50)
 LOST_PEER = Raised("RuntimeError: Connection closed by peer", None, False, communication=True)
 
 
@@ -36,19 +36,21 @@ def test_a_kill_by_the_kernel_is_out_of_memory():
 
 def test_among_ranks_equally_far_the_one_outside_a_collective_hung():
     states = [RankState(rank, RUNNING) for rank in range(2)]
-    waiting = Stack(['File "/env/torch/distributed/distributed_c10d.py", line 9 in all_reduce'])
-    busy = Stack(['File "/home/model.py", line 12 in forward'])
+    waiting = StackDump(['File "/env/torch/distributed/distributed_c10d.py", line 9 in all_reduce'])
+    busy = StackDump(['File "/home/model.py", line 12 in forward'])
     failure = blame.hang(states, {0: waiting, 1: busy}, "timeout_s=1")
     assert failure.rank == 1 and "model.py:12 in forward" in failure.reason
     assert blame.hang(states, {0: waiting, 1: waiting}, "timeout_s=1").rank is None
 
 
 def test_slow_steps_are_not_called_a_hang():
-    clocks = watch.Clocks()
+    clocks = monitor.Clocks()
     for tick in range(1, 41):
-        clocks.advance([RankState(0, Reading(stage=Stage.TIMED_STEPS, ticks=tick // 10))], 1.0)
+        clocks.advance(
+            [RankState(0, HeartbeatReading(stage=Stage.TIMED_STEPS, ticks=tick // 10))], 1.0
+        )
     for seconds in range(1, 31):
-        clocks.advance([RankState(0, Reading(stage=Stage.TIMED_STEPS, ticks=4))], 1.0)
+        clocks.advance([RankState(0, HeartbeatReading(stage=Stage.TIMED_STEPS, ticks=4))], 1.0)
         assert clocks.moving == (seconds <= 20)
     assert clocks.run_s == 70
 
@@ -76,7 +78,7 @@ def test_a_compiler_cache_on_nfs_is_not_used(tmp_path, monkeypatch):
     mounts = psutil.disk_partitions(all=True)
     nfs = mounts[0]._replace(mountpoint=str(tmp_path / "home"), fstype="nfs4")
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [*mounts, nfs])
-    job = Job(Need.of(plan("model=gpt2 executor=compile").case), ".")
+    job = WorkerJob(WorkerSpec.of(plan("model=gpt2 executor=compile").case), ".")
 
     def cache(folder):
         environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": folder}

@@ -5,9 +5,9 @@ import signal
 import pytest
 
 from orchestrator.launch import variables
-from orchestrator.launch.scratch import Job
-from orchestrator.plan.schedule import Need
-from orchestrator.plan.seating import Allocation
+from orchestrator.launch.placement import Allocation
+from orchestrator.launch.protocol import WorkerJob
+from orchestrator.plan.schedule import WorkerSpec
 
 from ..cases import machine
 from ..conftest import FORKING
@@ -29,7 +29,7 @@ def test_ranks_that_need_other_variables_start_afresh(unforked, monkeypatch, env
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
     seat = Allocation.of(machine(0)).seats(False, 2)[0]
-    assert variables.allow_forking(Job(Need("cpu", 2, **need), "."), seat) == forks
+    assert variables.allow_forking(WorkerJob(WorkerSpec("cpu", 2, **need), "."), seat) == forks
 
 
 def test_a_killed_keeper_is_blamed_and_kill_9_leaves_no_forked_rank(product):

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import orchestrator
-from orchestrator.plan.sources import options
-from orchestrator.plan.suite import find_suite, read_suite
+from orchestrator.config.sources import options
+from orchestrator.config.suite import find_suite, read_suite
 
 from ..product import MODELS, PROBES, TINY, records_in, wait_until
 from ..runtime.test_equivalence import plain_training

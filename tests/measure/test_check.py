@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.measure.check import ROUNDINGS, compare
-from orchestrator.measure.evidence import Evidence, Sample
+from orchestrator.benchmarks.model.check import ROUNDINGS, compare
+from orchestrator.benchmarks.model.saved_steps import SavedSteps, TensorSample
 
 from ..product import MODELS
 
@@ -41,8 +41,10 @@ def test_each_kind_of_fault_is_found_on_real_ranks(product):
 
 
 def evidence(losses=(), **tensors):
-    samples = {name: Sample(t.double(), t.norm().item(), t.numel()) for name, t in tensors.items()}
-    return Evidence([torch.tensor(loss) for loss in losses], samples)
+    samples = {
+        name: TensorSample(t.double(), t.norm().item(), t.numel()) for name, t in tensors.items()
+    }
+    return SavedSteps([torch.tensor(loss) for loss in losses], samples)
 
 
 def failures(got, expected, *wobbles, dtype="bfloat16", scaled=False):

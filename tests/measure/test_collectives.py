@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.analysis.collectives import collective_doubts, summarise_collective
-from orchestrator.plan.collplan import as_bytes, plan_collective
+from orchestrator.benchmarks.collective.plan import as_bytes, plan_collective
+from orchestrator.benchmarks.collective.summary import collective_doubts, summarise_collective
+from orchestrator.launch.placement import Allocation, Member
 from orchestrator.plan.request import read_config
-from orchestrator.plan.seating import Allocation, Member
 
 from ..cases import gpu_ranks, machine, plan
 from ..launch.test_nodes import by_hand, wait_for_leader

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.analysis import traces
+from orchestrator.measure import traces
 
 from ..product import TINY
 

@@ -8,8 +8,8 @@ import statistics
 import pytest
 import yaml
 
-from orchestrator.analysis.table import render
-from orchestrator.commands.terminal import display
+from orchestrator.benchmarks.model.table import render
+from orchestrator.display.tables import display
 
 from ..conftest import DEVICES
 from ..product import PROBES, Product

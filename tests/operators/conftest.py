@@ -3,16 +3,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from orchestrator.launch.heartbeat import Heartbeat
 
-from orchestrator.analysis.operators import Context, results_of
-from orchestrator.launch.beacon import Beacon
-from orchestrator.measure.probe import probe_machine
-from orchestrator.operators.groups import measure_group
-from orchestrator.operators.rig import Rig
-from orchestrator.plan.opplan import plan_operator
+from orchestrator.benchmarks.operator.context import OperatorContext
+from orchestrator.benchmarks.operator.plan import plan_operator
+from orchestrator.benchmarks.operator.summary import Context, results_of
+from orchestrator.benchmarks.operator.worker import measure_group
+from orchestrator.measure.machine import probe_machine
 from orchestrator.plan.request import read_config
-from orchestrator.records.files import to_plain
-from orchestrator.records.group import Group
+from orchestrator.results.files import to_plain
+from orchestrator.results.plan import CaseGroup
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +20,9 @@ def measure():
     """Does a worker's job in this process, and gives the results by variant for each group."""
     machine = probe_machine()
     rig = functools.cache(
-        lambda name: Rig(torch.device("cuda:0" if name == "cuda" else name), Beacon())
+        lambda name: OperatorContext(
+            torch.device("cuda:0" if name == "cuda" else name), Heartbeat()
+        )
     )
 
     def measure(words, device="cpu"):
@@ -30,7 +32,7 @@ def measure():
         groups = []
         for group in plan_operator(config, machine).groups:
             # As a worker gets it.
-            group = Group.from_json(to_plain(group))
+            group = CaseGroup.from_json(to_plain(group))
             results = results_of(group, measure_group(rig(device), group), Context("now", {}))
             groups.append({result.case.variant: result for result in results})
         return groups[0] if len(groups) == 1 else groups

@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.config.sources import options
 from orchestrator.plan.request import read_config
-from orchestrator.plan.sources import options
 from orchestrator.workloads.formulas import attended_pairs
 from orchestrator.workloads.ops.packages import PACKAGES, package_of
 from orchestrator.workloads.ops.quantisation import dequantise, quantise

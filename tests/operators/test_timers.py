@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
-from orchestrator.analysis.intervals import median_interval
-from orchestrator.operators.cupti import Activity, busy_ms
+from orchestrator.benchmarks.operator.cupti import Activity, busy_ms
+from orchestrator.results.stats import median_interval
 
 from .. import clock
 

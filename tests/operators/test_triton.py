@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import pytest
 
-from orchestrator.plan.opplan import plan_operator
+from orchestrator.benchmarks.operator.plan import plan_operator
 from orchestrator.plan.request import read_config
 
 from ..cases import machine

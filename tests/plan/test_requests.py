@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.plan.parse import parse
+from orchestrator.benchmarks.model.config import ModelConfig
+from orchestrator.config.parse import parse
 from orchestrator.plan.render import to_yaml
 from orchestrator.plan.request import read_config
-from orchestrator.plan.schema import Config
-from orchestrator.plan.settings import settings_of
+from orchestrator.settings.parser import settings_of
 
 from ..cases import plan
 
@@ -85,7 +85,7 @@ def test_spellings_of_one_case_have_one_id():
 
 @given(st.data())
 def test_a_key_with_one_letter_lost_or_swapped_gets_its_name_back(data):
-    key = data.draw(st.sampled_from([name for name in settings_of(Config) if len(name) > 4]))
+    key = data.draw(st.sampled_from([name for name in settings_of(ModelConfig) if len(name) > 4]))
     at = data.draw(st.integers(0, len(key) - 2))
     typo = data.draw(
         st.sampled_from(
@@ -98,11 +98,11 @@ def test_a_key_with_one_letter_lost_or_swapped_gets_its_name_back(data):
 
 
 @given(
-    st.sampled_from(list(settings_of(Config))),
+    st.sampled_from(list(settings_of(ModelConfig))),
     st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.lists(st.none())),
 )
 def test_any_value_is_refused_or_accepted_with_the_right_type(key, value):
-    setting = settings_of(Config)[key]
+    setting = settings_of(ModelConfig)[key]
     try:
         got = getattr(parse({"model": {"family": "gpt2"}, key: value}), key)
     except RequestError as error:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.plan.batch import split_batch
+from orchestrator.benchmarks.model.plan import split_batch
 
 from ..cases import machine, plan
 

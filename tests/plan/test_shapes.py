@@ -11,10 +11,10 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.plan.opplan import plan_operator
+from orchestrator.benchmarks.operator.plan import plan_operator
+from orchestrator.benchmarks.operator.shapes import read_entries
+from orchestrator.config.sources import options
 from orchestrator.plan.request import read_config
-from orchestrator.plan.shapefile import read_entries
-from orchestrator.plan.sources import options
 
 from ..cases import machine
 from ..product import ROOT

@@ -10,16 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
+from orchestrator.config.compose import Composer, compose
+from orchestrator.config.overrides import quoted, swept, value_of
+from orchestrator.config.sources import options
+from orchestrator.launch.placement import Allocation, Member
 from orchestrator.plan import saved, schedule
 from orchestrator.plan.amend import Amendment
-from orchestrator.plan.compose import compose
-from orchestrator.plan.composer import Composer
-from orchestrator.plan.overrides import quoted, swept, value_of
-from orchestrator.plan.points import settle
 from orchestrator.plan.request import Request, read_request
-from orchestrator.plan.seating import Allocation, Member
-from orchestrator.plan.sources import options
-from orchestrator.records.files import to_plain
+from orchestrator.plan.schedule import settle
+from orchestrator.results.files import to_plain
 
 from ..cases import machine
 
@@ -222,7 +221,7 @@ def test_every_task_is_in_one_job_and_workers_start_once_a_round(order, replicat
     keys = [(task.group.id, task.replicate) for tasks in jobs for task in tasks]
     assert len(keys) == len(set(keys)) == 12 * replicates
     for tasks in jobs:
-        needs = [schedule.Need.of(task.case, task.replicate) for task in tasks]
+        needs = [schedule.WorkerSpec.of(task.case, task.replicate) for task in tasks]
         assert len(list(itertools.groupby(needs))) == len(set(needs))
 
 

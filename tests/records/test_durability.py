@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.records import journal, locks
-from orchestrator.records.recorder import Recorder
+from orchestrator.results import files, journal
+from orchestrator.results.journal import Recorder
 
 from ..product import ROOT
 
@@ -113,12 +113,12 @@ def test_jobs_that_end_together_lose_nothing(tmp_path):
 
 
 def test_a_lock_keeps_others_out_and_a_file_system_without_locks_says_so(tmp_path, monkeypatch):
-    with locks.locked(tmp_path / "lock", shared=True), pytest.raises(BlockingIOError):
-        locks.locked(tmp_path / "lock").__enter__()
+    with files.locked(tmp_path / "lock", shared=True), pytest.raises(BlockingIOError):
+        files.locked(tmp_path / "lock").__enter__()
 
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr("fcntl.flock", unsupported)
-    with locks.locked(tmp_path / "lock") as safe:
+    with files.locked(tmp_path / "lock") as safe:
         assert safe is False

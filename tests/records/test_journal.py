@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.analysis.table import render
-from orchestrator.commands.terminal import display
-from orchestrator.records.case import Case
-from orchestrator.records.files import to_json
-from orchestrator.records.result import RankResult, Result, Summary
+from orchestrator.benchmarks.model.table import render
+from orchestrator.display.tables import display
+from orchestrator.results.case import Case
+from orchestrator.results.files import to_json
+from orchestrator.results.records import RankResult, Result, Summary
 
 from ..product import ROOT
 

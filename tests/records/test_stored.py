@@ -12,8 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import orchestrator
-from orchestrator.analysis import stored
-from orchestrator.records.case import Case
+from orchestrator.results.case import Case
 
 from ..product import ROOT
 from ..stored import CPU_RUN, GPU_RUN, command, launches, lines_of, save

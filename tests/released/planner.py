@@ -1,9 +1,9 @@
 """The one way into the internals: planning for a machine that is not this one."""
 
-from orchestrator.plan.points import settle
+from orchestrator.launch.placement import Allocation
 from orchestrator.plan.request import read_request
-from orchestrator.plan.seating import Allocation
-from orchestrator.records.machine import Gpu, Machine
+from orchestrator.plan.schedule import plan_points
+from orchestrator.results.machine import Gpu, Machine
 
 
 def planned_cases(words, machine):
@@ -16,7 +16,7 @@ def planned_cases(words, machine):
     request = read_request([word for word in words if word != "-m"], multirun="-m" in words)
     return [
         (case.id, "skipped" if point.skip or case.variant in group.skipped else "planned")
-        for point in settle(request, Allocation.of(node))
+        for point in plan_points(request, Allocation.of(node))
         for group in point.groups
         for case in group.cases()
     ]

@@ -3,8 +3,7 @@
 import shlex
 
 import pytest
-
-from scripts.browser import chromium, find_chromium
+from scripts.benchmarks.browser import chromium, find_chromium
 
 from ..stored import CPU_RUN, GPU_RUN, HOSTILE, around, command, failing, launches, lines_of, save
 

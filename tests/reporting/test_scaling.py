@@ -2,13 +2,13 @@
 
 import pytest
 
-from orchestrator.analysis.entries import entries_of
+from orchestrator.benchmarks.cases import entries_of
+from orchestrator.benchmarks.model.charts import scaling
+from orchestrator.benchmarks.model.plan import resolve
+from orchestrator.benchmarks.ranking import ReportCases
+from orchestrator.display.charts import Styles
 from orchestrator.plan.request import read_request
-from orchestrator.plan.resolve import resolve
-from orchestrator.records.files import to_plain
-from orchestrator.reporting.charts import Styles
-from orchestrator.reporting.modelcharts import scaling
-from orchestrator.reporting.shown import Shown
+from orchestrator.results.files import to_plain
 
 from ..cases import machine
 from ..stored import launches
@@ -28,5 +28,5 @@ def test_what_follows_from_the_size_does_not_split_a_line(words):
     for ask in request.asks:
         case = to_plain(resolve(ask.config, machine(gpus=8)).case)
         records += launches([100], record={"arguments": ask.arguments}, **case)
-    (view,) = scaling(Shown([entries_of(records)]), Styles()).views
+    (view,) = scaling(ReportCases([entries_of(records)]), Styles()).views
     assert [trace["x"] for trace in view.data] == [[2, 4, 8]] * 6

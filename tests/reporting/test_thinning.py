@@ -1,6 +1,6 @@
 """A crowded chart loses markers, and not its outliers."""
 
-from orchestrator.reporting.charts import View, chart, log_axis, points
+from orchestrator.display.charts import View, chart, log_axis, points
 
 
 def test_an_outlier_keeps_its_marker_its_text_and_its_bar():

@@ -5,9 +5,9 @@ import sys
 
 if __name__ == "__main__":
     gc.disable()
+    import orchestrator.measure.serve
     from torch.distributed import run
 
-    import orchestrator.measure.serve
     import orchestrator.plan.request  # noqa: F401
 
     gc.freeze()

@@ -11,17 +11,17 @@ from types import SimpleNamespace
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from orchestrator.benchmarks.model.build import build_model
+from orchestrator.benchmarks.model.parallelise import parallelise
+from orchestrator.benchmarks.model.phases import Passes, make_step
+from orchestrator.benchmarks.model.plan import resolve
 from orchestrator.launch import variables
-from orchestrator.launch.scratch import Job, Scratch
-from orchestrator.measure.probe import probe_machine
+from orchestrator.launch.protocol import Scratch, WorkerJob
+from orchestrator.measure.machine import probe_machine
+from orchestrator.parallel.layout import Layout
+from orchestrator.parallel.mesh import join, open_store
 from orchestrator.plan.request import read_config
-from orchestrator.plan.resolve import resolve
-from orchestrator.plan.schedule import Need
-from orchestrator.records.layout import Layout
-from orchestrator.runtime.build import build_model
-from orchestrator.runtime.parallel import parallelise
-from orchestrator.runtime.phases import Passes, make_step
-from orchestrator.runtime.world import join, open_store
+from orchestrator.plan.schedule import WorkerSpec
 
 
 def trained(case, world):
@@ -68,8 +68,10 @@ def compare(words):
 
 if __name__ == "__main__":
     folder, machine = Path(sys.argv[1]), probe_machine()
-    need = Need(sys.argv[2], int(os.environ["WORLD_SIZE"]))
-    job = Job(need, str(folder), need.device == "cuda" and need.world_size > len(machine.gpus))
+    need = WorkerSpec(sys.argv[2], int(os.environ["WORLD_SIZE"]))
+    job = WorkerJob(
+        need, str(folder), need.device == "cuda" and need.world_size > len(machine.gpus)
+    )
     os.environ.update(variables.for_worker(job, Scratch(folder), os.environ))
     world = join(need, open_store(folder / "store", None))
     for number, words in enumerate(json.loads(sys.argv[3])):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from orchestrator.workloads.base import Request
+from orchestrator.workloads.base import BuildRequest
 from orchestrator.workloads.models import gpt2
 from orchestrator.workloads.models.specs import Gpt2Spec
 
@@ -96,7 +96,7 @@ def ranks(request, tmp_path_factory):
 
 def plain_model(device):
     """The whole batch and the weights in one process, without any of the runtime."""
-    model = gpt2.build(SPEC, Request(torch.device(device), torch.float32, 8, 16, seed=0))
+    model = gpt2.build(SPEC, BuildRequest(torch.device(device), torch.float32, 8, 16, seed=0))
     module = gpt2.Gpt2(SPEC).to(device)
     with torch.no_grad():
         for name, parameter in module.named_parameters():

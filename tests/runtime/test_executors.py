@@ -130,7 +130,7 @@ def test_fp8(product):
 
 @needs("torchao")
 def test_fp8_keeps_the_weights_and_leaves_heads_and_odd_sizes():
-    from orchestrator.runtime import fp8
+    from orchestrator.parallel import fp8
 
     module = built("model=llama-tiny model.mlp_width=100 model.tied=true")[0].module
     before = dict(module.named_parameters())

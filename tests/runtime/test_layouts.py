@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator import RequestError
-from orchestrator.analysis.summary import summarise
-from orchestrator.records.layout import Layout
+from orchestrator.benchmarks.model.summary import summarise
+from orchestrator.parallel.layout import Layout
 
 from ..cases import gpu_ranks, machine, plan
 from ..conftest import DEVICES

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from orchestrator.benchmarks.model.build import build_model
+from orchestrator.benchmarks.model.parallelise import parallelise
+from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.measure.memory import MemoryWatch
-from orchestrator.runtime.build import build_model
-from orchestrator.runtime.parallel import parallelise
-from orchestrator.runtime.phases import Passes, make_step
 
 from ..cases import machine, plan
 from ..product import MODELS

@@ -10,14 +10,14 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from orchestrator.benchmarks.model.build import build_model
+from orchestrator.benchmarks.model.parallelise import parallelise
+from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.errors import RequestError
-from orchestrator.runtime.build import build_model
-from orchestrator.runtime.checkpointing import apply_checkpointing
-from orchestrator.runtime.executors.fused import Fuser
-from orchestrator.runtime.parallel import parallelise
-from orchestrator.runtime.phases import Passes, make_step
-from orchestrator.runtime.world import pretend
-from orchestrator.workloads.kernels import adamw, products
+from orchestrator.executors.triton_builtin import Fuser
+from orchestrator.parallel.activation_checkpoint import apply_checkpointing
+from orchestrator.parallel.mesh import pretend
+from orchestrator.workloads.kernels import adamw, linear
 from orchestrator.workloads.kernels.attention import is_faster
 from orchestrator.workloads.models import decoder, gpt2
 from orchestrator.workloads.models.specs import FAMILIES
@@ -167,7 +167,7 @@ def test_selective_checkpointing_keeps_no_copy_of_the_weights(device):
             return result
 
     layer = torch.nn.Linear(8, 8, device=device)
-    layer.forward = lambda x: products.linear(x, [layer.weight], None).sin()
+    layer.forward = lambda x: linear.linear(x, [layer.weight], None).sin()
     apply_checkpointing(layer, [layer], "selective")
     with Watch(), torch.autocast(device, torch.bfloat16):
         out = layer(torch.ones(2, 8, device=device, requires_grad=True))

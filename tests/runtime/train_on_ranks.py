@@ -11,21 +11,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from orchestrator.launch.heartbeat import Heartbeat
 
+from orchestrator import torch_internals
+from orchestrator.benchmarks.model.build import build_model
+from orchestrator.benchmarks.model.parallelise import parallelise
+from orchestrator.benchmarks.model.phases import Passes, make_step
+from orchestrator.benchmarks.model.plan import resolve
 from orchestrator.launch import variables
-from orchestrator.launch.beacon import Beacon
-from orchestrator.launch.scratch import Job, Scratch
-from orchestrator.measure.clock import clock_for
-from orchestrator.measure.probe import probe_machine
+from orchestrator.launch.protocol import Scratch, WorkerJob
+from orchestrator.measure.loop import clock_for
+from orchestrator.measure.machine import probe_machine
 from orchestrator.measure.waits import Waits
+from orchestrator.parallel.mesh import join, open_store
 from orchestrator.plan.request import read_config
-from orchestrator.plan.resolve import resolve
-from orchestrator.plan.schedule import Need
-from orchestrator.runtime import internals
-from orchestrator.runtime.build import build_model
-from orchestrator.runtime.parallel import parallelise
-from orchestrator.runtime.phases import Passes, make_step
-from orchestrator.runtime.world import join, open_store
+from orchestrator.plan.schedule import WorkerSpec
 
 
 def full(tensor):
@@ -37,10 +37,10 @@ def full(tensor):
 
 def step_case(case):
     torch.compiler.reset()
-    graphs = internals.compiler_counts().graphs
+    graphs = torch_internals.compiler_counts().graphs
     model = build_model(case, world)
     parallel = parallelise(model, case, world)
-    waits = Waits(clock_for(world.device.type), Beacon())
+    waits = Waits(clock_for(world.device.type), Heartbeat())
     waits.watch(parallel.module)
     step = make_step(Passes(parallel, case, waits.backward), world)
     # Several steps, so that gradients left over from an earlier one would show.
@@ -56,8 +56,8 @@ def step_case(case):
         "losses": world.gather(loss.item()),
         "weights": {name: full(p) for name, p in named.items()},
         "gradients": {name: full(p.grad) for name, p in named.items() if p.grad is not None},
-        "graphs": internals.compiler_counts().graphs - graphs,
-        "recompiles": internals.compiler_counts().recompiles,
+        "graphs": torch_internals.compiler_counts().graphs - graphs,
+        "recompiles": torch_internals.compiler_counts().recompiles,
         "units": sum(hasattr(module, "reshard") for module in model.module.modules()),
         "wait_marks": marks,
         "warnings": parallel.executor.warnings(),
@@ -72,9 +72,9 @@ if __name__ == "__main__":
         for name, words in json.loads(sys.argv[2]).items()
     }
     first = next(iter(plans.values()))
-    job = Job(Need.of(first.case), str(folder), first.shared_device)
+    job = WorkerJob(WorkerSpec.of(first.case), str(folder), first.shared_device)
     os.environ.update(variables.for_worker(job, Scratch(folder), os.environ))
-    world = join(Need.of(first.case), open_store(folder / "store", None))
+    world = join(WorkerSpec.of(first.case), open_store(folder / "store", None))
     results = {}
     for name, plan in plans.items():
         try:

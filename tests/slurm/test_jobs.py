@@ -103,6 +103,6 @@ def test_what_slurm_refuses_leaves_no_folder(slurm, product):
 
 @pytest.mark.parametrize("hosts", ["a", "gpu[07-09,12],b1", "r[1-2]n[003,5-6]", "x-1,y[1-2]"])
 def test_the_first_host_is_slurms(slurm, hosts):
-    from orchestrator.slurm.inside import first_host
+    from orchestrator.launch.context import first_host
 
     assert first_host(hosts) == slurm.call("scontrol", "show", "hostnames", hosts).split()[0]

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.analysis.units import ranges
-from orchestrator.plan.overrides import quoted
+from orchestrator.config.overrides import quoted
+from orchestrator.display.units import ranges
+from orchestrator.launch import context
 from orchestrator.plan.request import read_config, read_request
-from orchestrator.slurm import inside, sbatch
+from orchestrator.runner import sbatch
 
 STEP = {
     "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "16",
@@ -66,10 +67,10 @@ def test_ranges_name_exactly_their_numbers(numbers):
 
 
 def test_tasks_of_a_step_agree_on_ports_that_another_step_does_not_use():
-    mine, first = inside.step(STEP), inside.step(STEP | {"SLURM_NODEID": "0"})
+    mine, first = context.step(STEP), context.step(STEP | {"SLURM_NODEID": "0"})
     assert (mine.first_node, mine.node, mine.local, mine.ports) == ("gpu08", 1, 3, first.ports)
     for change in ({"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "8"}, {"SLURM_RESTART_COUNT": "1"}):
-        assert inside.step(STEP | change).ports[0] != mine.ports[0]
+        assert context.step(STEP | change).ports[0] != mine.ports[0]
 
 
 @pytest.mark.parametrize(
@@ -77,4 +78,4 @@ def test_tasks_of_a_step_agree_on_ports_that_another_step_does_not_use():
     [{"SLURM_STEP_NUM_TASKS": "1"}, {"SLURM_STEP_ID": "4294967290"}, {"SLURM_PTY_PORT": "1"}],
 )
 def test_a_lone_task_or_a_shell_waits_for_nobody(change):
-    assert inside.step(STEP | change) is None
+    assert context.step(STEP | change) is None

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.measure.survey import step_flops, survey
-from orchestrator.plan.schema import Fsdp
-from orchestrator.runtime.loss import as_loss
-from orchestrator.runtime.sharding import choose_units
-from orchestrator.workloads.base import Batch, Model, Request, Structure, WorkloadError
+from orchestrator.benchmarks.model.build import as_loss
+from orchestrator.benchmarks.model.config import Fsdp
+from orchestrator.benchmarks.model.count_flops import step_flops, survey
+from orchestrator.parallel.fsdp import choose_units
+from orchestrator.workloads.base import Batch, BuildRequest, Model, Structure, WorkloadError
 from orchestrator.workloads.models.blocks import find_blocks
 from orchestrator.workloads.models.gpt2 import Gpt2
 from orchestrator.workloads.models.specs import FileSpec, Gpt2Spec
@@ -27,7 +27,7 @@ def build(tmp_path, monkeypatch):
     def build(source, name="my model.py", dtype=torch.float32):
         (tmp_path / name).write_text("import torch\nfrom torch import nn\n" + source)
         return FileSpec(path=str(tmp_path / name)).build(
-            Request(torch.device("cpu"), dtype, 3, 5, 0)
+            BuildRequest(torch.device("cpu"), dtype, 3, 5, 0)
         )
 
     return build

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.plan.request import read_config
-from orchestrator.workloads.base import Request
+from orchestrator.workloads.base import BuildRequest
 from orchestrator.workloads.models.gpt2 import Gpt2
 from orchestrator.workloads.models.specs import Gpt2Spec
 from orchestrator.workloads.models.tokens import token_batches
@@ -51,7 +51,7 @@ def test_the_loss_is_that_of_transformers():
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(0, 99))
 def test_the_global_batch_is_the_same_however_it_is_split(ranks, micro_batches, rows, seed):
     def tokens(rows, micro_batches=1, rank=0, ranks=1):
-        request = Request(CPU, torch.float32, rows, 8, seed, micro_batches, rank, ranks)
+        request = BuildRequest(CPU, torch.float32, rows, 8, seed, micro_batches, rank, ranks)
         return [batch.args[0] for batch in token_batches(request, 1000)]
 
     (whole,) = tokens(ranks * micro_batches * rows)

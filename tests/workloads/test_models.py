@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from orchestrator import RequestError
-from orchestrator.cli import main
-from orchestrator.measure.survey import survey
+from orchestrator.benchmarks.model.build import build_model
+from orchestrator.benchmarks.model.count_flops import survey
+from orchestrator.benchmarks.model.parallelise import parallelise
+from orchestrator.benchmarks.model.phases import Passes, make_step
+from orchestrator.cli.main import main
 from orchestrator.plan.request import read_config
-from orchestrator.runtime.build import build_model
-from orchestrator.runtime.parallel import parallelise
-from orchestrator.runtime.phases import Passes, make_step
 from orchestrator.workloads.base import WorkloadError
 from orchestrator.workloads.models.decoder import Decoder
 from orchestrator.workloads.models.resnet import ResNet

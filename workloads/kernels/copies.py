@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import adamw, products
+from . import adamw, linear
 
 
 class Weights:
@@ -23,7 +23,7 @@ class Weights:
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.copy is None:
-            return products.linear(x, [layer.weight for layer in self.layers], bias)
+            return linear.linear(x, [layer.weight for layer in self.layers], bias)
         return F.linear(x, self.copy, bias)
 
     def make_copy(self) -> dict[Tensor, Tensor]:

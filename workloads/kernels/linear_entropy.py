@@ -15,7 +15,7 @@ from . import tiles
 from .entropy import losses_and_gradient, reduce, require_targets
 from .internals import register_fake
 from .launching import as_rows, computed_in, launch, read, require_floats, require_shape, write
-from .products import multiply
+from .linear import multiply
 
 CHUNK_BYTES = 2**30
 # The tiles of a matrix product have up to this many rows.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Model, Request, Splits
+from ..base import BuildRequest, Model, Splits
 from .mlps import make_mlp
 from .parts import ROLES, Piece, as_model
 from .specs import DecoderSpec
@@ -129,7 +129,7 @@ class Decoder(nn.Module):
         return mean_cross_entropy(self.head(self.norm(x)), targets)
 
 
-def build(spec: DecoderSpec, request: Request) -> Model:
+def build(spec: DecoderSpec, request: BuildRequest) -> Model:
     """The model or its part on the meta device, with this rank's share of the global batch."""
     with torch.device("meta"):
         module = Decoder(spec).to(request.dtype)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..base import Batch, Model, Request, Structure, WorkloadError
+from ..base import Batch, BuildRequest, Model, Structure, WorkloadError
 from ..usercalls import as_batch, call_with_named, placed, seed_everything
 from ..userfiles import load_function, locate
 from .blocks import find_blocks
@@ -12,7 +12,7 @@ from .specs import FileSpec
 from .weights import cast_floating
 
 
-def build(spec: FileSpec, request: Request) -> Model:
+def build(spec: FileSpec, request: BuildRequest) -> Model:
     """Calls the user's function once. Its weights are kept, and its inputs serve every step."""
     name, make = locate(spec.path)[1], load_function(spec.path)
     sizes = (request.batch_size, request.seq_len)
@@ -41,7 +41,7 @@ def build(spec: FileSpec, request: Request) -> Model:
 def adopt(
     made: Any,
     name: str,
-    request: Request,
+    request: BuildRequest,
     *,
     rows: int | None,
     seq_len: int | None = None,

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Model, Request, Splits
+from ..base import BuildRequest, Model, Splits
 from .parts import ROLES, Piece, as_model
 from .specs import Gpt2Spec
 from .tokens import mean_cross_entropy
@@ -93,7 +93,7 @@ class Gpt2(nn.Module):
         return mean_cross_entropy(self.head(self.norm(x)), targets)
 
 
-def build(spec: Gpt2Spec, request: Request) -> Model:
+def build(spec: Gpt2Spec, request: BuildRequest) -> Model:
     """The model or its part on the meta device, with this rank's share of the global batch."""
     with torch.device("meta"):
         module = Gpt2(spec).to(request.dtype)

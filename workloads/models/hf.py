@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ..base import Batch, Flops, Model, Request, Structure, WorkloadError
+from ..base import Batch, BuildRequest, Flops, Model, Structure, WorkloadError
 from ..userfiles import user_path
 from .blocks import find_blocks
 from .foreign import check_length, count_flops
@@ -18,7 +18,7 @@ from .tokens import token_batches
 from .weights import cast_parameters, initialise, weightless
 
 
-def build(spec: HfSpec, request: Request) -> Model:
+def build(spec: HfSpec, request: BuildRequest) -> Model:
     """Only the shards of a rank are ever put on its device."""
     assert request.batch_size is not None and request.seq_len is not None
     module: Any = skeleton(spec)

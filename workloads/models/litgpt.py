@@ -7,7 +7,7 @@ from typing import Any
 import litgpt
 from torch import Tensor, nn
 
-from ..base import Model, Request, Structure, WorkloadError
+from ..base import BuildRequest, Model, Structure, WorkloadError
 from .foreign import check_length, count_flops
 from .specs import LitGptSpec
 from .tokens import mean_cross_entropy, token_batches
@@ -23,7 +23,7 @@ class WithLoss(nn.Module):
         return mean_cross_entropy(self.gpt(tokens), targets)
 
 
-def build(spec: LitGptSpec, request: Request) -> Model:
+def build(spec: LitGptSpec, request: BuildRequest) -> Model:
     assert request.batch_size is not None and request.seq_len is not None
     gpt = skeleton(spec)
     config = gpt.config

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base import Batch, Model, Request, Splits, Structure
+from ..base import Batch, BuildRequest, Model, Splits, Structure
 from ..seeds import derive_seed
 from .specs import TransformerSpec
 from .tokens import token_batches
@@ -76,7 +76,11 @@ class _Onward(torch.autograd.Function):
 
 
 def as_model(
-    whole: Any, spec: TransformerSpec, request: Request, own: Mapping[str, Piece], splits: Splits
+    whole: Any,
+    spec: TransformerSpec,
+    request: BuildRequest,
+    own: Mapping[str, Piece],
+    splits: Splits,
 ) -> Model:
     """`own` describes the pieces that differ from family to family."""
     assert request.batch_size is not None and request.seq_len is not None
@@ -115,7 +119,7 @@ def _cut_out(whole: nn.Module, piece: Piece) -> nn.Module:
 def _inputs(
     whole: Any,
     spec: TransformerSpec,
-    request: Request,
+    request: BuildRequest,
     piece: Piece | None,
     batch: Batch,
     number: int,

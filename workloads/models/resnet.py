@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Batch, Model, Request, Structure
+from ..base import Batch, BuildRequest, Model, Structure
 from ..seeds import derive_seed
 from .specs import ResNetSpec
 
@@ -49,7 +49,7 @@ class ResNet(nn.Module):
         return F.cross_entropy(self.head(x.mean((2, 3))).float(), labels)
 
 
-def build(spec: ResNetSpec, request: Request) -> Model:
+def build(spec: ResNetSpec, request: BuildRequest) -> Model:
     assert request.batch_size is not None
     layout = torch.channels_last if spec.channels_last else torch.contiguous_format
     torch.manual_seed(request.seed)

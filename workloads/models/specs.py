@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import ClassVar, Literal
 
-from ..base import REQUIRED, Model, Request, setting
-from .sizes import PARTS_WITHOUT_WEIGHTS, Anatomy, ModelSpec, Part
+from ..base import REQUIRED, BuildRequest, Model, setting
+from .base import PARTS_WITHOUT_WEIGHTS, Anatomy, ModelSpec, Part
 
 _FAMILY = "The code that builds the model."
 _LAYERS = "null keeps the model's own number of blocks."
@@ -24,7 +24,7 @@ class TransformerSpec(ModelSpec):
     dropout: float = setting(0.0, "Dropout probability.", minimum=0, maximum=1)
     part: Part = setting("whole", "Measure only this piece, at the model's own sizes.")
 
-    usual_rows: ClassVar[int] = 32
+    default_batch_size: ClassVar[int] = 32
 
     @property
     def anatomy(self) -> Anatomy:
@@ -69,7 +69,7 @@ class Gpt2Spec(TransformerSpec):
         per_token = 40 * self.layers * self.width + 12 * self.vocab_size
         return 18 * self.parameters + rows * seq_len * per_token
 
-    def build(self, request: Request) -> Model:
+    def build(self, request: BuildRequest) -> Model:
         from . import gpt2
 
         return gpt2.build(self, request)
@@ -148,7 +148,7 @@ class DecoderSpec(TransformerSpec):
         per_token = self.layers * (32 * self.width + 6 * hidden) + 12 * self.vocab_size
         return 18 * self.parameters + rows * seq_len * per_token
 
-    def build(self, request: Request) -> Model:
+    def build(self, request: BuildRequest) -> Model:
         from . import decoder
 
         return decoder.build(self, request)
@@ -166,7 +166,7 @@ class ResNetSpec(ModelSpec):
     channels_last: bool = setting(True, "The memory format that tensor cores prefer.")
 
     sizes: ClassVar[tuple[str, ...]] = ("batch_size",)
-    usual_rows: ClassVar[int] = 128
+    default_batch_size: ClassVar[int] = 128
 
     @property
     def parameters(self) -> int:
@@ -182,7 +182,7 @@ class ResNetSpec(ModelSpec):
     def training_bytes(self, rows: int, seq_len: int) -> int:
         return 18 * self.parameters + rows * self.image_size**2 * self.width * sum(self.stages)
 
-    def build(self, request: Request) -> Model:
+    def build(self, request: BuildRequest) -> Model:
         from . import resnet
 
         return resnet.build(self, request)
@@ -218,7 +218,7 @@ class HfSpec(ModelSpec):
 
         return sum(parameter.numel() for parameter in hf.skeleton(self).parameters())
 
-    def build(self, request: Request) -> Model:
+    def build(self, request: BuildRequest) -> Model:
         from . import hf
 
         return hf.build(self, request)
@@ -242,7 +242,7 @@ class LitGptSpec(ModelSpec):
 
         return sum(parameter.numel() for parameter in litgpt.skeleton(self).parameters())
 
-    def build(self, request: Request) -> Model:
+    def build(self, request: BuildRequest) -> Model:
         from . import litgpt
 
         return litgpt.build(self, request)
@@ -256,12 +256,13 @@ class TorchBenchSpec(ModelSpec):
     id: str = setting(REQUIRED, "Its folder's name under torchbenchmark/models.")
 
     sizes: ClassVar[tuple[str, ...]] = ("batch_size",)
+    needs_own_workers = True
 
     @property
     def packages(self) -> tuple[str, ...]:
         return ("torchbench",)
 
-    def build(self, request: Request) -> Model:
+    def build(self, request: BuildRequest) -> Model:
         from . import torchbench
 
         return torchbench.build(self, request)
@@ -283,7 +284,7 @@ class FileSpec(ModelSpec):
         "members of the outermost ModuleList, ModuleDict or Sequential containers.",
     )
 
-    def build(self, request: Request) -> Model:
+    def build(self, request: BuildRequest) -> Model:
         from . import file
 
         return file.build(self, request)

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..base import Batch, Request
+from ..base import Batch, BuildRequest
 from ..seeds import derive_seed
 
 
@@ -13,7 +13,7 @@ def mean_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Ten
     return terms.float().mean()
 
 
-def token_batches(request: Request, vocab_size: int) -> tuple[Batch, ...]:
+def token_batches(request: BuildRequest, vocab_size: int) -> tuple[Batch, ...]:
     """This rank's micro-batches of (tokens, next tokens).
 
     Each row of the global batch has its own seed, so the batch is the same however it is split

@@ -4,7 +4,7 @@ import difflib
 import importlib
 import pkgutil
 
-from ..base import Model, Request, WorkloadError
+from ..base import BuildRequest, Model, WorkloadError
 from ..usercalls import seed_everything
 from .file import adopt
 from .specs import TorchBenchSpec
@@ -12,7 +12,7 @@ from .specs import TorchBenchSpec
 PACKAGE = "torchbenchmark.models"
 
 
-def build(spec: TorchBenchSpec, request: Request) -> Model:
+def build(spec: TorchBenchSpec, request: BuildRequest) -> Model:
     found = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
     names = {entry.name.lower(): entry.name for entry in found if entry.ispkg}
     if spec.id.lower() not in names:

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal
 
 from ..base import REQUIRED, setting
 from .base import Operator, OpRequest, Shape
-from .layouts import LAYOUTS, Layout
+from .layouts import LAYOUTS, ShapeLayout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class OpSpec:
     extras: tuple[str, ...] = setting((), "Its variants in Triton and in optional packages.")
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ShapeLayout:
         return LAYOUTS[getattr(self, "kind", self.family)]
 
     @property
@@ -130,12 +130,14 @@ class MatmulSpec(OpSpec):
         return "".join(dict.fromkeys(filter(str.isalpha, self.equation)))
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ShapeLayout:
         if self.kind != "einsum":
             return LAYOUTS[self.kind]
         sizes = [(size,) * len(self.letters) for size in (8, 16, 32, 64)]
-        named = LAYOUTS["bmm"] if len(self.letters) == 4 else Layout("", (), sizes[:2], sizes[2:])
-        return Layout(", ".join(self.letters), named.entries, named.core, named.more)
+        named = (
+            LAYOUTS["bmm"] if len(self.letters) == 4 else ShapeLayout("", (), sizes[:2], sizes[2:])
+        )
+        return ShapeLayout(", ".join(self.letters), named.entries, named.core, named.more)
 
     @property
     def differentiable(self) -> bool:

@@ -1,1 +1,0 @@
-"""From raw samples to figures, frames and tables. Never imports torch."""

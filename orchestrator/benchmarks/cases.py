@@ -1,0 +1,145 @@
+"""A case with all its launches in one run. Launches are the samples, and steps are not."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+from ..results.case import Case
+from ..results.metrics import GATED, MEMORY, TIME, Summary, combine_replicates
+from ..results.records import FAILURES, Result
+from ..results.stats import mean_interval
+from ..results.warnings import merge_launches
+from .base import BenchmarkKind
+
+
+class Mark(StrEnum):
+    """What must stand beside each number of a case."""
+
+    EMULATED = "EMULATED"
+    SHARED_GPU = "SHARED GPU"
+    NOT_TIMED = "NOT TIMED"
+    OVER_THE_LIMIT = "OVER THE LIMIT"
+
+
+@dataclass(frozen=True, eq=False)
+class CaseResults:
+    kind: BenchmarkKind[Any]
+    records: Sequence[Result]
+    run: str = ""
+    # A search chose to try it, and found it to need more than its limit of memory.
+    trial: bool = False
+    over_limit: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.records[0].id
+
+    @property
+    def case(self) -> Case:
+        return self.records[0].case
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        return self.kind.settings(self.case)
+
+    @cached_property
+    def good(self) -> list[Result]:
+        """The launches that count. A case that was ever incorrect has none."""
+        wrong = any(record.status == "incorrect" for record in self.records)
+        return [record for record in self.records if record.status == "ok" and not wrong]
+
+    @cached_property
+    def failed(self) -> list[Result]:
+        return [record for record in self.records if record.status in FAILURES]
+
+    @cached_property
+    def first(self) -> Result:
+        """The launch that gives the case its status."""
+        wrong = [record for record in self.records if record.status == "incorrect"]
+        return (self.good or wrong or self.records)[0]
+
+    @cached_property
+    def summary(self) -> Summary:
+        return combine_replicates([r.summary for r in self.good]) if self.good else Summary()
+
+    @cached_property
+    def times(self) -> list[float]:
+        """One for each good launch, or none if any lacks it."""
+        times = [record.summary.value(self.kind.time_metric) for record in self.good]
+        return [] if None in times else times
+
+    @cached_property
+    def interval(self) -> float | None:
+        """Half the 95% interval of its time over launches, as a share."""
+        half = mean_interval(self.times)
+        return half / self.time if half is not None and self.time else None
+
+    @property
+    def uncertainty(self) -> float | None:
+        """As a factor either way, so that it holds for a rate as for a time."""
+        half = mean_interval(list(map(math.log, self.times))) if all(self.times) else None
+        return None if half is None else math.exp(min(half, 20))
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        if not self.good:
+            return self.first.warnings
+        found = merge_launches(self.good)
+        found += [
+            f"Replicate {r.replicate} is left out, as it ended as `{r.status}`: {r.reason}"
+            for r in self.records
+            if r.status != "ok"
+        ]
+        if len({record.replicate for record in self.good}) < len(self.good):
+            found.append("Some launches have the same replicate number. Are they one benchmark?")
+        stragglers = Counter(record.summary.straggler_rank for record in self.good)
+        for rank in sorted(rank for rank in stragglers if rank is not None):
+            often = f" in {stragglers[rank]} of {len(self.good)} launches"
+            found.append(f"Rank {rank} was a straggler{often if len(self.good) > 1 else ''}.")
+        return list(dict.fromkeys(found))
+
+    @property
+    def device(self) -> str:
+        return self.first.device
+
+    @cached_property
+    def marks(self) -> tuple[Mark, ...]:
+        applies = {
+            Mark.EMULATED: any(record.emulated for record in self.records),
+            Mark.SHARED_GPU: any(record.shared_device for record in self.records),
+            Mark.NOT_TIMED: any(record.interpreted for record in self.records),
+            Mark.OVER_THE_LIMIT: self.over_limit,
+        }
+        return tuple(mark for mark in Mark if applies[mark])
+
+    @cached_property
+    def typed(self) -> dict[str, str]:
+        """The settings that its command names."""
+        words = (word.partition("=") for word in self.records[0].arguments or ())
+        return {key: value for key, _, value in words}
+
+    @property
+    def command(self) -> str | None:
+        """None for what `bench` measured in its caller's process."""
+        arguments = self.records[0].arguments
+        return None if arguments is None else f"python -m orchestrator {shlex.join(arguments)}"
+
+    def metric(self, gate: str) -> str:
+        """The metric that stands for a gate in this case."""
+        chosen = {TIME.name: self.kind.time_metric, MEMORY.name: self.kind.memory_metric(self.case)}
+        (name,) = [chosen[gate]] if gate in chosen else GATED[gate]
+        return name
+
+    @cached_property
+    def time(self) -> float:
+        """In ms, and 0 if it has none."""
+        return self.summary.value(self.kind.time_metric) or 0.0
+
+    @property
+    def memory(self) -> int | None:
+        return self.summary.value(self.metric(MEMORY.name))

@@ -1,0 +1,1 @@
+"""Collectives, and matmul and copy tests of each device."""

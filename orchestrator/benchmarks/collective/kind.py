@@ -1,0 +1,86 @@
+"""Collective benchmarks as a BenchmarkKind."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from ...display.charts import Chart
+from ...display.tables import paragraphs
+from ...display.text import joined
+from ...display.units import amount
+from ...launch.placement import Allocation
+from ...launch.protocol import WorkerSpec
+from ...launch.supervisor import CaseReport
+from ...results.case import Case
+from ...results.plan import Point
+from ...results.records import Result
+from ...settings.parser import env_arguments
+from ...workloads.collectives.specs import CollectiveSpec
+from ..base import BenchmarkKind, ConfigGroup
+from ..cases import CaseResults
+from ..columns import differing_in
+from ..ranking import Ranking, ReportCases
+from . import plan
+from .plan import CollectiveConfig, size_bytes
+from .report import best_bandwidths, bus_bandwidth, collective_table
+from .summary import collective_warnings, summarise_collective
+
+
+class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
+    name = "collective"
+    noun = "a collective"
+    config = CollectiveConfig
+    group = "collective"
+    groups: ClassVar[Mapping[str, ConfigGroup]] = {
+        "collective": ConfigGroup("family", {"collective": CollectiveSpec})
+    }
+    worker = f"{__package__}.worker"
+    time_metric = "step_ms_mean"
+    label_keys = ("size", "dtype")
+
+    def preview(self, config: CollectiveConfig) -> tuple[list[str], list[str]]:
+        """A default that depends on the device is shown as on a GPU."""
+        cases = (group.case for group in plan.plan_collective(config)[1].groups)
+        lines = [
+            joined(
+                f"collective={case.workload} collective.span={config.collective.span}",
+                f"bytes={size_bytes(case)} dtype={case.dtype} device={config.device}",
+                f"world_size={config.world_size}",
+                *env_arguments(case.env),
+            )
+            for case in cases
+        ]
+        return lines, []
+
+    def plan(
+        self, config: CollectiveConfig, allocation: Allocation
+    ) -> tuple[CollectiveConfig, Point]:
+        return plan.plan_collective(config, allocation)
+
+    def skipped_case(self, config: CollectiveConfig, allocation: Allocation) -> Case:
+        return plan.blank_case(plan.on_hardware(config, allocation))
+
+    def worker_spec(self, case: Case, replicate: int) -> WorkerSpec:
+        return replace(super().worker_spec(case, replicate), logs_nccl=case.device == "cuda")
+
+    def overrides(self, case: Case) -> dict[str, Any]:
+        return {"sizes": [size_bytes(case)], "dtypes": [case.dtype]} if case.shape else {}
+
+    def summarise(self, report: CaseReport) -> Result:
+        case, ranks = report.task.case, report.ranks
+        summary = summarise_collective(case, ranks, report.task.point.peak_tflops)
+        cores = report.environment["cores"]
+        return report.result(summary, collective_warnings(case, ranks, summary, cores))
+
+    def settings(self, case: Case) -> dict[str, str]:
+        size = {"size": amount(size_bytes(case)).replace(" ", "")} if size_bytes(case) else {}
+        return super().settings(case) | size
+
+    def table(self, cases: Sequence[CaseResults], columns: Sequence[str] | None) -> list[str]:
+        return paragraphs(map(collective_table, differing_in(cases, "size", "dtype")))
+
+    def rankings(self, cases: Sequence[CaseResults]) -> Iterable[Ranking]:
+        return best_bandwidths(cases)
+
+    def charts(self, cases: Sequence[CaseResults], page: ReportCases) -> Iterable[Chart]:
+        return [bus_bandwidth(cases)]

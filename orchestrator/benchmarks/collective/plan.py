@@ -1,0 +1,141 @@
+"""The settings of a collective benchmark, and the case that each size becomes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from ...errors import Infeasible, RequestError
+from ...launch.placement import Allocation
+from ...results.case import Case
+from ...results.plan import CaseGroup, Point
+from ...settings.case_options import stored_options
+from ...settings.common import Auto, CommonConfig
+from ...settings.parser import given, refuse_empty
+from ...workloads.base import setting
+from ...workloads.collectives.specs import DEVICE_TESTS, CollectiveSpec
+from ..base import plain_case
+
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveConfig(CommonConfig):
+    collective: CollectiveSpec
+
+    world_size: int | Auto = setting(
+        "auto", "Ranks. auto: one for each GPU, and 2 on CPU or on a lone GPU.", minimum=1
+    )
+    oversubscribe: bool = setting(True, "Allow more ranks than GPUs, or on CPU than cores.")
+    sizes: tuple[str, ...] | None = setting(
+        None, "Bytes, such as [4096,64MiB]. null: 1 KiB to 1 GiB, on CPU to 16 MiB, in steps of 4x."
+    )
+    dtypes: tuple[Literal["bfloat16", "float16", "float32"], ...] | None = setting(
+        None, "null: bfloat16 on a GPU, float32 on CPU."
+    )
+    warmup: int | Auto = setting("auto", "Untimed calls after the checked one. auto: 5.", minimum=0)
+    steps: int | Auto = setting("auto", "Timed calls. auto: 20.", minimum=1, maximum=500)
+
+
+MAX_BYTES = 2**40
+_SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)\s*(?:([kmg])(i?b)?|b)?", re.IGNORECASE)
+# For each kind of test, on a GPU and on the CPU. A matrix of 128 MiB in bfloat16 is 8192 wide.
+_DEFAULT_BYTES = {"matmul": ([2**27], [2**22]), "copy": ([2**30], [2**26])}
+_LADDERS = ([4**n for n in range(5, 16)], [4**n for n in range(5, 13)])
+
+
+def as_bytes(text: str) -> int:
+    """K, M and G are binary, as in nccl-tests, and so are KiB, MiB and GiB. KB is 1000."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is not None:
+        base = 1000 if (match[3] or "").lower() == "b" else 1024
+        amount = float(match[1]) * base ** " kmg".index((match[2] or " ").lower())
+        if 1 <= amount <= MAX_BYTES:
+            return round(amount)
+    raise RequestError(f"sizes has {text}, which is no size from 1 byte to 1024GiB. Write 64MiB.")
+
+
+def plan_collective(
+    config: CollectiveConfig, allocation: Allocation | None = None
+) -> tuple[CollectiveConfig, Point]:
+    """Without an allocation it refuses all that it can, and `auto` stays."""
+    refuse_empty(config, "sizes", "dtypes")
+    spec, sizes = config.collective, [as_bytes(text) for text in config.sizes or ()]
+    alone = spec.kind in DEVICE_TESTS
+    if alone and spec.span != "world":
+        raise Infeasible(f"collective.span does not apply to {spec.name}, which is no collective.")
+    if not alone and config.world_size == 1:
+        raise Infeasible("A collective needs two ranks or more, not world_size=1.")
+    template, ranks, shared = blank_case(config), 1, False
+    if allocation is not None:
+        config = on_hardware(config, allocation)
+        template, shared = _placed(config, allocation)
+        ranks = template.workload_args["ranks"]
+    cpu = config.device == "cpu"
+    old = allocation is not None and any(g.capability < (8, 0) for g in allocation.machine.gpus)
+    dtypes = config.dtypes or ("float32" if cpu else "float16" if old else "bfloat16",)
+    cases = (
+        template.replace(dtype=dtype, shape=(_elements(spec.kind, size, dtype, ranks),))
+        for dtype in dtypes
+        for size in sizes or _DEFAULT_BYTES.get(spec.kind, _LADDERS)[cpu]
+    )
+    groups = tuple({case.id: CaseGroup(case) for case in cases}.values())
+    return config, Point(groups=groups, shared_device=shared)
+
+
+def blank_case(config: CollectiveConfig) -> Case:
+    """What the cases of `config` have in common, as far as it says."""
+    return plain_case(
+        "collective",
+        config,
+        workload=config.collective.name or config.collective.kind,
+        workload_args=stored_options("collective", config.collective),
+        world_size=given(config.world_size) or 1,
+        warmup=5 if config.warmup == "auto" else config.warmup,
+        steps=given(config.steps) or 20,
+    )
+
+
+def size_bytes(case: Case) -> int:
+    """Of its buffer. A skipped case has none."""
+    return case.shape[0] * ITEM_BYTES.get(case.dtype, 0) if case.shape else 0
+
+
+def on_hardware(config: CollectiveConfig, allocation: Allocation) -> CollectiveConfig:
+    device: Any = allocation.device_for(config.device)
+    fewest = 1 if config.collective.kind in DEVICE_TESTS or allocation.one_each else 2
+    ranks = given(config.world_size) or max(fewest, allocation.usual_ranks(device))
+    return replace(config, device=device, world_size=ranks)
+
+
+def _placed(config: CollectiveConfig, allocation: Allocation) -> tuple[Case, bool]:
+    """The case with the `ranks` and `nodes` of one group, and whether ranks share a GPU."""
+    case, span = blank_case(config), config.collective.span
+    placements = allocation.place(config.device == "cuda", case.world_size)
+    allocation.refuse_oversubscription(config.device, case.world_size, config.oversubscribe)
+    counts = list(Counter(placement.node for placement in placements).values())
+    if span != "world" and len(set(counts)) > 1:
+        raise Infeasible(f"collective.span={span} needs the same number of ranks on every node.")
+    ranks, nodes, lacking = {
+        "world": (len(placements), len(counts), "ranks"),
+        "node": (counts[0], 1, "ranks on a node"),
+        "across": (len(counts), len(counts), "nodes"),
+    }[span]
+    if config.collective.kind in DEVICE_TESTS:
+        ranks = nodes = 1
+    elif ranks == 1:
+        raise Infeasible(f"collective.span={span} needs two {lacking} or more, and there is one.")
+    arguments = {**case.workload_args, "ranks": ranks, "nodes": nodes}
+    return case.replace(workload_args=arguments), placements[0].shared_device
+
+
+def _elements(kind: str, size_bytes: int, dtype: str, ranks: int) -> int:
+    """Rounded down to what the ranks can divide, or to a square."""
+    elements = max(1, size_bytes // ITEM_BYTES[dtype])
+    if kind == "matmul":
+        return math.isqrt(elements) ** 2
+    parts = ranks if kind in ("all_gather", "reduce_scatter", "all_to_all") else 1
+    return max(1, elements // parts) * parts

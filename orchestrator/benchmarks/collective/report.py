@@ -1,0 +1,126 @@
+"""Collectives on the terminal, with a row for each size, and in the HTML report."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from ...display.charts import Chart, Styles, Trace, View, axis, chart, log_axis, points
+from ...display.tables import Row, table, wrapped
+from ...display.text import joined
+from ...display.units import amount, duration, microseconds, number, plural
+from ...results.metrics import SHARE
+from ...results.stats import grouped
+from ...workloads.collectives.specs import DEVICE_TESTS
+from ..cases import CaseResults
+from ..columns import MAX_RANK_ROWS, failure_lines, metric_columns, ranks_on_device
+from ..ranking import Headline, Ranking, error_bars_of, families
+from .plan import size_bytes
+
+_SPANS = {"node": "within each node", "across": "between nodes"}
+_OVER_SIZES = ("size", "warmup", "steps")
+_MOST_LINES = 8
+
+
+def collective_table(cases: Sequence[CaseResults]) -> list[str]:
+    """`cases` differ only in size and dtype."""
+    first, case = cases[0].first, cases[0].case
+    own = case.workload_args
+    title = joined(case.workload, _SPANS.get(own["span"]))
+    if first.status == "skipped":
+        return wrapped("", f"{title} was skipped: {first.reason}")
+    used = {name for each in cases for rank in each.first.ranks for name in rank.transports or ()}
+    ranks = joined(
+        ranks_on_device(first),
+        1 < own["ranks"] < case.world_size and f"in groups of {own['ranks']}",
+        used and f"through {' and '.join(sorted(used))}",
+        by=", ",
+    )
+    lines = [*wrapped("test    ", title), *wrapped("ranks   ", ranks)]
+    lines += wrapped("env     ", " ".join(f"{k}={v}" for k, v in (case.env or {}).items()))
+    lines += ["", *(_devices if own["kind"] in DEVICE_TESTS else _sizes)(cases)]
+    for text in dict.fromkeys(text for each in cases for text in each.warnings):
+        lines += wrapped("warning: ", text)
+    return lines
+
+
+def _sizes(cases: Sequence[CaseResults]) -> list[str]:
+    others, rows = metric_columns(cases, but=("gb_per_s", "bus_gb_per_s")), []
+    for index, case in enumerate(cases):
+        label, s = f"{amount(size_bytes(case.case)):>10} {case.case.dtype}", case.summary
+        if not case.good:
+            rows.append(Row(label, remark=case.first.status, below=failure_lines(case.first)))
+            continue
+        cells = [microseconds(s.step_ms_mean), microseconds(s.step_ms_median)]
+        cells += [number(s.gb_per_s, 3), number(s.bus_gb_per_s, 3), SHARE.text(case.interval)]
+        cells += [str(len(case.good)) if len(case.records) > 1 else ""]
+        rows.append(Row(label, cells + [column.text(index) for column in others]))
+    titles = ["mean\nus", "median\nus", "algorithm\nGB/s", "bus\nGB/s", "±95%", "n"]
+    return table(titles + [column.title for column in others], rows)
+
+
+def _devices(cases: Sequence[CaseResults]) -> Iterator[str]:
+    for each in cases:
+        case, s = each.case, each.summary
+        matmul, side = case.workload_args["kind"] == "matmul", math.isqrt((case.shape or [0])[0])
+        title = f"{side} x {side}" if matmul else amount(size_bytes(case))
+        yield joined(title, case.dtype, len(each.good) > 1 and "in the first launch", by=", ")
+        if not each.good:
+            yield from wrapped("  ", f"{each.first.status}: {each.first.reason}")
+            continue
+        work = (s.flops_per_step or 0) / 1e9 if matmul else (s.bytes_per_step or 0) / 1e6
+        unit, peak = ("TFLOP/s", s.peak_tflops) if matmul else ("GB/s", s.peak_gb_per_s)
+        ranks = {rank.rank: rank for rank in each.first.ranks}
+        rates = {at: work / statistics.fmean(rank.step_ms) for at, rank in ranks.items()}
+        rows = [
+            Row(
+                f"  rank {at}",
+                [number(rates[at]), SHARE.text(peak and rates[at] / peak)],
+                joined(ranks[at].host, ranks[at].device, at in (s.slow_ranks or ()) and "SLOW"),
+            )
+            for at in sorted(sorted(rates, key=rates.__getitem__)[:MAX_RANK_ROWS])
+        ]
+        yield from table((unit, "of peak"), rows)
+        if rest := len(rates) - len(rows):
+            yield f"  and {plural(rest, 'faster rank')}, up to {number(max(rates.values()))} {unit}"
+
+
+def best_bandwidths(cases: Sequence[CaseResults]) -> Iterator[Ranking]:
+    for title, family in families(_sending(cases), _OVER_SIZES).items():
+        best = max((case.summary for case in family), key=lambda s: s.bus_gb_per_s or 0)
+        remark = f"{duration(min(case.time for case in family))} for the quickest message."
+        where, value = f"at {amount(best.bytes_per_step or 0)}", f"{number(best.bus_gb_per_s)} GB/s"
+        yield Ranking(title, [Headline("Best bus bandwidth", where, value, remark)])
+
+
+def bus_bandwidth(cases: Sequence[CaseResults]) -> Chart:
+    caption = "As nccl-tests counts it. Between nodes it is not the speed of one link."
+    return chart("bandwidth", "Bus bandwidth against size", caption, _views(cases, Styles()))
+
+
+def _sending(cases: Sequence[CaseResults]) -> list[CaseResults]:
+    return [case for case in cases if case.summary.bus_gb_per_s and case.summary.bytes_per_step]
+
+
+def _views(cases: Sequence[CaseResults], styles: Styles) -> Iterator[View]:
+    for (device, marks), family in grouped(_sending(cases), lambda c: (c.device, c.marks)).items():
+        lines = list(families(family, _OVER_SIZES).items())
+        for start in range(0, len(lines), _MOST_LINES):
+            traces = [_line(*line, styles) for line in lines[start : start + _MOST_LINES]]
+            sizes = sorted({size for trace in traces for size in trace["x"]})
+            ticks = sizes[:: math.ceil(len(sizes) / 10)]
+            layout = {
+                "xaxis": log_axis("Buffer", tickvals=ticks, ticktext=list(map(amount, ticks))),
+                "yaxis": axis("Bus GB/s", rangemode="tozero"),
+            }
+            more = start and f"({start // _MOST_LINES + 1})"
+            yield View(joined(device, *marks, more), traces, layout)
+
+
+def _line(name: str, cases: Sequence[CaseResults], styles: Styles) -> Trace:
+    own = sorted(cases, key=lambda case: case.summary.bytes_per_step or 0)
+    x, y = ([case.summary.value(key) for case in own] for key in ("bytes_per_step", "bus_gb_per_s"))
+    hover = (
+        [name, f"{amount(size)} in {duration(case.time)}", f"{number(rate)} GB/s"]
+        for case, size, rate in zip(own, x, y, strict=True)
+    )
+    return points(x, y, hover, **styles.of(name), **error_bars_of(own, y))

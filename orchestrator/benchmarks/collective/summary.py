@@ -1,0 +1,120 @@
+"""The metrics and warnings of a collective, or of a test of each device."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ...display.units import abridged, ranges
+from ...results.case import Case
+from ...results.machine import peak_gb_per_s, peak_tflops
+from ...results.metrics import Summary, combine_ranks
+from ...results.records import RankResult, shares_device
+from ...results.stats import grouped, spread
+from ...results.warnings import Notice, warning
+from ...workloads.collectives.specs import DEVICE_TESTS
+from ...workloads.formulas import bus_factor
+from ..warnings import hardware_warnings
+from .plan import size_bytes
+
+# How much longer than the others a group or a device may take. Ranks that share differ more.
+SLOW, SLOW_IF_SHARED = 0.10, 0.50
+# Healthy GPUs reach 65% of their peak FLOP/s and 85% of their bandwidth, from these sizes on.
+LOW_SHARE = {"matmul": 0.5, "copy": 0.7}
+FULL_SPEED_BYTES = {"matmul": 2**27, "copy": 2**29}
+
+
+def summarise_collective(
+    case: Case, ranks: Sequence[RankResult], given_peak_tflops: float | None
+) -> Summary:
+    """As for a model, the times are those of the rank with the longest window."""
+    assert case.shape is not None
+    kind, pace = case.workload_args["kind"], max(ranks, key=lambda rank: sum(rank.step_ms))
+    step_s, name = statistics.fmean(pace.step_ms) / 1e3, pace.device_name
+    summary = combine_ranks(ranks).replace(
+        **spread(pace.step_ms),
+        host_ms_median=statistics.median(pace.host_ms),
+        pace_rank=pace.rank,
+        slow_ranks=_slow(case, ranks),
+    )
+    if kind == "matmul":
+        flops = 2 * math.isqrt(case.shape[0]) ** 3
+        peak = given_peak_tflops or peak_tflops(name, case.dtype, tf32=False)
+        rate = flops / step_s / 1e12
+        return summary.replace(
+            flops_per_step=flops,
+            tflops_per_s_per_device=rate,
+            peak_tflops=peak,
+            roofline_share=peak and rate / peak,
+        )
+    moved = size_bytes(case) * (2 if kind == "copy" else 1)
+    rate = moved / step_s / 1e9
+    summary = summary.replace(bytes_per_step=moved, gb_per_s=rate)
+    if kind == "copy":
+        peak = peak_gb_per_s(name)
+        return summary.replace(peak_gb_per_s=peak, roofline_share=peak and rate / peak)
+    return summary.replace(bus_gb_per_s=rate * bus_factor(kind, case.workload_args["ranks"]))
+
+
+def group_ms(ranks: Sequence[RankResult]) -> dict[int | None, float]:
+    """For each group, the median time of its slowest rank."""
+    times: dict[int | None, float] = {}
+    for rank in ranks:
+        times[rank.group] = max(times.get(rank.group, 0.0), statistics.median(rank.step_ms))
+    return times
+
+
+def _slow(case: Case, ranks: Sequence[RankResult]) -> list[int] | None:
+    """None where there is nothing to compare with, or where latency is all that was measured."""
+    times = group_ms(ranks)
+    if len(times) < 2 or (
+        case.workload_args["kind"] not in DEVICE_TESTS and size_bytes(case) < 2**24
+    ):
+        return None
+    bar = SLOW if case.device == "cuda" and not shares_device(ranks) else SLOW_IF_SHARED
+    usual = statistics.median_low(times.values())
+    return [rank.rank for rank in ranks if times[rank.group] > (1 + bar) * usual]
+
+
+def collective_warnings(
+    case: Case, ranks: Sequence[RankResult], summary: Summary, cores: int
+) -> Iterator[Notice]:
+    own, shared = case.workload_args, shares_device(ranks)
+    yield from hardware_warnings(case, ranks, cores)
+    ours = Counter(rank.device_uuid for rank in ranks)
+    if crowded := [r for r in ranks if (r.gpu_processes or 0) > ours[r.device_uuid]]:
+        yield _about("gpu_in_use", "Another process is using the GPU of {}.", crowded)
+    if sockets := [rank for rank in ranks if "NET/Socket" in (rank.transports or ())]:
+        cause = (
+            "as it must for ranks that share a GPU"
+            if shared
+            else "instead of NVLink or RDMA. Check NCCL_IB_DISABLE, NCCL_IB_HCA and the network "
+            "plugin; the logs have NCCL's account"
+        )
+        yield _about(
+            "nccl_sockets", "NCCL fell back to TCP sockets for {}, " + f"{cause}.", sockets
+        )
+    if own["ranks"] > own["nodes"] > 1:
+        yield warning(
+            "mostly_within_nodes",
+            "Most of these ranks' traffic stays within nodes, so the bus bandwidth is not the "
+            "speed of a link between them. collective.span=across measures that.",
+        )
+    if slow := [rank for rank in ranks if rank.rank in (summary.slow_ranks or ())]:
+        yield _about("slow_ranks", "Slower than the rest: {}.", slow)
+    kind, share = own["kind"], summary.roofline_share
+    if share and not shared and size_bytes(case) >= FULL_SPEED_BYTES[kind]:
+        if share < LOW_SHARE[kind] and case.dtype != "float32":
+            text = f"The slowest device reaches only {share:.0%} of its data sheet's peak."
+            yield warning("slow_device", text, share=share)
+        elif share > 1:
+            text = f"That is {share:.0%} of the device's peak, which is impossible."
+            yield warning("above_peak", text, share=share)
+
+
+def _about(code: str, text: str, ranks: Sequence[RankResult]) -> Notice:
+    names = [
+        f"{'ranks' if len(own) > 1 else 'rank'} {ranges([rank.rank for rank in own])} on {host}"
+        for host, own in grouped(ranks, lambda rank: rank.host).items()
+    ]
+    return warning(code, text.format(abridged(names, 8, "; ")), ranks=[r.rank for r in ranks])

@@ -1,0 +1,148 @@
+"""A worker's part in a benchmark of collectives."""
+
+import os
+import re
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ... import torch_internals
+from ...display.text import joined
+from ...launch.protocol import Channel, RanksMeasured, Verified
+from ...measure import nvml
+from ...measure.heartbeat import Heartbeat, Stage
+from ...measure.loop import Loop, Step, Waits, clock_for, collecting
+from ...measure.machine import describe_device
+from ...measure.memory import forget_memory
+from ...parallel.mesh import NO_TIMEOUT, World
+from ...results.case import Case
+from ...results.records import RankResult
+from ...workloads.collectives.kinds import Buffers, Exchange, make_exchange
+from ...workloads.collectives.specs import DEVICE_TESTS
+
+_TRANSPORT = re.compile(r"Channel .* via (NET/[^/\s]+|[A-Za-z0-9]+)")
+LONGEST_HOLD_MS = 500.0
+
+
+@dataclass
+class Subgroup:
+    """The ranks that this one talks to, and what NCCL has said that it connects them with."""
+
+    number: int
+    group: dist.ProcessGroup | None
+    transports: set[str] = field(default_factory=set)
+
+
+def serve(channel: Channel) -> None:
+    world, heartbeat = channel.join_ranks(), channel.heartbeat
+    subgroups: dict[str, Subgroup] = {}
+    log, read = channel.scratch.log(world.rank), 0
+    for (group,) in channel.assignments():
+        case, own = group.case, group.case.workload_args
+        print(f"==== case {case.id}, replicate {channel.job.spec.replicate}")
+        heartbeat.enter(Stage.CONSTRUCTION)
+        span = "alone" if own["kind"] in DEVICE_TESTS else own["span"]
+        if span not in subgroups:
+            subgroups[span] = _subgroup(span, world)
+        subgroup = subgroups[span]
+        metrics, mismatch = _measure(case, subgroup, world, heartbeat)
+        printed, read = _since(log, read)
+        subgroup.transports.update(_TRANSPORT.findall(printed))
+        result = RankResult(
+            rank=world.rank,
+            host=socket.gethostname(),
+            threads=torch.get_num_threads(),
+            group=subgroup.number,
+            transports=sorted(subgroup.transports) or None,
+            **describe_device(world.device),
+            **metrics,
+        )
+        heartbeat.enter(Stage.GATHERING)
+        if (found := world.gather((result, mismatch))) is not None:
+            channel.send(RanksMeasured([rank for rank, _ in found]))
+            channel.send(_verdict([mismatch for _, mismatch in found]))
+        forget_memory(world.device)
+        world.barrier()
+    world.leave()
+
+
+def _verdict(mismatches: Sequence[str | None]) -> Verified:
+    if not (wrong := [rank for rank, mismatch in enumerate(mismatches) if mismatch]):
+        return Verified()
+    others = len(wrong) > 1 and f"{len(wrong)} of {len(mismatches)} ranks had some."
+    reason = joined(f"Rank {wrong[0]} had {mismatches[wrong[0]]}.", others)
+    return Verified(reason=reason, rank=wrong[0])
+
+
+def _subgroup(span: str, world: World) -> Subgroup:
+    if span == "alone":
+        return Subgroup(world.rank, None)
+    if span == "world":
+        return Subgroup(0, dist.group.WORLD)
+    per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+    numbers = [
+        rank // per_node if span == "node" else rank % per_node for rank in range(world.size)
+    ]
+    members = [[r for r, n in enumerate(numbers) if n == own] for own in sorted(set(numbers))]
+    group, _ = dist.new_subgroups_by_enumeration(members, timeout=NO_TIMEOUT)
+    return Subgroup(numbers[world.rank], group)
+
+
+def _measure(
+    case: Case, subgroup: Subgroup, world: World, heartbeat: Heartbeat
+) -> tuple[dict[str, Any], str | None]:
+    """Fields of a RankResult, and what was wrong with the values."""
+    assert case.shape is not None and case.warmup is not None and case.steps is not None
+    buffers = Buffers(case.shape[0], getattr(torch, case.dtype), world.device)
+    exchange = make_exchange(case.workload_args["kind"], buffers, subgroup.group)
+    heartbeat.enter(Stage.FIRST_STEP)
+    mismatches = [_mismatch(exchange, case.seed + 1, "before")]
+
+    def run() -> None:
+        exchange.run()
+
+    clock = clock_for(case.device)
+    loop = Loop(Step(run), clock, Waits(clock, heartbeat), heartbeat)
+    world.barrier()
+    began = time.perf_counter()
+    loop.run(Stage.WARM_UP, case.warmup)
+    queue_ms = (time.perf_counter() - began) * 1e3 / case.warmup if case.warmup else 0.2
+    world.barrier()
+    cuda = case.device == "cuda"
+    with collecting(world.device, case.steps) as metrics:
+        if cuda:
+            # The calls then wait in the queue, so their time is not the host's.
+            torch_internals.hold_stream(min(2 * case.steps * queue_ms + 1, LONGEST_HOLD_MS))
+        if cuda and subgroup.group is not None:
+            dist.all_reduce(torch.zeros(1, device=world.device), group=subgroup.group)
+        window = loop.run(Stage.TIMED_STEPS, case.steps)
+        world.barrier()
+    metrics |= {"step_ms": window.step_ms(), "host_ms": window.host_ms}
+    if cuda:
+        gpu = nvml.Device(describe_device(world.device)["device_uuid"])
+        metrics |= gpu.clocks() | {"gpu_processes": gpu.processes()}
+    heartbeat.enter(Stage.CHECK)
+    mismatches.append(_mismatch(exchange, case.seed + 2, "after"))
+    return metrics, next(filter(None, mismatches), None)
+
+
+def _mismatch(exchange: Exchange, salt: int, when: str) -> str | None:
+    exchange.fill(salt)
+    exchange.run()
+    wrong = exchange.wrong()
+    return f"{wrong:,} wrong elements {when} the timed calls" if wrong else None
+
+
+def _since(log: Path, offset: int) -> tuple[str, int]:
+    """What this rank has printed since `offset`, and where that ends."""
+    sys.stdout.flush()
+    with log.open("rb") as file:
+        file.seek(offset)
+        return file.read().decode(errors="replace"), file.tell()

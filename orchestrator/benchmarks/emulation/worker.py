@@ -1,0 +1,33 @@
+"""A worker that emulates one rank of a larger job, and under a pipeline one of each stage."""
+
+from ...launch.protocol import Channel, RanksMeasured
+from ...measure.heartbeat import Stage
+from ...measure.reset import ProcessState
+from ...parallel.mesh import emulated_world, own_device
+from ...parallel.strategies import layout_of
+from ...results.warnings import warning
+from ...workloads.userfiles import load_function
+from ..model.measure import measure_rank
+
+LEFTOVER = warning("leftover", "The stage before left memory behind, which this peak includes.")
+
+
+def serve(channel: Channel) -> None:
+    spec, heartbeat, state = channel.job.spec, channel.heartbeat, None
+    device = own_device(spec.device)
+    for (group,) in channel.assignments():
+        case, ranks = group.case, []
+        if state is None:
+            if case.file:
+                heartbeat.enter(Stage.CONSTRUCTION)
+                load_function(case.file)
+            state = ProcessState(device)
+        else:
+            state.reset(communicated=False)
+        for rank in range(0, case.world_size, case.world_size // layout_of(case).pipeline):
+            print(f"==== case {case.id}, replicate {spec.replicate}, as rank {rank}")
+            left = state.clear(communicated=False) if rank else None
+            with emulated_world(rank, case.world_size, device) as world:
+                result, _ = measure_rank(case, world, heartbeat, state.keep_track_of)
+            ranks.append(result.warned(LEFTOVER) if left else result)
+        channel.send(RanksMeasured(ranks))

@@ -1,0 +1,136 @@
+"""The one case labeller: a case's settings under the keys that users type, and short names."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from ..display.text import joined
+from ..executors.base import SWITCHES
+from ..results.case import Case
+from ..results.stats import grouped
+
+if TYPE_CHECKING:
+    from .cases import CaseResults
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+from ..results.case import EXTRAS, digest
+from ..settings.parser import show
+
+Settings = Mapping[str, str]
+
+SWITCH_KEYS = tuple(f"executor.{name}" for name in SWITCHES)
+# These change how long a case is watched, and not what it does.
+SAMPLING = ("warmup", "steps", "timer.time_s", "timer.target_error")
+# These follow from other settings unless they are set.
+DERIVED = (
+    "global_batch_size", "grad_accum", "optimizer_impl", "strategy.replicate", "strategy.shard",
+    "collective.ranks", "collective.nodes",
+)  # fmt: skip
+_FIRST = ("device", "world_size", "batch_size", "seq_len", "precision")
+_RENAMED = {"fp8_recipe": "precision.recipe", "timer.name": "timer"}
+# Their values speak for themselves, as do the workload's name and any path.
+_BARE = (
+    "strategy", "executor", "variant", "shape", "size", "dtype", "phase", "precision", "device",
+    "model.id", "op.function",
+)  # fmt: skip
+# These say nothing, or nothing that the word after them does not.
+_UNSAID = (("strategy", "single"), ("phase", "train"), ("executor", "file"))
+
+
+def flat_settings(case: Case, group: str, unused: Collection[str]) -> dict[str, str]:
+    """The first key is `group`, with the workload's name. A setting without effect is left out."""
+    prefixes = {"workload_args": group, "strategy_args": "strategy", "executor_args": "executor"}
+    flat, left_out = {group: case.workload}, {"workload", "kind", *EXTRAS, *unused}
+    for name, value in structs.asdict(case).items():
+        if value is None or name in left_out:
+            continue
+        if name == "shape":
+            flat[name] = "x".join(map(str, value)) or "scalar"
+        elif name == "emulation":
+            flat |= {"emulate": "true", "network": digest(value)[:6]}
+        elif isinstance(value, dict):
+            prefix = prefixes.get(name, name)
+            flat |= {f"{prefix}.{key}": show(v) for key, v in value.items() if v is not None}
+        else:
+            flat[name] = show(value)
+    return {_RENAMED.get(key, key): value for key, value in flat.items()}
+
+
+def without(settings: Settings, keys: Collection[str]) -> tuple[tuple[str, str], ...]:
+    """What is left to tell a case by."""
+    return tuple(sorted(item for item in settings.items() if item[0] not in keys))
+
+
+def labels(
+    cases: Sequence[CaseResults],
+    hidden: Collection[str] = (),
+    settings_of_case: Callable[[CaseResults], Settings] = attrgetter("settings"),
+) -> list[str]:
+    """For each case its workload, and as few more settings as tell it from the others."""
+    found, settings = [""] * len(cases), list(map(settings_of_case, cases))
+    workloads = grouped(range(len(cases)), lambda index: next(iter(settings[index].items())))
+    for (group, _), indices in workloads.items():
+        kind = cases[indices[0]].kind
+        keys = [key for key in (group, *kind.label_keys) if key not in hidden]
+        keys += _telling([settings[index] for index in indices], keys, hidden)
+        for index in indices:
+            found[index] = _spelled(settings[index], keys, kind.unsaid)
+    return found
+
+
+def full_name(case: CaseResults) -> str:
+    """A name that does not depend on the other cases of the run: its sizes, and what was typed."""
+    kind, typed = case.kind, sorted({*case.typed, "op.inputs"} - set(SAMPLING))
+    keys = dict.fromkeys((kind.group, *kind.label_keys, *_FIRST, *typed))
+    return _spelled(case.settings, keys, kind.unsaid)
+
+
+def _spelled(settings: Settings, keys: Iterable[str], unsaid: Collection[tuple[str, str]]) -> str:
+    group, words = next(iter(settings)), []
+    left_out = {*_UNSAID, *unsaid, (group, "file"), (f"{group}.function", settings[group])}
+    for key, value in ((key, settings[key]) for key in keys if key in settings):
+        owner, _, option = key.partition(".")
+        name = option if owner in ("strategy", "executor") else key
+        if (key, value) in left_out:
+            continue
+        if key in (group, *_BARE) or (option == "path" and owner in (group, "executor")):
+            words.append(value)
+        else:
+            words.append(f"+{name}" if value == "true" else f"{name}={value}")
+    return joined(*words)
+
+
+def differences(one: Settings, other: Settings, apart_from: Collection[str] = ()) -> list[str]:
+    """The keys that differ, without the options of a strategy or executor that differs itself."""
+    keys = [key for key in {**one, **other} if one.get(key) != other.get(key)]
+    # Switches mean the same under every executor.
+    implied = [k for k in keys if "." in k and k.partition(".")[0] in keys and k not in SWITCH_KEYS]
+    return [key for key in keys if key not in apart_from and key not in implied]
+
+
+def unset(key: str) -> str:
+    """The value of a key that a case does not name."""
+    return "false" if key in SWITCH_KEYS else "null"
+
+
+def _telling(cases: Sequence[Settings], given: Sequence[str], hidden: Collection[str]) -> list[str]:
+    present = dict.fromkeys(key for own in cases for key in own)
+    late = (*DERIVED, *SAMPLING)
+    order = sorted(present, key=lambda key: (key in late, key not in _FIRST))
+    names = [tuple(own.get(key) for key in given) for own in cases]
+    count, keys = len(set(names)), []
+    for key in order:
+        if key in given or key in hidden:
+            continue
+        # A size is shown whenever it varies, as no rate can be read without it.
+        sized = key in _FIRST and len({own.get(key) for own in cases}) > 1
+        if sized or count < len(cases):
+            longer = [(*name, own.get(key)) for name, own in zip(names, cases, strict=True)]
+            if sized or len(set(longer)) > count:
+                names, count = longer, len(set(longer))
+                keys.append(key)
+    return keys

@@ -1,0 +1,1 @@
+"""Steps of a model under a parallel strategy and an executor."""

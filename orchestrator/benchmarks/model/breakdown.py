@@ -1,0 +1,173 @@
+"""Where a step's time and memory go, and what it sends."""
+
+import ctypes
+import itertools
+import statistics
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...measure.heartbeat import Stage
+from ...measure.loop import Clock, Loop, Step
+from ...parallel.intercept import CollectiveCall, intercepted
+from ...parallel.mesh import World
+from ...parallel.tensor_parallel import own_part
+from .phases import Passes, StepPart
+
+TIMED_PARTS: tuple[StepPart, ...] = ("forward", "backward", "optimizer")
+MUTED_STEPS = 10
+# gloo's thread holds a collective's buffer until it next gets a core, which may be after forward.
+RELEASE_S = 0.02
+
+
+class PartClock:
+    """Marks where each part of a step begins, in the very steps that are timed."""
+
+    def __init__(self, passes: Passes, clock: Clock, steps: int) -> None:
+        self._clock = clock
+        self._steps: deque[list[tuple[StepPart, Any]]] = deque(maxlen=steps)
+        self._marks: list[tuple[StepPart, Any]] = []
+        passes.observers.append(lambda part: self._marks.append((part, clock.mark())))
+
+    def around(self, step: Step) -> Step:
+        def run() -> Tensor | None:
+            self._marks = []
+            loss = step.run()
+            self._steps.append(self._marks)
+            self._marks = []
+            return loss
+
+        return replace(step, run=run)
+
+    def metrics(self) -> dict[str, Any]:
+        """Fields of a RankResult, over the last steps."""
+        totals: dict[str, float] = {}
+        for marks in self._steps:
+            for (part, start), (_, end) in itertools.pairwise(marks):
+                if part in TIMED_PARTS:
+                    totals[part] = totals.get(part, 0.0) + self._clock.between_ms(start, end)
+        return {f"{part}_ms": total / len(self._steps) for part, total in totals.items()}
+
+
+def memory_and_traffic(step: Step, passes: Passes, world: World) -> dict[str, Any]:
+    """Fields of a RankResult, from one more step. That step's time means nothing."""
+    case, calls = passes.case, Counter[tuple[CollectiveCall, bool]]()
+    tracker = _MemoryTracker(passes, world.device)
+    passes.observers.append(tracker.observe)
+    if step.prepare is not None:
+        step.prepare()
+    with intercepted(
+        mute=bool(case.emulation), on_call=lambda call: calls.update([(call, tracker.in_a_pass)])
+    ):
+        step.run()
+    passes.observers.remove(tracker.observe)
+    per_node = case.emulation["ranks_per_node"] if case.emulation else None
+    messages: Counter[tuple[Any, ...]] = Counter()
+    for (call, in_a_pass), count in calls.items():
+        nodes = per_node and len({rank // per_node for rank in call.ranks})
+        stride = call.ranks[1] - call.ranks[0]
+        # A pipeline sends between its passes, for each micro-batch or else for a tied weight.
+        once = count < case.grad_accum if call.kind in ("send", "recv") else not in_a_pass
+        messages[call.kind, len(call.ranks), stride, nodes, call.size_bytes, once] += count
+    names = ("kind", "ranks", "stride", "nodes", "bytes", "once", "count")
+    rows = [dict(zip(names, (*key, n), strict=True)) for key, n in sorted(messages.items())]
+    return {"collectives": rows, **tracker.metrics()}
+
+
+def compute_ms(loop: Loop, world: World, steps: int) -> float:
+    """The mean step when nothing is sent or waited for. It leaves the weights meaningless."""
+    world.barrier()
+    with intercepted(mute=True):
+        loop.run(Stage.BREAKDOWN, 1)
+        window = loop.run(Stage.BREAKDOWN, min(steps, MUTED_STEPS))
+    world.barrier()
+    return statistics.fmean(window.step_ms())
+
+
+class _MemoryTracker:
+    def __init__(self, passes: Passes, device: torch.device) -> None:
+        self._passes, self._in_use = passes, _meter(device)
+        self._has_threads = device.type == "cpu" and passes.case.processes > 1
+        passes.parallel.reshard()
+        # Under FSDP these are the shards. The module shows gathered weights in their place.
+        self._weights = list(passes.parallel.module.parameters())
+        self._at_rest = _storages(self._weights)
+        self._part: StepPart = "other"
+        self._before = self._waiting = self._most_waiting = 0
+        self._gradient_bytes: int | None = None
+        self._kept: list[int] = []
+
+    @property
+    def in_a_pass(self) -> bool:
+        return self._part in ("forward", "backward")
+
+    def observe(self, part: StepPart) -> None:
+        if self._part == "forward" and self._in_use is not None:
+            self._kept.append(self._beside_weights() - self._before)
+        if part == "forward" and self._in_use is not None:
+            self._before = self._beside_weights()
+        self._waiting += (part == "forward") - (part == "backward")
+        self._most_waiting, self._part = max(self._most_waiting, self._waiting), part
+        if part == "gradients":
+            gradients = (weight.grad for weight in self._weights if weight.grad is not None)
+            self._gradient_bytes = sum(_storages(gradients).values())
+
+    def metrics(self) -> dict[str, Any]:
+        optimizer, case = self._passes.optimizer, self._passes.case
+        states = (
+            [value for state in optimizer.state.values() for value in state.values()]
+            if optimizer
+            else []
+        )
+        known = self._kept and case.phase != "inference"
+        return {
+            "parameter_bytes": sum(self._at_rest.values()),
+            "gradient_bytes": self._gradient_bytes,
+            "optimizer_bytes": sum(_storages(states).values()) if optimizer else None,
+            # The first micro-batch also frees what the last step left, and the last one is usual.
+            "activation_bytes": max(0, self._kept[-1]) * self._most_waiting if known else None,
+        }
+
+    def _beside_weights(self) -> int:
+        assert self._in_use is not None
+        if self._has_threads:
+            time.sleep(RELEASE_S)
+        gathered = _storages(self._passes.parallel.module.parameters())
+        return self._in_use() - sum(n for key, n in gathered.items() if key not in self._at_rest)
+
+
+def _storages(values: Iterable[Any]) -> dict[int, int]:
+    """The bytes at each address, so that views of one buffer count once."""
+    tensors = (own_part(value) for value in values if isinstance(value, Tensor))
+    dense = (t._values() if t.is_sparse else t for t in tensors)
+    return {s.data_ptr(): s.nbytes() for s in (tensor.untyped_storage() for tensor in dense)}
+
+
+class _HeapInfo(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = (("sizes", ctypes.c_size_t * 10),)
+
+
+def _meter(device: torch.device) -> Callable[[], int] | None:
+    """Reads the bytes in use: of torch's allocator on a GPU, and of the C heap on the CPU."""
+    if device.type == "cuda":
+        return lambda: torch.cuda.memory_allocated(device)
+    info = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if info is None:
+        return None
+    info.restype = _HeapInfo
+
+    def in_use() -> int:
+        sizes = info().sizes
+        mapped, in_arenas = sizes[4], sizes[7]
+        return mapped + in_arenas
+
+    # torch may bring an allocator of its own, as it does on Arm.
+    before, probe = in_use(), torch.empty(2**22, dtype=torch.uint8)
+    return in_use if in_use() - before >= probe.nbytes // 2 else None

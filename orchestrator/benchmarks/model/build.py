@@ -1,0 +1,72 @@
+"""Builds this rank's copy of a case's model, and reduces what the model returns to a loss."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...parallel import precision
+from ...parallel.mesh import World
+from ...parallel.strategies import layout_of
+from ...results.case import Case
+from ...settings.training import model_spec_of
+from ...workloads.base import BuildRequest, Model
+from ...workloads.seeds import derive_seed
+
+
+def build_model(case: Case, world: World) -> Model:
+    spec, layout = model_spec_of(case), layout_of(case)
+    request = BuildRequest(
+        device=world.device,
+        dtype=precision.weights_dtype(case),
+        batch_size=case.batch_size,
+        seq_len=case.seq_len,
+        seed=case.seed,
+        micro_batches=case.grad_accum,
+        rank=layout.data_rank(world.rank),
+        ranks=layout.data,
+        compute_dtype=getattr(torch, case.dtype),
+    )
+    model = spec.build(request)
+    # After the build, so that the case has the last word over what a user's file sets at import.
+    precision.set_tf32(case)
+    # Ranks start from the same weights, and must not also share their dropout masks.
+    torch.manual_seed(derive_seed(case.seed, f"rank {world.rank}"))
+    # A model that is in training mode already keeps the parts that its author put in eval mode.
+    if case.phase == "inference":
+        model.module.eval()
+    elif not model.module.training:
+        model.module.train()
+    return model
+
+
+def as_loss(output: Any) -> Tensor | None:
+    """The output's `loss`, else its first scalar, else the sum of the means of its tensors."""
+    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    tensors = list(floating_tensors(named if isinstance(named, Tensor) else output))
+    # The same choice with and without gradients, so that every phase reports the same loss.
+    scalar = next((tensor for tensor in tensors if tensor.ndim == 0), None)
+    if scalar is not None:
+        return scalar
+    means = [
+        tensor.mean(dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors
+    ]
+    return sum(means[1:], means[0]) if means else None
+
+
+def floating_tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            yield torch.view_as_real(value)
+        elif value.is_floating_point() and value.numel():
+            yield value
+        return
+    if is_dataclass(value) and not isinstance(value, Mapping):
+        value = [getattr(value, field.name) for field in fields(value)]
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from floating_tensors(item)

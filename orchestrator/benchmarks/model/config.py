@@ -1,0 +1,70 @@
+"""The settings of a model benchmark. settings/training.py has those of the step itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ...executors.base import ExecutorSpec
+from ...executors.eager import Eager
+from ...graphs.config import GraphConfig
+from ...parallel.strategies import Single, StrategySpec
+from ...results.metrics import MEMORY, METRICS, TIME
+from ...settings.training import TrainingConfig
+from ...workloads.base import REQUIRED, setting
+
+# A search can also go by the step time and by memory, which each stand for several metrics.
+OBJECTIVES = (
+    *(name for name, m in METRICS.items() if m.better and m.gate not in (TIME, MEMORY)),
+    "step_ms",
+    "memory",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """What a forecast assumes."""
+
+    name: str = setting("custom", "The network.")
+    results: str | None = setting(None, "The results of +suite=preflight, or of collectives.")
+    ranks_per_node: int | None = setting(None, "null: as in `results`, or else 8.", minimum=1)
+    intra_gb_per_s: float | None = setting(None, "Bus bandwidth within a node.", above=0)
+    intra_latency_us: float | None = setting(None, "Latency per hop within a node.", minimum=0)
+    inter_gb_per_s: float | None = setting(
+        None, "What each GPU can send to another node: 50 for a 400 Gb/s port.", above=0
+    )
+    inter_latency_us: float | None = setting(None, "Latency per hop between nodes.", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    name: str = setting(REQUIRED, "The search.")
+    memory_limit_gib: float | None = setting(
+        None, "The most memory of a rank. null: all of a GPU; on CPU 40% of the host's.", above=0
+    )
+    memory: Literal["allocated", "reserved"] = setting(
+        "allocated", "The peak on a GPU that the limit is for. On CPU it is resident memory."
+    )
+    max_batch_size: int | None = setting(
+        None, "null: 4096; for search=best 512 on a GPU and 32 on CPU.", minimum=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LargestBatch(Search):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Best(Search):
+    objective: str = setting("tokens_per_s", "The metric to optimise.", choices=OBJECTIVES)
+    trials: int = setting(30, "The most configurations to run.", minimum=1)
+    finalists: int = setting(3, "How many of the best are run again to decide.", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(GraphConfig, TrainingConfig):
+    strategy: StrategySpec = field(default_factory=lambda: Single(name="single"))
+    executor: ExecutorSpec = field(default_factory=lambda: Eager(name="eager"))
+    network: Network = field(default_factory=Network)
+    search: Search | None = None

@@ -1,0 +1,98 @@
+"""Runs a user's model once, eagerly, to count its FLOPs and find weights without a gradient."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ...measure.flops import FlopCounter
+from ...parallel import precision
+from ...results.case import Case
+from ...results.warnings import Notice, warning
+from ...workloads.base import BACKWARD_PHASES, Flops, Model
+from .build import as_loss
+
+# An unused pooler or head is common, and too small to matter.
+UNREACHED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One micro-batch's FLOPs, if they are known, and what the user should know."""
+
+    flops: Flops | None
+    warnings: tuple[Notice, ...] = ()
+
+
+def survey(model: Model, case: Case) -> Survey:
+    """The model is left as it was."""
+    counter, batch = FlopCounter(), model.batches[0]
+    warnings: list[Notice] = []
+    backward = case.phase in BACKWARD_PHASES
+    try:
+        with _restored(model.module, case), counter, torch.set_grad_enabled(backward):
+            with precision.autocast(case):
+                loss = as_loss(model.module(*batch.args, **batch.kwargs))
+            counter.in_backward = True
+            if backward and loss is not None:
+                loss.backward()
+                warnings += _unreached(model.module)
+    except Exception as error:
+        # If the error is the model's own, the first real step raises it again.
+        return Survey(None, (uncounted(f"counting them raised {type(error).__name__}"),))
+    if counter.saw_collective and case.world_size > 1:
+        text = "The model calls collectives itself. Waits in them can hide a straggler."
+        warnings.append(warning("model_communicates", text))
+    if counter.unknown:
+        names = ", ".join(sorted(counter.unknown))
+        warnings.append(uncounted(f"there is no formula for {names}"))
+    known = counter.forward and not counter.unknown
+    return Survey(Flops(counter.forward, counter.backward) if known else None, tuple(warnings))
+
+
+def _unreached(module: nn.Module) -> Iterator[Notice]:
+    trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    missed = [name for name, parameter in trainable.items() if parameter.grad is None]
+    total = sum(parameter.numel() for parameter in trainable.values())
+    share = sum(trainable[name].numel() for name in missed) / (total or 1)
+    if share > UNREACHED_SHARE:
+        yield warning(
+            "unused_weights",
+            f"{share:.0%} of the trainable weights, such as {missed[0]}, get no gradient, so their "
+            "backward and update are not timed. If the wrong output was taken for the loss, "
+            "return the loss alone.",
+            share=share,
+        )
+
+
+@contextmanager
+def _restored(module: nn.Module, case: Case) -> Iterator[None]:
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    devices = [] if case.device == "cpu" else [torch.accelerator.current_device_index()]
+    kind = precision.device_type(case.device) if devices else "cuda"
+    try:
+        with (
+            torch.random.fork_rng(devices, device_type=kind),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        module.zero_grad()
+        with torch.no_grad():
+            for buffer, saved in buffers:
+                buffer.copy_(saved)
+
+
+def step_flops(flops: Flops | None, case: Case) -> int | None:
+    """The FLOPs in the timed part of one rank's step."""
+    timed = None if flops is None else flops.of_phase(case.phase)
+    return timed * case.grad_accum if timed else None
+
+
+def uncounted(why: str) -> Notice:
+    return warning("flops_unknown", f"FLOPs and MFU are not given: {why}.")

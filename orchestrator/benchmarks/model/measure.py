@@ -1,0 +1,252 @@
+"""One rank's measurement of one case, from construction to the last step."""
+
+import gc
+import math
+import socket
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...executors.cuda_graphs import capture_stream, captured
+from ...executors.registry import executor_of
+from ...measure import interpreter, nvml, nvtx
+from ...measure.compilation import CompileWatch
+from ...measure.heartbeat import Heartbeat, Stage
+from ...measure.loop import Loop, Waits, clock_for, collecting
+from ...measure.machine import describe_device
+from ...measure.memory import MemoryWatch, forget_memory
+from ...measure.profiler import Profiler, unwritten
+from ...parallel.mesh import World
+from ...parallel.strategies import layout_of, strategy_of
+from ...results.case import Case
+from ...results.records import RankResult
+from ...results.warnings import warning
+from .breakdown import PartClock, compute_ms, memory_and_traffic
+from .build import build_model
+from .count_flops import Survey, step_flops, survey, uncounted
+from .parallelise import parallelise
+from .phases import Passes, make_step
+from .saved_steps import SavedSteps, has_loss, saving_first_steps, weight_sizes
+
+
+@dataclass
+class Stopwatch:
+    """Adds up the wall time of some blocks, with the device's work in them finished."""
+
+    world: World
+    seconds: float = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.world.synchronize()
+        began = time.perf_counter()
+        yield
+        self.world.synchronize()
+        self.seconds += time.perf_counter() - began
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A case that is set up. `result` has what is known so far."""
+
+    result: RankResult
+    passes: Passes
+    loop: Loop
+    saved: SavedSteps | None
+    parts: PartClock | None
+
+
+def measure_rank(
+    case: Case,
+    world: World,
+    heartbeat: Heartbeat,
+    on_built: Callable[[torch.nn.Module], None],
+    files: Path | None = None,
+) -> tuple[RankResult, SavedSteps | None]:
+    """The saved steps are for the check against eager, if the case has one."""
+    compiler, profiler = CompileWatch(heartbeat), Profiler(case, files, world.rank, world.device)
+    stream = capture_stream() if executor_of(case).captures_step else nullcontext()
+    with profiler.until_out_of_memory(), stream:
+        ready = _set_up(case, world, heartbeat, on_built)
+        with ready.passes.parallel.hooks.context(), interpreter.watched() as interpreted:
+            result = _time(ready, compiler, profiler, world)
+            result = _look_closer(result, ready, profiler, world)
+    return result.replace(interpreted=interpreted.launches > 0), ready.saved
+
+
+def _time(ready: Ready, compiler: CompileWatch, profiler: Profiler, world: World) -> RankResult:
+    passes, loop, heartbeat, result = ready.passes, ready.loop, ready.loop.heartbeat, ready.result
+    case, hooks, keeps_losses = passes.case, passes.parallel.hooks, has_loss(passes.case)
+    assert case.warmup is not None and case.steps is not None
+    gpu = nvml.Device(str(result.device_uuid)) if case.device == "cuda" else None
+    first_step = Stopwatch(world)
+    world.barrier()
+    with first_step.running(), compiler.unseen() if hooks.builds_kernels else nullcontext():
+        losses = loop.run(Stage.FIRST_STEP, 1, keeps_losses).losses
+    if hooks.after_first_step is not None:
+        hooks.after_first_step()
+    if not case.emulation:
+        strategy_of(case).after_first_step(world)
+    # A full collection walks all of torch's objects, and would pause each rank at another step.
+    gc.collect()
+    gc.freeze()
+    heartbeat.enter(Stage.WARM_UP)
+    world.barrier()
+    losses += loop.run(Stage.WARM_UP, case.warmup, keeps_losses).losses
+
+    profiler.record_memory(False)
+    compile_s = compiler.seconds
+    scale = passes.scaler.scale(torch.ones((), device=world.device))
+    memory = MemoryWatch(world.device)
+    if nvtx.nsight_is_attached():
+        # The warm-up may still be queued.
+        world.barrier()
+    with collecting(world.device, case.steps) as collected, nvtx.measured(world.device):
+        world.align()
+        window = loop.run(Stage.TIMED_STEPS, case.steps)
+        # The last steps are still queued, so these are the clocks under load.
+        clocks = gpu.clocks() if gpu else {}
+        world.synchronize()
+    peaks = memory.peaks()
+
+    loss = window.last_loss.item() if window.last_loss is not None and keeps_losses else None
+    warnings = [*compiler.warnings(hooks.uses_dynamo, compile_s), *hooks.warnings()]
+    if nvtx.nsight_is_attached():
+        warnings.append(nvtx.ATTACHED)
+    if loss is not None and not math.isfinite(loss):
+        text = f"The loss is {loss}. Kernels may run at another speed on such values."
+        warnings.append(warning("loss_not_finite", text))
+    if passes.scaler.get_scale() < scale.item():
+        text = "Loss scaling skipped the optimizer in some timed steps. Raise warmup."
+        warnings.append(warning("optimizer_skipped", text))
+    if case.device == "cpu" and not memory.resident_was_reset:
+        text = "This Linux kernel cannot reset the peak of resident memory, so it covers set-up."
+        warnings.append(warning("peak_covers_set_up", text))
+    return result.warned(*warnings).replace(
+        step_ms=window.step_ms(),
+        host_ms=window.host_ms,
+        wait_ms=window.wait_ms() if has_marked_waits(case) else None,
+        peak_allocated_bytes=peaks.allocated_bytes,
+        peak_reserved_bytes=peaks.reserved_bytes,
+        peak_resident_bytes=peaks.resident_bytes,
+        setup_peak_bytes=max(result.setup_peak_bytes or 0, memory.earlier_peak_bytes),
+        first_step_s=first_step.seconds,
+        warmup_losses=[each.item() for each in losses] or None,
+        final_loss=loss,
+        executor_stats=hooks.stats() | passes.parallel.stats or None,
+        **collected,
+        **clocks,
+        **compiler.metrics(hooks.uses_dynamo),
+        **(ready.parts.metrics() if ready.parts else {}),
+    )
+
+
+def has_marked_waits(case: Case) -> bool:
+    """Only DDP and FSDP wait at known places. Other ranks wait inside every layer, or by design."""
+    executor = executor_of(case)
+    return (
+        strategy_of(case).has_known_waits
+        and executor.uses_torch_parallelism
+        and not executor.captures_step
+        # The wall clock of another vendor's device would stop at every mark.
+        and case.device != "accelerator"
+        and case.processes > 1
+        and layout_of(case).data == case.world_size
+    )
+
+
+def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: World) -> RankResult:
+    """What takes steps of its own, after the timed ones."""
+    case, loop = ready.passes.case, ready.loop
+    if case.device == "cuda" and not case.emulation:
+        result = result.replace(launch_ms=loop.launch_ms(world))
+    if profiler.active:
+        try:
+            result = result.replace(
+                profile=profiler.of_steps(loop, world, ready.passes.named_parts)
+            )
+        except OSError as error:
+            # A full disk costs the profile, and not the measurement.
+            result = result.warned(unwritten(error))
+    if not case.breakdown:
+        return result
+    loop.heartbeat.enter(Stage.BREAKDOWN)
+    result = result.replace(**memory_and_traffic(loop.step, ready.passes, world))
+    if case.processes == 1:
+        return result.replace(compute_ms=statistics.fmean(result.step_ms))
+    return result.replace(compute_ms=compute_ms(loop, world, len(result.step_ms)))
+
+
+def _set_up(
+    case: Case, world: World, heartbeat: Heartbeat, on_built: Callable[[torch.nn.Module], None]
+) -> Ready:
+    building, materialising, wrapping = Stopwatch(world), Stopwatch(world), Stopwatch(world)
+    world.barrier()
+    heartbeat.enter(Stage.CONSTRUCTION)
+    with building.running():
+        model = build_model(case, world)
+    on_built(model.module)
+    heartbeat.tick()
+    sizes = weight_sizes(model.module)
+    blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))
+    construction_peak_bytes, found = (
+        MemoryWatch(world.device).earlier_peak_bytes,
+        Survey(model.flops),
+    )
+    if model.flops is None and model.initialise is not None:
+        found = Survey(None, (uncounted("there is no formula for this model"),))
+    elif model.flops is None:
+        found = survey(model, case)
+        forget_memory(world.device)
+
+    heartbeat.enter(Stage.WRAPPING)
+    world.barrier()
+    clock = clock_for(case.device)
+    waits = Waits(clock, heartbeat)
+    with wrapping.running():
+        parallel = parallelise(model, case, world, materialising.running)
+        # A lone rank has nobody to wait for, and is left exactly as a bare loop would run it.
+        backward: Callable[..., Any] = torch.Tensor.backward
+        if has_marked_waits(case):
+            waits.watch(parallel.module)
+            backward = waits.backward
+        passes = Passes(parallel, case, backward)
+        step, saved, parts = make_step(passes, world), None, None
+    if executor_of(case).captures_step:
+        step = captured(step, passes.warmed_up)
+    if case.checked:
+        step, saved = saving_first_steps(step, passes, sizes)
+    if case.breakdown:
+        parts = PartClock(passes, clock, case.steps or 0)
+        step = parts.around(step)
+    heartbeat.tick()
+
+    samples = None if model.rows is None else model.rows * case.grad_accum
+    result = RankResult(
+        rank=world.rank,
+        host=socket.gethostname(),
+        **describe_device(world.device),
+        threads=torch.get_num_threads(),
+        construct_s=building.seconds + materialising.seconds,
+        wrap_s=wrapping.seconds - materialising.seconds,
+        setup_peak_bytes=construction_peak_bytes,
+        parameters=sum(sizes.values()),
+        blocks=blocks,
+        samples_per_step=samples,
+        tokens_per_step=samples * model.seq_len if samples and model.seq_len else None,
+        flops_per_step=step_flops(found.flops, case),
+    ).warned(*parallel.warnings, *found.warnings)
+    return Ready(
+        result,
+        passes,
+        Loop(step, clock, waits, heartbeat, nvtx.ranges(world.device)),
+        saved,
+        parts,
+    )

@@ -1,0 +1,199 @@
+"""Replaces every `auto` of a model's config with its value on the machine that will run it."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ...errors import Infeasible, RequestError
+from ...executors.eager import Eager
+from ...launch.placement import Allocation
+from ...results.case import Case
+from ...results.machine import Machine
+from ...results.warnings import Notice, warning
+from ...settings.case_options import stored_options
+from ...settings.parser import given
+from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED, Fp8, Precision
+from ...settings.user_code import ANY_SIZES, ModelSizes, sizes_of
+from ...workloads.models.specs import FileSpec
+from . import rules
+from .config import ModelConfig
+
+
+class StepCounts(NamedTuple):
+    warmup: int
+    steps: int
+
+
+GPU_STEPS, CPU_STEPS = StepCounts(10, 50), StepCounts(2, 10)
+# A step of the 124M model takes seconds on a few cores.
+CPU_LARGE_MODEL_STEPS, LARGE_PARAMETERS = StepCounts(1, 5), 50_000_000
+GPU_SEQ_LEN, CPU_SEQ_LEN, CPU_BATCH_SIZE = 1024, 64, 2
+MEMORY_SHARE = 0.6
+# Micro-batches for each stage, unless the user says how many. The bubble is then under a fifth.
+MICRO_BATCHES_PER_STAGE = 4
+
+
+class ResolvedCase(NamedTuple):
+    """A case, the config that gives the same case again, and what the planner has to add."""
+
+    config: ModelConfig
+    case: Case
+    shared_device: bool
+    warnings: list[Notice]
+
+
+def check_anywhere(config: ModelConfig) -> None:
+    """Before the machine is known: refuses a config only if no meaning of `auto` could run."""
+    refusals = []
+    for device, ampere in (("cuda", True), ("cuda", False), ("cpu", False)):
+        try:
+            chosen = device if config.device == "auto" else config.device
+            return rules.check(_on_device(config, chosen, ampere))
+        except Infeasible as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def resolve(
+    config: ModelConfig, allocation: Allocation, gpu_steps: StepCounts = GPU_STEPS
+) -> ResolvedCase:
+    machine = allocation.machine
+    config = _on_hardware(config, allocation, gpu_steps)
+    rules.check(config)
+    assert isinstance(config.world_size, int)
+    processes = 1 if config.emulate else config.world_size
+    config = replace(config, strategy=config.strategy.resolved(config.world_size))
+    nodes = len({member.node for member in allocation.members})
+    rules.check_on(machine, config, -(-processes // nodes))
+    allocation.refuse_oversubscription(config.device, processes, config.oversubscribe)
+    first = allocation.place(config.device == "cuda", processes)[0]
+    sizes, model = sizes_of(config.model), config.model
+    taker = f"the function in {model.path}" if isinstance(model, FileSpec) else "the model"
+    warnings = [
+        warning(
+            "unused_setting",
+            f"{key}={value} had no effect: {taker} does not take `{key}`.",
+            key=key,
+        )
+        for key in ANY_SIZES.sizes
+        if key not in sizes.sizes and (value := getattr(config, key)) != "auto"
+    ]
+    ranks_per_gpu = -(-first.local_ranks // len(machine.gpus)) if first.shared_device else 1
+    config = _with_sizes(config, machine, sizes, ranks_per_gpu)
+    config = replace(config, executor=config.executor.resolved(config, config.strategy))
+    rules.check(config)
+    return ResolvedCase(config, _case(config), first.shared_device, warnings)
+
+
+def skipped_case(config: ModelConfig, allocation: Allocation, gpu_steps: StepCounts) -> Case:
+    config = _on_hardware(config, allocation, gpu_steps)
+    case = _case(replace(config, grad_accum=given(config.grad_accum) or 1))
+    return case.replace(global_batch_size=config.global_batch_size or case.global_batch_size)
+
+
+def _on_device(config: ModelConfig, device: Any, ampere: bool) -> ModelConfig:
+    gpu, precision = device != "cpu", config.precision
+    if precision.name == "auto":
+        precision = Precision(name=("bf16-mixed" if ampere else "fp16-mixed") if gpu else "fp32")
+    impl = config.optimizer_impl
+    if impl == "auto" and config.optimizer in ALWAYS_FUSED:
+        impl = "fused"
+    elif impl == "auto":
+        impl = "foreach" if gpu and not config.strategy.offloads else "single"
+    # With nothing to update, a training step is its forward and backward.
+    weightless = config.phase == "train" and not config.model.has_weights
+    phase = "forward_backward" if weightless else config.phase
+    return replace(config, device=device, precision=precision, optimizer_impl=impl, phase=phase)
+
+
+def _on_hardware(config: ModelConfig, allocation: Allocation, gpu_steps: StepCounts) -> ModelConfig:
+    device = allocation.device_for(config.device)
+    fills_node = device != "cpu" or allocation.one_each
+    ranks = config.strategy.default_ranks(allocation.usual_ranks(device), fills_node)
+    large = (config.model.parameters or 0) > LARGE_PARAMETERS
+    counts = gpu_steps if device != "cpu" else CPU_LARGE_MODEL_STEPS if large else CPU_STEPS
+    return replace(
+        _on_device(config, device, all(g.capability >= (8, 0) for g in allocation.machine.gpus)),
+        world_size=given(config.world_size) or ranks,
+        warmup=counts.warmup if config.warmup == "auto" else config.warmup,
+        steps=given(config.steps) or counts.steps,
+    )
+
+
+def _with_sizes(
+    config: ModelConfig, machine: Machine, taken: ModelSizes, ranks_per_gpu: int
+) -> ModelConfig:
+    """Sizes that the model does not take are left on `auto`."""
+    layout, total = config.strategy.layout_so_far(config.world_size), config.global_batch_size
+    default_length = CPU_SEQ_LEN if config.device == "cpu" else GPU_SEQ_LEN
+    seq_len = given(config.seq_len) or taken.sizes.get("seq_len") or default_length
+    seq_len = min(seq_len, config.model.longest() or seq_len)
+    config = replace(config, seq_len=seq_len if "seq_len" in taken.sizes else "auto")
+    if "batch_size" not in taken.sizes:
+        if total is not None:
+            raise RequestError(
+                "global_batch_size cannot be met: the model's function does not take `batch_size`."
+            )
+        return replace(config, batch_size="auto", grad_accum=given(config.grad_accum) or 1)
+    batch_size, grad_accum = given(config.batch_size), given(config.grad_accum)
+    if batch_size is None and config.phase not in ACCUMULATING_PHASES:
+        grad_accum = 1
+    default = taken.sizes["batch_size"] or _default_batch(config, machine, seq_len, ranks_per_gpu)
+    filling = MICRO_BATCHES_PER_STAGE * layout.pipeline if layout.pipeline > 1 else 1
+    if total is None:
+        return replace(config, batch_size=batch_size or default, grad_accum=grad_accum or filling)
+    largest = max(1, min(default, total // layout.data // filling))
+    batch_size, grad_accum = rules.split_batch(total, layout.data, batch_size, grad_accum, largest)
+    return replace(config, batch_size=batch_size, grad_accum=grad_accum)
+
+
+def _default_batch(config: ModelConfig, machine: Machine, seq_len: int, ranks_per_gpu: int) -> int:
+    """It ignores strategy, executor and precision, so that they compare."""
+    if config.device != "cuda":
+        return CPU_BATCH_SIZE
+    room = MEMORY_SHARE * min(gpu.memory_bytes for gpu in machine.gpus) / ranks_per_gpu
+    batch_size = config.model.default_batch_size
+    while batch_size > 1 and (config.model.training_bytes(batch_size, seq_len) or 0) > room:
+        batch_size //= 2
+    return batch_size
+
+
+def _case(config: ModelConfig) -> Case:
+    ranks, grad_accum, strategy = config.world_size, config.grad_accum, config.strategy
+    assert isinstance(ranks, int) and isinstance(grad_accum, int)
+    batch_size, seq_len = given(config.batch_size), given(config.seq_len)
+    unused = dict.fromkeys(strategy.unused_options(grad_accum))
+    train = config.phase == "train"
+    is_reference = config.executor == Eager(name="eager") and config.precision.name != "fp8"
+    return Case(
+        kind="model",
+        workload=config.model.name or config.model.family,
+        workload_args=stored_options("model", config.model),
+        strategy=strategy.name,
+        strategy_args=stored_options("strategy", strategy) | unused,
+        executor=config.executor.name,
+        executor_args=stored_options("executor", config.executor),
+        phase=config.phase,
+        device=config.device,
+        world_size=ranks,
+        precision=config.precision.name,
+        dtype=strategy.gathered_dtype or config.numerics.compute,
+        shape=tuple(size for size in (batch_size, seq_len) if size is not None) or None,
+        batch_size=batch_size,
+        seq_len=seq_len,
+        grad_accum=grad_accum,
+        global_batch_size=batch_size and batch_size * grad_accum * strategy.layout(ranks).data,
+        checkpointing=None if config.phase == "inference" else config.checkpointing,
+        optimizer=config.optimizer if train else None,
+        optimizer_impl=config.optimizer_impl if train else None,
+        lr=config.lr if train else None,
+        grad_clip=config.grad_clip if train else None,
+        warmup=given(config.warmup),
+        steps=given(config.steps),
+        seed=config.seed,
+        env=config.env,
+        fp8_recipe=config.precision.recipe if isinstance(config.precision, Fp8) else None,
+        checked=None if is_reference else config.check,
+        breakdown=config.breakdown or None,
+        profiled=config.profile or None,
+        graph_options=config.graph_options(config.executor),
+    )

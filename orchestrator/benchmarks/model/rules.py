@@ -1,0 +1,147 @@
+"""Refuses a model benchmark that cannot work, before any worker starts.
+
+Strategies and executors bring their own rules. Every rule sees a resolved device and precision.
+"""
+
+from collections.abc import Iterator
+
+from ...display.text import joined
+from ...display.units import plural
+from ...errors import Infeasible, RequestError, refuse
+from ...results.machine import Machine
+from ...settings.parser import given
+from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED
+from ...settings.user_code import sizes_of
+from ...workloads.ops.packages import how_to_install
+from .config import Best, ModelConfig, Network
+
+# A worker that has imported torch holds about this much of its own.
+WORKER_BYTES = 200 * 2**20
+
+
+def check(config: ModelConfig) -> None:
+    """Refuses what no machine with this device could run."""
+    sizes_of(config.model)
+    strategy = config.strategy
+    refuse(_model(config), _step(config), strategy.conflicts(config))
+    refuse(config.executor.conflicts(config, strategy), _device(config))
+    config.check_graph_options(config.executor)
+    if config.global_batch_size and (layout := strategy.known_layout(config.world_size)):
+        sizes = given(config.batch_size), given(config.grad_accum)
+        split_batch(config.global_batch_size, layout.data, *sizes, largest=1)
+
+
+def check_on(machine: Machine, config: ModelConfig, local_ranks: int) -> None:
+    refuse(_missing(machine, config), config.executor.missing(config, machine))
+    if local_ranks * WORKER_BYTES > machine.memory_bytes:
+        raise Infeasible(
+            f"world_size={local_ranks} would start more workers than the "
+            f"{machine.memory_bytes / 2**30:.0f} GiB of this machine can hold."
+        )
+
+
+def check_search(config: ModelConfig) -> None:
+    if config.search is None:
+        return
+    if config.profile or config.graphs:
+        raise RequestError(
+            "A search would take profile=true or graphs=true through all its trials. Add them to "
+            "the command that it prints for the winner."
+        )
+    asked, needs = "search=batch", ["batch_size"]
+    if isinstance(config.search, Best):
+        goal = config.search.objective
+        asked = f"search.objective={goal}"
+        needs = {"tokens": ["batch_size", "seq_len"], "samples": needs}.get(goal.split("_")[0], [])
+    if absent := [name for name in needs if name not in sizes_of(config.model).sizes]:
+        raise RequestError(f"{asked} needs `{absent[0]}`, which the model does not take.")
+
+
+def split_batch(
+    total: int, ranks: int, batch_size: int | None, grad_accum: int | None, largest: int
+) -> tuple[int, int]:
+    """The micro-batch size and accumulation steps that give a global batch of `total`.
+
+    If neither is given, a micro-batch is as large as it can be without passing `largest`.
+    """
+    product = ranks * (batch_size or 1) * (grad_accum or 1)
+    factors = joined(
+        plural(ranks, "data-parallel rank"),
+        batch_size and f"batch_size={batch_size}",
+        grad_accum and f"grad_accum={grad_accum}",
+        by=" x ",
+    )
+    if batch_size and grad_accum and product != total:
+        raise Infeasible(
+            f"global_batch_size={total} contradicts {factors}, which is {product}. Leave one out."
+        )
+    if total % product:
+        below = total // product * product
+        near = joined(below, below + product, by=" or ")
+        raise Infeasible(f"global_batch_size={total} is not a multiple of {factors}. Try {near}.")
+    share = total // ranks
+    if batch_size is None and grad_accum is not None:
+        batch_size = share // grad_accum
+    elif batch_size is None:
+        batch_size = next(size for size in range(min(largest, share), 0, -1) if share % size == 0)
+    return batch_size, share // batch_size
+
+
+def _model(config: ModelConfig) -> Iterator[str]:
+    model = config.model
+    if conflict := model.fault():
+        yield conflict
+    if (longest := model.longest()) and (given(config.seq_len) or 1) > longest:
+        yield (
+            f"seq_len={config.seq_len} is beyond the model's {longest} positions. "
+            f"Add model.max_seq_len={config.seq_len}."
+        )
+    if not model.has_weights and config.strategy.communicates:
+        yield f"This part of the model has no weights for strategy={config.strategy.name}."
+    if config.checkpointing != "none" and not model.has_blocks:
+        yield f"checkpointing={config.checkpointing} needs blocks, and this model.part has none."
+
+
+def _step(config: ModelConfig) -> Iterator[str]:
+    if config.phase not in ACCUMULATING_PHASES and (given(config.grad_accum) or 1) > 1:
+        yield (
+            f"phase={config.phase} cannot accumulate gradients over {config.grad_accum} "
+            "micro-batches. Use phase=train or phase=forward_backward, or a larger batch_size."
+        )
+    name, instead = config.optimizer, "Use optimizer_impl=foreach."
+    if config.phase == "train" and config.optimizer_impl == "fused":
+        if name not in (*ALWAYS_FUSED, "sgd", "adagrad"):
+            yield f"torch has no fused {name}. {instead}"
+        if name == "sgd" and config.device == "cpu" and config.precision.name == "bf16":
+            yield f"torch's fused sgd leaves bfloat16 weights unchanged on the CPU. {instead}"
+    if config.network != Network() and not config.emulate:
+        yield "The network settings are for a forecast. Add emulate=true."
+
+
+def _device(config: ModelConfig) -> Iterator[str]:
+    if config.precision.name in ("tf32", "fp8") and config.device != "cuda":
+        yield f"precision={config.precision.name} needs a CUDA GPU, not device={config.device}."
+    if config.device == "accelerator" and (config.breakdown or config.emulate):
+        asked = "emulate" if config.emulate else "breakdown"
+        yield f"{asked}=true does not go with device=accelerator. Use device=cuda."
+
+
+def _missing(machine: Machine, config: ModelConfig) -> Iterator[str]:
+    precision, numerics = config.precision.name, config.numerics
+    for name in config.model.packages:
+        if not machine.versions.get(name):
+            yield f"This model needs {name}. To install it, {how_to_install(name)}"
+    if config.device != "cuda":
+        return
+    if not machine.gpus:
+        yield f"device=cuda needs a GPU, and {machine.why_no_gpu}. Use device=cpu."
+    gpu = machine.gpus[0]
+    if gpu.capability < (8, 0) and (numerics.tf32 or numerics.compute == "bfloat16"):
+        yield (
+            f"precision={precision} needs an Ampere GPU or a later one, not a {gpu.name}. "
+            "Use precision=fp16-mixed."
+        )
+    if precision == "fp8" and gpu.capability < (8, 9):
+        yield f"precision=fp8 needs an Ada GPU or a later one, not a {gpu.name}."
+    if precision == "fp8" and not machine.versions.get("torchao"):
+        yield f"precision=fp8 needs torchao. To install it, {how_to_install('torchao')}"

@@ -1,0 +1,206 @@
+"""A job's metrics and warnings, from the samples of its ranks."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from ...launch.supervisor import CaseReport
+from ...parallel.strategies import layout_of
+from ...results.case import Case
+from ...results.machine import peak_tflops
+from ...results.metrics import Summary, Traffic, combine_ranks, total
+from ...results.records import RankResult, Result, shares_device
+from ...results.stats import grouped, spread
+from ...results.warnings import Notice, warning
+from ...settings.training import PRECISIONS
+from ..warnings import drift, hardware_warnings, rank_warnings
+from .straggler import Lag, bar_ms, find_lag
+
+DRIFT = {"cuda": 0.05, "accelerator": 0.05, "cpu": 0.25}
+UNEVEN = 0.15
+
+
+def model_result(report: CaseReport) -> Result:
+    case, ranks = report.task.case, report.ranks
+    if any(rank.interpreted for rank in ranks):
+        return untimed_result(report)
+    summary, lag = summarise(case, ranks, report.task.point.peak_tflops)
+    warnings = hardware_warnings(case, ranks, report.environment["cores"])
+    return report.result(
+        summary, [*warnings, *step_warnings(case, ranks, summary, lag), *_later_failure(report)]
+    )
+
+
+def untimed_result(report: CaseReport) -> Result:
+    """Under Triton's interpreter. A rank that ran no kernel has waited for one that did."""
+    ranks = [rank.as_interpreted() for rank in report.ranks]
+    loss = _final_loss(report.task.case, ranks)
+    summary = combine_ranks(ranks).replace(parameters=ranks[0].parameters, final_loss=loss)
+    warnings = [*rank_warnings(ranks), *_later_failure(report)]
+    return replace(report, ranks=ranks).result(summary, warnings)
+
+
+def summarise(
+    case: Case, ranks: Sequence[RankResult], given_peak_tflops: float | None = None
+) -> tuple[Summary, Lag | None]:
+    """Ranks are never pooled: every time and rate is that of the rank with the longest window."""
+    step_ms = pd.DataFrame({rank.rank: rank.step_ms for rank in ranks})
+    pace = int(step_ms.sum().argmax())
+    mean_ms, shared, lag = float(step_ms[pace].mean()), shares_device(ranks), None
+    if all(rank.wait_ms is not None for rank in ranks):
+        work_ms = step_ms - pd.DataFrame({rank.rank: rank.wait_ms for rank in ranks})
+        lag = find_lag(work_ms, bar_ms(mean_ms, own_devices=case.device == "cuda" and not shared))
+    straggler = lag if lag is not None and lag.recurring else None
+    summary = over_ranks(ranks).replace(
+        **spread(ranks[pace].step_ms),
+        host_ms_median=statistics.median(ranks[pace].host_ms),
+        pace_rank=pace,
+        final_loss=_final_loss(case, ranks),
+        straggler_rank=straggler and straggler.rank,
+        straggler_excess_ms=straggler and straggler.excess_ms,
+    )
+    if case.breakdown:
+        summary = with_breakdown(summary, case, ranks)
+    # Ranks that work on the same samples all report them.
+    layout = layout_of(case)
+    each = ranks[: len(ranks) // layout.pipeline : layout.context * layout.tensor]
+    peak = given_peak_tflops or data_sheet_peak(case, ranks)
+    return _with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
+
+
+def over_ranks(ranks: Sequence[RankResult], all_ranks: bool = True) -> Summary:
+    slowest = max(ranks, key=lambda rank: rank.compile_s or 0.0)
+    summary = combine_ranks(ranks, all_ranks)
+    return summary.replace(parameters=ranks[0].parameters, compile_cache=slowest.compile_cache)
+
+
+def with_breakdown(summary: Summary, case: Case, ranks: Sequence[RankResult]) -> Summary:
+    """The parts of a step are those of the rank that works longest."""
+    layout = layout_of(case)
+    by_stage = grouped(ranks, lambda rank: layout.stage(rank.rank))
+    stages = [max(own, key=compute_ms_of) for own in by_stage.values()]
+    busiest = max(stages, key=compute_ms_of)
+    compute_ms = pipeline_step_ms(case, stages, list(map(compute_ms_of, stages)))
+    kinds: dict[str, Traffic] = {}
+    for sent in busiest.collectives or ():
+        traffic = kinds.setdefault(sent["kind"], {"count": 0, "bytes": 0})
+        traffic["count"] += sent["count"]
+        traffic["bytes"] += sent["count"] * sent["bytes"]
+    measured_ms = summary.step_ms_mean if case.processes > 1 else None
+    return summary.replace(
+        forward_ms=busiest.forward_ms,
+        backward_ms=busiest.backward_ms,
+        optimizer_ms=busiest.optimizer_ms,
+        compute_ms=compute_ms,
+        bubble_ms=compute_ms - compute_ms_of(busiest) if len(stages) > 1 else None,
+        exposed_ms=None if measured_ms is None else measured_ms - compute_ms,
+        collectives=kinds,
+    )
+
+
+def compute_ms_of(rank: RankResult) -> float:
+    assert rank.compute_ms is not None
+    return rank.compute_ms
+
+
+def pipeline_step_ms(case: Case, stages: Sequence[RankResult], busy_ms: Sequence[float]) -> float:
+    once_ms = [min(stage.optimizer_ms or 0.0, compute_ms_of(stage)) for stage in stages]
+    return schedule_ms(busy_ms, once_ms, case.grad_accum)
+
+
+def step_warnings(
+    case: Case, ranks: Sequence[RankResult], summary: Summary, lag: Lag | None
+) -> Iterator[Notice]:
+    if summary.mfu is not None and summary.mfu > 1:
+        text = (
+            f"MFU is {summary.mfu:.0%}, which is impossible: the peak of {summary.peak_tflops:g} "
+            "TFLOP/s or the FLOP count does not fit this run."
+        )
+        yield warning("above_peak", text, mfu=summary.mfu)
+    if retries := summary.alloc_retries:
+        text = (
+            f"The allocator ran out and freed its cache {retries} times in the timed steps. "
+            "A smaller batch may be faster."
+        )
+        yield warning("alloc_retries", text, retries=retries)
+    times = max((rank.step_ms for rank in ranks), key=sum)
+    yield from drift(times, DRIFT[case.device], fewest=3)
+    mean, median = statistics.fmean(times), statistics.median(times)
+    if abs(mean - median) > UNEVEN * median:
+        text = (
+            f"The steps are uneven: mean {mean:.4g} ms, median {median:.4g} ms. Throughput is "
+            "from the mean."
+        )
+        yield warning("uneven_steps", text, mean_ms=mean, median_ms=median)
+    if lag is not None and not lag.recurring:
+        text = (
+            f"Rank {lag.rank} held the others up by {lag.longest_ms:.4g} ms in one step. Raise "
+            "steps to see whether that recurs."
+        )
+        yield warning("rank_paused", text, rank=lag.rank, pause_ms=lag.longest_ms)
+    if case.warmup == 0:
+        yield warning("no_warmup", "warmup=0: the timed steps may include one-off costs.")
+    yield from rank_warnings(ranks)
+
+
+def data_sheet_peak(case: Case, ranks: Sequence[RankResult]) -> float | None:
+    names = {rank.device_name for rank in ranks}
+    if case.device == "cpu" or len(names) > 1:
+        return None
+    dtype = "float8_e4m3fn" if case.precision == "fp8" else case.dtype
+    return peak_tflops(names.pop(), dtype, PRECISIONS[case.precision].tf32)
+
+
+def _later_failure(report: CaseReport) -> Iterator[Notice]:
+    case, failure = report.task.case, report.failure
+    if failure and case.checked and report.verified is None:
+        advice = " A smaller batch gets it checked." if failure.status == "oom" else ""
+        text = f"The executor was not checked, since eager failed.{advice} {failure.reason}"
+        yield warning("unchecked", text, cause="eager_failed")
+    elif failure and case.graph_options and report.graphs is None:
+        yield warning("graphs_not_captured", f"Its graphs could not be captured. {failure.reason}")
+
+
+def _final_loss(case: Case, ranks: Sequence[RankResult]) -> float | None:
+    last_stage = ranks[len(ranks) - len(ranks) // layout_of(case).pipeline :]
+    losses = total([rank.final_loss for rank in last_stage])
+    return losses / len(last_stage) if losses is not None and math.isfinite(losses) else None
+
+
+def _with_rates(
+    summary: Summary,
+    ranks: Sequence[RankResult],
+    step_s: float,
+    devices: int | None,
+    peak: float | None,
+) -> Summary:
+    flops = total([rank.flops_per_step for rank in ranks])
+    tokens_per_s = _ratio(total([rank.tokens_per_step for rank in ranks]), step_s)
+    tflops_per_s = _ratio(flops, step_s * 1e12)
+    mfu = _ratio(_ratio(tflops_per_s, devices), peak)
+    return summary.replace(
+        tokens_per_s=tokens_per_s,
+        tokens_per_s_per_device=_ratio(tokens_per_s, devices),
+        samples_per_s=_ratio(total([rank.samples_per_step for rank in ranks]), step_s),
+        flops_per_step=flops,
+        tflops_per_s=tflops_per_s,
+        tflops_per_s_per_device=_ratio(tflops_per_s, devices),
+        peak_tflops=None if mfu is None else peak,
+        mfu=mfu,
+    )
+
+
+def _ratio(amount: float | None, per: float | None) -> float | None:
+    return amount / per if amount is not None and per else None
+
+
+def schedule_ms(busy_ms: Sequence[float], once_ms: Sequence[float], micro_batches: int) -> float:
+    """A step, from how long each stage is busy in it, and how much of that is not per micro-batch.
+
+    The first micro-batch passes all stages, and the others follow at the pace of the slowest.
+    """
+    each = [(busy - once) / micro_batches for busy, once in zip(busy_ms, once_ms, strict=True)]
+    return sum(each) + (micro_batches - 1) * max(each) + max(once_ms)

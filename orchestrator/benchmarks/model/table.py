@@ -1,0 +1,225 @@
+"""One launch of one model on the terminal."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ...display.tables import Row, labelled, table
+from ...display.text import joined
+from ...display.units import MISSING, amount, count, number, plural, size
+from ...executors.base import ExecutorSpec
+from ...executors.registry import executor_of
+from ...launch.blame import stack_rows
+from ...parallel.strategies import StrategySpec, layout_of, strategy_of
+from ...results.metrics import METRICS
+from ...results.records import RankResult, Result
+from ...settings.parser import changed
+from ...settings.shapes import show_shape
+from ..columns import MAX_RANK_ROWS, ranks_on_device, shown_metrics
+
+Rows = Iterator[tuple[str, str]]
+# With fewer timed steps, a null `straggler_rank` means unknown and not none.
+MIN_STRAGGLER_STEPS = 3
+# The rows here word these themselves. Any other metric with a column gets a plain row.
+_WORDED = (
+    "tokens_per_s", "tokens_per_s_per_device", "samples_per_s", "mfu", "tflops_per_s", "exposed_ms",
+    "compile_s", "forecast_step_ms_low", "forecast_tokens_per_s_low", "forecast_samples_per_s_low",
+)  # fmt: skip
+
+
+def model_table(record: Result, metric_rows: Callable[[Result], Rows]) -> list[str]:
+    rows, summary = [*_setting_rows(record), ("", "")], record.summary
+    if record.status != "ok":
+        return labelled([*rows, (record.status, record.reason or ""), *stack_rows(record)])
+    timed = not record.interpreted
+    if timed:
+        rows += metric_rows(record)
+        others = (name for name in shown_metrics(but=_WORDED) if summary.value(name) is not None)
+        rows += [(METRICS[name].label, summary.text(name)) for name in others]
+    lines = labelled([*rows, *_outcome_rows(record), *(_set_up_rows(record) if timed else ())])
+    if timed and len(record.ranks) > 1:
+        lines += ["", *_rank_table(record)]
+    if record.warnings:
+        lines += ["", *labelled(("warning", text) for text in record.warnings)]
+    return lines
+
+
+def measured_rows(record: Result) -> Rows:
+    s = record.summary
+    std = "" if s.step_ms_std is None else f", std {number(s.step_ms_std, 2)}"
+    middle = f"mean {number(s.step_ms_mean)} ms, median {number(s.step_ms_median)}{std}"
+    tails = (f"{p} {number(s.value(f'step_ms_{p}'))}" for p in ("min", "p10", "p90", "p99", "max"))
+    yield "step", f"{middle} ({plural(record.case.steps or 0, 'step')})\n{', '.join(tails)}"
+    if s.launch_ms is not None:
+        yield "host", f"at most {number(s.launch_ms)} ms to queue a step"
+    yield "throughput", _throughput(record)
+    mfu = MISSING if s.mfu is None else f"{s.mfu:.1%} of {peak_of(record)}"
+    yield "compute", f"{number(s.tflops_per_s)} TFLOP/s, MFU {mfu}"
+    yield from breakdown_rows(record)
+
+
+def breakdown_rows(record: Result) -> Rows:
+    """Where the time and the memory go, as far as that was measured."""
+    s = record.summary
+    if s.compute_ms is not None:
+        names = ("forward_ms", "backward_ms", "optimizer_ms", "bubble_ms")
+        parts = (
+            f"{METRICS[n].label} {number(ms)} ms" for n in names if (ms := s.value(n)) is not None
+        )
+        yield "time", ", ".join(parts)
+    if s.exposed_ms is not None and s.step_ms_mean:
+        exposed = f"{number(s.exposed_ms)} ms ({s.exposed_ms / s.step_ms_mean:.0%})"
+        exposed = exposed if s.exposed_ms > 0 else "no measurable"
+        yield "exposed", f"{exposed} communication; {number(s.compute_ms)} ms per step without any"
+    if s.collectives is not None and record.case.world_size > 1:
+        kinds = (
+            f"{t['count']} x {kind}, {amount(t['bytes'])}" for kind, t in s.collectives.items()
+        )
+        yield "collectives", "\n".join(kinds) or "none"
+    yield "peak memory", _memory(record)
+    held = {
+        "parameters": s.parameter_bytes, "gradients": s.gradient_bytes,
+        "optimizer": s.optimizer_bytes, "activations": s.activation_bytes,
+    }  # fmt: skip
+    if sizes := [f"{name} {size(value)}" for name, value in held.items() if value is not None]:
+        yield "held", joined(", ".join(sizes[:2]), ", ".join(sizes[2:]), by="\n")
+
+
+def peak_of(record: Result) -> str:
+    return joined(f"{record.summary.peak_tflops:g} TFLOP/s", record.case.fp8_recipe and "in fp8")
+
+
+def _setting_rows(record: Result) -> Rows:
+    case, own, parameters = record.case, record.case.workload_args, record.summary.parameters
+    yield (
+        "model",
+        joined(
+            own.get("path") or own.get("id") or case.workload,
+            "part" in own and f"only its {own['part']}",
+            own.get("lora_rank") and f"LoRA of rank {own['lora_rank']}",
+            parameters and f"{count(parameters)} parameters",
+            by=", ",
+        ),
+    )
+    if case.file and (blocks := record.ranks[0].blocks):
+        yield "blocks", ", ".join(f"{many} {name}" for name, many in blocks.items())
+    how = joined(
+        _with_options(strategy_of(case)),
+        _with_options(executor_of(case)),
+        joined(case.precision, case.fp8_recipe and f"({case.fp8_recipe})"),
+        case.checkpointing not in (None, "none") and f"{case.checkpointing} checkpointing",
+        case.optimizer and f"{case.optimizer_impl} {case.optimizer}",
+        case.grad_clip and f"clipped to {case.grad_clip:g}",
+        by=", ",
+    )
+    yield "run", f"{case.phase}: {how}"
+    yield "ranks", _ranks(record)
+    if case.env:
+        yield "env", " ".join(f"{name}={value}" for name, value in case.env.items())
+    if case.batch_size and case.shape:
+        alone = case.batch_size * case.grad_accum * case.world_size == case.global_batch_size
+        shape = f"{show_shape(case.shape)} per {'rank' if alone else 'data-parallel rank'}"
+        steps = case.grad_accum > 1 and f"{case.grad_accum} accumulation steps"
+        yield "batch", f"{joined(shape, steps, by=', ')}; global batch {case.global_batch_size}"
+
+
+def _ranks(record: Result) -> str:
+    if not record.emulated:
+        return ranks_on_device(record)
+    stages = layout_of(record.case).pipeline
+    emulated = f"one of each stage, {stages} in all," if stages > 1 else "1"
+    return f"EMULATED: {emulated} of {record.case.world_size} on {record.device}"
+
+
+def _with_options(spec: StrategySpec | ExecutorSpec) -> str:
+    options = ", ".join(f"{key}={value}" for key, value in changed(spec).items())
+    return joined(spec.name, options and f"({options})")
+
+
+def _outcome_rows(record: Result) -> Rows:
+    if not record.emulated:
+        yield "final loss", number(record.summary.final_loss, 6)
+    if check := record.check:
+        error = f"error {number(check.get('error'), 2)}, tolerance {number(check.get('limit'), 2)}"
+        yield "check", f"matches eager; closest to its tolerance is {check.get('tensor')}: {error}"
+    if stats := record.ranks[0].executor_stats:
+        yield "executor", _listed(stats)
+
+
+def _set_up_rows(record: Result) -> Rows:
+    case, s = record.case, record.summary
+    parts = {"construct": s.construct_s, "wrap": s.wrap_s, "first step": s.first_step_s}
+    yield "set-up", ", ".join(f"{name} {seconds:.2f} s" for name, seconds in parts.items())
+    if s.compile_s is not None:
+        counts = {"graph": s.graphs, "break": s.graph_breaks, "recompile": s.recompiles}
+        told = (plural(many or 0, noun) for noun, many in counts.items())
+        cache = s.compile_cache and f"{s.compile_cache} cache"
+        yield "compile", joined(f"{s.compile_s:.2f} s", cache, *told, by=", ")
+    if case.processes > 1:
+        yield "straggler", _straggler(record)
+
+
+def _listed(value: Any) -> str:
+    if not isinstance(value, Mapping):
+        return ", ".join(value)
+    return ", ".join(
+        f"{key} ({_listed(item)})" if isinstance(item, dict | list) else f"{key} {item}"
+        for key, item in value.items()
+    )
+
+
+def _throughput(record: Result) -> str:
+    case, s = record.case, record.summary
+    each = case.world_size > 1 and s.tokens_per_s_per_device
+    per = each and f"({number(each)} per {'rank' if case.device == 'cpu' else 'GPU'})"
+    tokens = s.tokens_per_s and joined(f"{number(s.tokens_per_s)} tokens/s", per)
+    rates = joined(tokens, s.samples_per_s and f"{number(s.samples_per_s)} samples/s", by=", ")
+    return rates or f"{MISSING} (the model's function does not take batch_size)"
+
+
+def _memory(record: Result) -> str:
+    s, resident = record.summary, f"{size(record.summary.peak_resident_bytes)} resident"
+    if record.case.device == "cpu":
+        return resident
+    text = f"{size(s.peak_allocated_bytes)} allocated, {size(s.peak_reserved_bytes)} reserved"
+    if s.alloc_retries is not None:
+        text += f", {plural(s.alloc_retries, 'retry', 'retries')}"
+    return f"{text}\n{resident} on the host" if strategy_of(record.case).offloads else text
+
+
+def _straggler(record: Result) -> str:
+    s = record.summary
+    if not record.ranks[0].wait_ms:
+        return f"{MISSING} (waits cannot be told from work here)"
+    if s.straggler_rank is not None:
+        excess = number(s.straggler_excess_ms, 3)
+        return f"rank {s.straggler_rank}, which works {excess} ms per step longer than the others"
+    if (record.case.steps or 0) < MIN_STRAGGLER_STEPS:
+        return f"{MISSING} (needs {MIN_STRAGGLER_STEPS} steps)"
+    return "none"
+
+
+def _rank_table(record: Result) -> list[str]:
+    def work_ms(rank: RankResult) -> float:
+        return statistics.fmean(rank.step_ms) - statistics.fmean(rank.wait_ms or [0])
+
+    def row(rank: RankResult) -> Row:
+        waits = (work_ms(rank), statistics.fmean(rank.wait_ms)) if rank.wait_ms else (None, None)
+        host = rank.peak_resident_bytes if record.case.device == "cpu" else None
+        times = map(number, (statistics.fmean(rank.step_ms), *waits))
+        peaks = map(size, (rank.peak_allocated_bytes, rank.peak_reserved_bytes, host))
+        return Row("", [str(rank.rank), rank.device or "", *times, *peaks])
+
+    ranks, caption = list(record.ranks), []
+    if len(ranks) > MAX_RANK_ROWS:
+        caption = [f"These are the {MAX_RANK_ROWS} of {len(ranks)} ranks that work longest."]
+        ranks = sorted(ranks, key=work_ms, reverse=True)[:MAX_RANK_ROWS]
+    titles = [
+        "rank",
+        "device",
+        "compute ms" if record.emulated else "step ms",
+        "work ms",
+        "wait ms",
+    ]
+    titles += ["peak allocated", "peak reserved", "peak resident"]
+    return [*table(titles, list(map(row, ranks))), *caption]

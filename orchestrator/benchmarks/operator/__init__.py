@@ -1,0 +1,1 @@
+"""Variants of one operator, checked for correctness and timed in interleaved rounds."""

@@ -1,0 +1,57 @@
+"""The kinds of benchmark by name."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..errors import RequestError
+from ..launch.supervisor import Supervisor, Task
+from ..results.case import Case
+from ..results.records import Result
+from ..results.stats import grouped
+from ..settings.common import CommonConfig
+from .base import BenchmarkKind
+from .cases import CaseResults
+from .collective.kind import CollectiveBenchmark
+from .emulation.kind import EmulatedBenchmark
+from .model.kind import ModelBenchmark
+from .operator.kind import OperatorBenchmark
+
+_ALL: tuple[BenchmarkKind[Any], ...] = (
+    ModelBenchmark(),
+    EmulatedBenchmark(),
+    OperatorBenchmark(),
+    CollectiveBenchmark(),
+)
+KINDS = {kind.name: kind for kind in _ALL}
+# The config groups that choose a workload.
+WORKLOADS = tuple(dict.fromkeys(kind.group for kind in _ALL))
+
+
+def kind_for(config: CommonConfig) -> BenchmarkKind[Any]:
+    (kind,) = (kind for kind in _ALL if type(config) is kind.config and kind.takes(config))
+    return kind
+
+
+def kind_of(case: Case) -> BenchmarkKind[Any]:
+    if case.kind not in KINDS:
+        raise RequestError(
+            f"{case.workload} is a benchmark of the kind '{case.kind}', which this release does "
+            "not know. Upgrade orchestrator."
+        )
+    return KINDS[case.kind]
+
+
+def cases_of(records: Iterable[Result], run: str = "") -> list[CaseResults]:
+    by_id = grouped(records, lambda record: record.id)
+    return [CaseResults(kind_of(own[0].case), own, run) for own in by_id.values()]
+
+
+def run_tasks(tasks: Sequence[Task], supervisor: Supervisor) -> None:
+    for _, batch in itertools.groupby(tasks, lambda task: (id(task.point), task.replicate)):
+        first, *rest = batch
+        if first.point.skip:
+            supervisor.skip(first, first.point.skip)
+        else:
+            kind_of(first.case).run([first, *rest], supervisor)
+        supervisor.flush()

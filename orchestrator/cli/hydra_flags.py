@@ -1,0 +1,60 @@
+"""Hydra's --cfg, --info and --hydra-help."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from ..benchmarks.registry import WORKLOADS
+from ..config.compose import compose_with_choices, show_hydra_info
+from ..config.overrides import with_output_folder
+from ..config.parse import complete, parse
+from ..errors import RequestError, suggest
+
+INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+HYDRA_HELP = """\
+Hydra composes the config. Config groups, overrides, interpolation, --config-dir,
+--config-name, --multirun, --cfg, --info and --shell-completion work as usual.
+
+What differs from an application with @hydra.main:
+  - The leading + of an override is optional, and an unknown key is refused.
+  - All cases of a sweep go into one folder: out=, hydra.run.dir or
+    hydra.sweep.dir. The working directory never changes.
+  - Sweeps run on orchestrator's own scheduler, which reuses workers and can
+    resume. Other hydra.* keys and Hydra's launcher and sweeper plugins are
+    refused. For Slurm use launcher=slurm."""
+
+
+def print_config_or_info(flags: argparse.Namespace) -> None:
+    words = with_output_folder(flags.words, flags.multirun)
+    if any(word.lstrip("+").startswith("suite=") for word in words):
+        raise RequestError("A suite has many configs. dry_run=true lists its cases.")
+    for topic in INFO_TOPICS[2:]:
+        if flags.info in (topic, "all"):
+            show_hydra_info(topic, words, flags.config_dir, flags.config_name)
+    if flags.cfg or flags.info in ("config", "all"):
+        _print_config(words, flags)
+
+
+def _print_config(words: Sequence[str], flags: argparse.Namespace) -> None:
+    composed, choices = compose_with_choices(
+        words, flags.config_dir, flags.config_name, flags.multirun
+    )
+    tree: Any = complete(composed)
+    # As in Hydra, a config can be looked at before it is complete.
+    if any(group in tree and "???" not in tree[group].values() for group in WORKLOADS):
+        tree = asdict(parse(composed))
+    # Only the keys of Hydra's that have an effect here.
+    hydra = {mode: {"dir": tree["out"]} for mode in ("run", "sweep")}
+    hydra |= {"overrides": {"task": flags.words}, "runtime": {"choices": choices}}
+    tree = {"hydra": {"hydra": hydra}, "all": {"hydra": hydra} | tree}.get(flags.cfg, tree)
+    if flags.package not in (None, "_global_"):
+        for key in flags.package.split("."):
+            if not isinstance(tree, dict) or key not in tree:
+                hint = suggest(key, tree) if isinstance(tree, dict) else ""
+                raise RequestError(f"--package {flags.package} is not in the config. {hint}")
+            tree = tree[key]
+        print(f"# @package {flags.package}")
+    print(OmegaConf.to_yaml(tree).rstrip() if isinstance(tree, dict) else tree)

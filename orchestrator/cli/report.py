@@ -1,0 +1,134 @@
+"""`report` and `export`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ..display.text import printable
+from ..errors import RequestError
+from ..results import folder, journal
+from ..results.decode import gc_paused
+from ..results.files import save
+from ..workloads.base import setting
+from ..workloads.userfiles import user_path
+from .command import (
+    COMPOSING_FLAGS,
+    PRINTING_FLAGS,
+    Command,
+    read_cases,
+    read_options,
+    read_records,
+    runs_in,
+    warnings_shown,
+)
+
+_OF_A_RUN = (
+    folder.REQUEST,
+    folder.PLAN,
+    folder.CONFIG,
+    folder.SEARCH,
+    folder.PAIRED,
+    folder.SUBMITTED,
+)
+PAGE = "report.html"
+SUFFIXES = {".csv": "csv", ".parquet": "parquet", ".json": "json", ".md": "markdown"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions:
+    out: str | None = setting(None, f"The file to write. null: {PAGE}, in the run's folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    format: Literal["csv", "parquet", "json", "markdown", "github"] | None = setting(
+        None, "null: by the file's suffix. github is for github-action-benchmark."
+    )
+    table: Literal["cases", "ranks", "samples"] = setting("cases", "What a row is.")
+
+
+def report(words: list[str], flags: argparse.Namespace) -> int:
+    from ..report.page import render_page
+
+    paths, options = read_options(ReportOptions, words)
+    if not paths:
+        raise RequestError("report takes the folders of runs, for example: report runs/sweep")
+    home = paths[0] if paths[0].is_dir() else paths[0].parent
+    target = user_path(options.out or (home / PAGE if len(paths) == 1 else PAGE))
+    target = target / PAGE if target.is_dir() else target
+    if pages := [path for path in paths if path.suffix.lower() == ".html"]:
+        raise RequestError(f"{pages[0]} is no run. To name the report, write out={pages[0]}.")
+    runs = list({run.resolve(): run for path in paths for run in runs_in(path)}.values())
+    _check_target(target, runs)
+    with warnings_shown(), gc_paused():
+        _write(target, render_page(list(map(read_cases, runs))).encode())
+    return 0
+
+
+def export(words: list[str], flags: argparse.Namespace) -> int:
+    from ..report import exports
+
+    paths, options = read_options(ExportOptions, words)
+    if len(paths) != 2:
+        raise RequestError(
+            "export takes a run and a file, for example: export runs/sweep sweep.csv"
+        )
+    source, target = paths
+    form = "json" if flags.json else options.format or SUFFIXES.get(target.suffix.lower())
+    if form is None:
+        raise RequestError(
+            f"The name {target} does not tell a format. End it in {', '.join(SUFFIXES)}, or add "
+            "format=."
+        )
+    if options.table != "cases" and form in exports.OF_WHOLE_CASES:
+        raise RequestError(f"table={options.table} goes with CSV, Parquet or JSON.")
+    _check_target(target, [source])
+    with warnings_shown(), gc_paused():
+        _write(target, exports.export(read_records(source), form, options.table))
+    return 0
+
+
+def _check_target(target: Path, sources: Sequence[Path]) -> None:
+    real = target.resolve()
+    of_a_run = real.name in _OF_A_RUN and any((real.parent / name).exists() for name in _OF_A_RUN)
+    journals = real.suffix == ".jsonl" and (real.exists() or real.name == journal.FILE_NAME)
+    if of_a_run or journals or real in (source.resolve() for source in sources):
+        raise RequestError(f"{target} belongs to a run, and is not overwritten. Name another file.")
+    if target.is_dir():
+        raise RequestError(f"{target} is a folder. Name a file.")
+
+
+def _write(target: Path, content: bytes) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.exists() and not target.is_file():
+            # Such as /dev/stdout, which must not be replaced.
+            target.write_bytes(content)
+            return
+        save(Path(os.path.realpath(target)), content)
+    except OSError as error:
+        raise RequestError(f"Cannot write {target}: {error.strerror}.") from None
+    print(printable(f"Wrote {target}"))
+
+
+REPORT = Command(
+    report,
+    """\
+Write one self-contained HTML page with findings, a table and charts.
+
+Usage: python -m orchestrator report DIR ... [out=FILE.html]""",
+    ReportOptions,
+    refuses=(*COMPOSING_FLAGS, *PRINTING_FLAGS, "json"),
+)
+EXPORT = Command(
+    export,
+    """\
+Write a run's results as CSV, Parquet, JSON or Markdown.
+
+Usage: python -m orchestrator export DIR FILE [OPTION=VALUE ...]""",
+    ExportOptions,
+    refuses=(*COMPOSING_FLAGS, *PRINTING_FLAGS),
+)

@@ -1,0 +1,1 @@
+"""Which of two sides is faster, and whether that fails a CI gate."""

@@ -1,1 +1,0 @@
-"""Which of two sides is faster, and whether that fails a gate."""

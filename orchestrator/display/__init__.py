@@ -1,0 +1,1 @@
+"""Numbers, text, tables and charts for people. Knows nothing about benchmarks."""

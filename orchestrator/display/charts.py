@@ -1,0 +1,174 @@
+"""What all charts are made of: plain dictionaries in Plotly's format."""
+
+import html
+import itertools
+import math
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from .text import printable
+
+Trace = dict[str, Any]
+MOST_VIEWS = 200
+# The Okabe-Ito colours, which stay apart for colour-blind readers, and then some more.
+COLOURS = (
+    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f", "#6a3d9a",
+    "#8c564b", "#b5b800",
+)  # fmt: skip
+SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star")
+GREY = "#8a94a0"
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    data: Sequence[Trace]
+    layout: dict[str, Any]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """One of its views is on the screen at a time."""
+
+    id: str
+    title: str
+    caption: str
+    views: Sequence[View] = field(default_factory=list)
+
+
+def chart(name: str, title: str, caption: str, views: Iterable[View]) -> Chart:
+    kept = list(itertools.islice(views, MOST_VIEWS + 1))
+    if len(kept) > MOST_VIEWS:
+        caption += f" Only the first {MOST_VIEWS} are here."
+    return Chart(name, title, caption, list(map(_light, kept[:MOST_VIEWS])))
+
+
+def _light(view: View) -> View:
+    if (traces := thinned(view.data, view.layout)) is None:
+        return view
+    note = "The cases are so many that one point stands for those close to it."
+    return replace(view, data=traces, caption=f"{view.caption} {note}".strip())
+
+
+def literal(words: str, width: int = 0) -> str:
+    """Plotly reads tags and templates in every text."""
+    lines = textwrap.wrap(printable(words), width) if width else [printable(words)]
+    return "<br>".join(html.escape(line, quote=False).replace("%{", "&#37;{") for line in lines)
+
+
+def axis(title: str, **options: Any) -> dict[str, Any]:
+    return {"title": {"text": literal(title), "standoff": 12, "font": {"size": 13}}, **options}
+
+
+def log_axis(title: str, **options: Any) -> dict[str, Any]:
+    return axis(title, type="log", **options)
+
+
+def rows_axis(names: Sequence[str]) -> dict[str, Any]:
+    """Rows by number, since two may have one name."""
+    ticks = {"tickvals": list(range(len(names))), "ticktext": [literal(n, 44) for n in names]}
+    plain = {"showgrid": False, "zeroline": False}
+    return {"range": [len(names) - 0.5, -0.5], "ticklabelstandoff": 6, **plain, **ticks}
+
+
+def rows_height(count: int, each: int = 40) -> int:
+    return 130 + each * max(2, count)
+
+
+class Styles:
+    """A name keeps its colour and its symbol throughout a page."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def of(self, name: str, size: int = 8, **more: Any) -> dict[str, Any]:
+        number = self._numbers.setdefault(name, len(self._numbers))
+        colour, symbol = COLOURS[number % len(COLOURS)], SYMBOLS[number % len(SYMBOLS)]
+        marker = {"color": colour, "symbol": symbol, "size": size}
+        line = {"color": colour, "width": 2}
+        return {"name": literal(name, 60), "marker": marker, "line": line, **more}
+
+
+def points(
+    x: Sequence[Any], y: Sequence[Any], hover: Iterable[Sequence[str]], **options: Any
+) -> Trace:
+    """Joined by a line, unless two have the same x."""
+    return {
+        "type": "scatter",
+        "mode": "lines+markers" if len(set(x)) == len(x) else "markers",
+        "x": list(x),
+        "y": list(y),
+        "hovertext": ["<br>".join(literal(line, 70) for line in lines) for lines in hover],
+        "hoverinfo": "text",
+        **options,
+    }
+
+
+def error_bars(factors: Sequence[float | None], values: Sequence[float]) -> Trace:
+    """Each value is uncertain by its factor, either way."""
+    if not any(factors):
+        return {}
+    both = list(zip(factors, values, strict=True))
+    above = [factor and value * (factor - 1) for factor, value in both]
+    below = [factor and value * (1 - 1 / factor) for factor, value in both]
+    return {"error_y": {"array": above, "arrayminus": below, "thickness": 1, "width": 3}}
+
+
+MOST_MARKERS = 500
+_FINEST_GRID = 256
+
+
+def thinned(
+    traces: Sequence[dict[str, Any]], layout: dict[str, Any]
+) -> list[dict[str, Any]] | None:
+    """With one point for those that lie close together. None if there are few."""
+    marked = [trace for trace in traces if "markers" in trace.get("mode", "")]
+    if sum(len(trace["x"]) for trace in marked) <= MOST_MARKERS:
+        return None
+    most = max(20, MOST_MARKERS // len(marked))
+    found = []
+    for trace in traces:
+        if "markers" in trace.get("mode", ""):
+            trace = _picked(trace, _spread_out(trace, layout, most))
+        found.append(trace)
+    return found
+
+
+def _spread_out(trace: dict[str, Any], layout: dict[str, Any], most: int) -> list[int]:
+    """One point from each cell of the finest grid that leaves few enough. An outlier stays."""
+    known = [at for at, both in enumerate(zip(trace["x"], trace["y"], strict=True)) if all(both)]
+    places = []
+    for letter in "xy":
+        axis = layout.get(f"{letter}axis{trace.get(f'{letter}axis', letter)[1:]}", {})
+        scale = math.log if axis.get("type") == "log" else float
+        values = [scale(trace[letter][at]) for at in known]
+        low, high = min(values, default=0), max(values, default=0)
+        places.append([(value - low) / (high - low or 1) for value in values])
+    grid = _FINEST_GRID
+    while True:
+        cells = {
+            (int(x * grid), int(y * grid)): at for at, x, y in zip(known, *places, strict=True)
+        }
+        if len(cells) <= most:
+            return sorted(cells.values())
+        grid //= 2
+
+
+def _picked(trace: dict[str, Any], kept: Sequence[int]) -> dict[str, Any]:
+    """With only these points, in every list that has an item for each."""
+    lists = ("x", "y", "hovertext", "array", "arrayminus")
+    own = {key: [trace[key][at] for at in kept] for key in lists if trace.get(key)}
+    return (
+        trace | own | ({"error_y": _picked(trace["error_y"], kept)} if "error_y" in trace else {})
+    )
+
+
+def batches(items: Sequence[Item], size: int) -> Iterator[tuple[str, Sequence[Item]]]:
+    """So many at a time, each with what to add to its title."""
+    for start in range(0, len(items), size):
+        own = items[start : start + size]
+        yield (f", cases {start + 1} to {start + len(own)}" if len(items) > size else ""), own

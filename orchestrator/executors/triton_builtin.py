@@ -1,0 +1,236 @@
+"""Puts the project's kernels into the built-in transformers, and into any model's norms."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..parallel.strategies import Sharded, layout_of, strategy_of
+from ..results.case import Case
+from ..settings.training import PRECISIONS
+from ..workloads.kernels import activations, heads, norms, rotary
+from ..workloads.kernels.attention import attend, is_faster, turn_and_attend
+from ..workloads.kernels.copies import Weights
+from ..workloads.kernels.launching import FLOATS, computed_in
+from ..workloads.kernels.linear_entropy import linear_cross_entropy, with_cast_weight
+from ..workloads.kernels.lookup import tied_lookup
+from ..workloads.models import decoder, gpt2, mlps
+
+BLOCKS = (gpt2.Block, decoder.Block)
+# The residual stream, or else its terms before they are added: the stream so far, the last
+# branch, and the bias that the branch still lacks. The next norm adds them.
+Stream = Tensor | tuple[Tensor, Tensor, Tensor | None]
+
+
+class Fuser:
+    def __init__(self, kernels: Collection[str], case: Case) -> None:
+        self._kernels, self._replaced = kernels, Counter[str]()
+        self._device = "cuda" if case.device == "cuda" else "cpu"
+        strategy = strategy_of(case)
+        casts = PRECISIONS[case.precision].autocast and not strategy.gathered_dtype
+        # Joining weights is free only while they are being cast.
+        self._joins = "linear" in kernels and bool(casts)
+        # A checkpoint would keep both terms, and a stage of a pipeline hands on one tensor.
+        self._carries = case.checkpointing in (None, "none") and layout_of(case).pipeline == 1
+        # Otherwise the embedding and the head may be on different ranks, or gathered apart.
+        self._ties = not isinstance(strategy, Sharded)
+        # All that the patched layers multiply by.
+        self.weights: list[Weights] = []
+
+    def apply(self, root: nn.Module) -> Counter[str]:
+        """Returns how many places each kind of kernel has taken."""
+        whole = isinstance(root, gpt2.Gpt2 | decoder.Decoder)
+        for module in root.modules():
+            if "norm" in self._kernels and _is_plain_norm(module):
+                widens = _autocast_widens(isinstance(module, nn.LayerNorm), self._device)
+                self._set("norm", module, "forward", partial(_normalise, module, widens))
+        for module in root.modules():
+            if isinstance(module, BLOCKS):
+                self._block(module, carries=whole and self._carries)
+            elif isinstance(module, gpt2.Attention | decoder.Attention):
+                self._attention(module)
+            elif isinstance(module, gpt2.Mlp | mlps.Plain | mlps.Gated | mlps.Experts):
+                self._mlp(module)
+            elif isinstance(module, gpt2.Gpt2 | decoder.Decoder) and hasattr(module, "head"):
+                self._loss(module, ties=whole and self._ties)
+        return self._replaced
+
+    def _set(self, kind: str | None, module: nn.Module, name: str, function: Any) -> None:
+        vars(module)[name] = function
+        self._replaced.update([kind] if kind else [])
+
+    def _weights(self, *layers: nn.Module, takes_gradient: bool = True) -> Weights:
+        self.weights.append(Weights(layers, takes_gradient))
+        return self.weights[-1]
+
+    def _block(self, block: Any, carries: bool) -> None:
+        if "forward" not in vars(block.attention_norm) or getattr(block, "parallel", False):
+            return
+        # The layers whose bias, and so its gradient, is left to the next norm.
+        movable = "linear" in self._kernels and block.drop.p == 0
+        ends = [
+            layer if movable and followed and getattr(layer, "bias", None) is not None else None
+            for layer, followed in ((block.attention.project, True), (block.mlp.project, carries))
+        ]
+        for end in filter(None, ends):
+            self._set("linear", end, "forward", partial(self._weights(end).linear, bias=None))
+
+        def forward(x: Stream, *context: Tensor) -> Stream:
+            normal, x = block.attention_norm(x, with_sum=True)
+            branch = block.drop(block.attention(normal, *context))
+            shift = None if ends[0] is None else ends[0].bias
+            normal, x = block.mlp_norm((x, branch, shift), with_sum=True)
+            branch = block.drop(block.mlp(normal))
+            if not carries:
+                return x + branch
+            # A copy, since FSDP frees this block's weights before the next block runs.
+            return x, branch, None if ends[1] is None else ends[1].bias.clone()
+
+        self._set(None, block, "forward", forward)
+
+    def _attention(self, attention: Any) -> None:
+        rotates = "rope" in self._kernels and isinstance(attention, decoder.Attention)
+        if rotates:
+            self._set("rope", attention, "turn", _turn)
+        attends = "attention" in self._kernels and attention.dropout == 0
+        attends = attends and is_faster(attention.head_size, self._device)
+        if "linear" in self._kernels and hasattr(attention, "qkv"):
+            weights = self._weights(attention.qkv)
+            self._set("linear", attention, "split_heads", partial(_split_heads, attention, weights))
+            if attends:
+                self._set("attention", attention, "forward", partial(_attend, attention, weights))
+        elif self._joins and rotates and hasattr(attention, "query"):
+            weights = self._weights(attention.query, attention.key, attention.value)
+            self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention, weights))
+            if attends and attention.turns_whole_heads:
+                forward = partial(_turn_and_attend, attention, weights)
+                self._set("attention", attention, "forward", forward)
+        self._cast_cheaply(attention, "project")
+
+    def _mlp(self, mlp: Any) -> None:
+        gated = isinstance(mlp, mlps.Gated | mlps.Experts)
+        kind = "gelu" if isinstance(mlp, mlps.Plain) else "gelu_tanh"
+        kind = "silu" if gated and not getattr(mlp, "gelu", False) else kind
+        self._cast_cheaply(mlp, "project")
+        if "activation" not in self._kernels:
+            self._cast_cheaply(mlp, "gate", "expand")
+            return
+        self._set("activation", mlp, "activate", _activation(kind))
+        if type(getattr(mlp, "expand", None)) is not nn.Linear:
+            return
+        if gated and self._joins:
+            weights = self._weights(mlp.gate, mlp.expand)
+            self._set("linear", mlp, "forward", partial(_gated_mlp, mlp, weights, kind))
+        elif not gated and "linear" in self._kernels:
+            weights = self._weights(mlp.expand)
+            self._set("linear", mlp, "forward", partial(_plain_mlp, mlp, weights, kind))
+
+    def _cast_cheaply(self, owner: nn.Module, *names: str) -> None:
+        for layer in (getattr(owner, name, None) for name in names) if self._joins else ():
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                self._set("linear", layer, "forward", partial(_joined, self._weights(layer)))
+
+    def _loss(self, model: Any, ties: bool) -> None:
+        if "loss" not in self._kernels:
+            return
+        head, handed = self._weights(model.head, takes_gradient=False), dict[str, Tensor]()
+
+        def look_up(tokens: Tensor) -> Tensor:
+            rows, handed["weight"] = tied_lookup(tokens, model.head.weight)
+            return rows
+
+        def loss(x: Stream, targets: Tensor) -> Tensor:
+            x, weight = model.norm(x), handed.pop("weight", model.head.weight)
+            if head.copy is None:
+                return linear_cross_entropy(x, weight, targets)
+            return with_cast_weight(x, weight, head.copy, targets)
+
+        self._set("loss", model, "loss", loss)
+        if ties and model.head.weight is model.tokens.weight:
+            self._set(None, model.tokens, "forward", look_up)
+
+
+def _is_plain_norm(module: Any) -> bool:
+    if type(module) not in (nn.RMSNorm, nn.LayerNorm) or len(module.normalized_shape) > 1:
+        return False
+    floats = all(weight.dtype in FLOATS for weight in module.parameters())
+    return floats and module.normalized_shape[0] <= norms.MAX_WIDTH
+
+
+def _autocast_widens(centred: bool, device: str) -> bool:
+    """Whether torch's norm then gives float32, which depends on the device and the release."""
+    norm = F.layer_norm if centred else F.rms_norm
+    with torch.autocast(device, torch.float16):
+        return norm(torch.ones(1, dtype=torch.float16, device=device), [1]).dtype == torch.float32
+
+
+def _normalise(module: Any, widens: bool, input: Stream, with_sum: bool = False) -> Any:
+    """Inside a built-in transformer a matmul follows, so the result is cast for it here."""
+    residual, x, shift = input if isinstance(input, tuple) else (None, input, None)
+    bias, centred = getattr(module, "bias", None), isinstance(module, nn.LayerNorm)
+    stream = x if residual is None else residual
+    dtype = computed_in(stream) if with_sum or residual is not None else None
+    if dtype is None and widens and torch.is_autocast_enabled("cuda"):
+        dtype = torch.float32
+    both = norms.norm(x, residual, shift, module.weight, bias, module.eps, centred, dtype)
+    return both if with_sum else both[0]
+
+
+def _joined(weights: Weights, x: Tensor) -> Tensor:
+    biases = [layer.bias for layer in weights.layers]
+    return weights.linear(x, None if biases[0] is None else torch.cat(biases))
+
+
+def _activation(kind: str) -> Callable[..., Tensor]:
+    return lambda x, value=None: activations.activation(x, value, None, kind, False)
+
+
+def _plain_mlp(mlp: Any, weights: Weights, kind: str, x: Tensor) -> Tensor:
+    hidden = weights.linear(x, None)
+    return mlp.project(activations.activation(hidden, None, mlp.expand.bias, kind, False))
+
+
+def _gated_mlp(mlp: Any, weights: Weights, kind: str, x: Tensor) -> Tensor:
+    return mlp.project(activations.gated(_joined(weights, x), None, kind))
+
+
+def _qkv(attention: Any, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor | None, int]:
+    """The projection, the bias whose gradient is left to the next kernel, and the heads."""
+    layer = attention.qkv
+    joined = weights.linear(x, None if layer.bias is None else layer.bias.detach())
+    return joined, layer.bias, layer.in_features // attention.head_size
+
+
+def _split_heads(attention: Any, weights: Weights, x: Tensor) -> tuple[Tensor, ...]:
+    return heads.split_heads(*_qkv(attention, weights, x), attention.head_size)
+
+
+def _attend(attention: Any, weights: Weights, x: Tensor) -> Tensor:
+    return attention.project(attend(*_qkv(attention, weights, x)))
+
+
+def _turn_and_attend(
+    attention: Any, weights: Weights, x: Tensor, cos: Tensor, sin: Tensor
+) -> Tensor:
+    count = attention.query.out_features // attention.head_size
+    return attention.project(turn_and_attend(_joined(weights, x), cos, sin, count))
+
+
+def _both_halves(angles: Tensor) -> Tensor:
+    return angles[:, None].expand(-1, 2, -1)
+
+
+def _turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return rotary.turn(q, k, _both_halves(cos), _both_halves(sin), False)
+
+
+def _qkv_rope(
+    attention: Any, weights: Weights, x: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, ...]:
+    joined, size = _joined(weights, x), attention.head_size
+    count = attention.query.out_features // size
+    return heads.split_and_turn(joined, _both_halves(cos), _both_halves(sin), count, size)

@@ -1,0 +1,221 @@
+"""How the supervisor and the workers of a node talk: through files in a private folder."""
+
+import itertools
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..measure.heartbeat import Heartbeat, Stage
+from ..results.case import Record
+from ..results.files import from_json, read_json, to_json, write_json
+from ..results.graph_report import GraphReport
+from ..results.plan import CaseGroup
+from ..results.records import Check, RankResult, Status
+from ..results.warnings import Notice
+from ..settings.env import recorded_variables
+from .storage import local_temp
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSpec:
+    """What is fixed when workers start. Tasks with equal specs run in the same processes."""
+
+    # The module whose `serve(channel)` each rank runs.
+    module: str
+    device: str
+    world_size: int
+    env: tuple[tuple[str, str], ...] = ()
+    # The user's file, which may change anything in the process that imports it.
+    file: str | None = None
+    # Whatever else keeps cases apart, such as a package that stays in memory.
+    keys: tuple[str | None, ...] = ()
+    offloaded: bool = False
+    cold_cache: bool = False
+    # Only NCCL's log says which transports it uses.
+    logs_nccl: bool = False
+    replicate: int = 0
+
+
+class Started(Record, frozen=True, tag=True):
+    """Rank 0 has begun an assignment, with these environment variables in effect."""
+
+    variables: dict[str, str]
+
+
+class RanksMeasured(Record, frozen=True, tag=True):
+    ranks: list[RankResult]
+
+
+class Verified(Record, frozen=True, tag=True):
+    """The result of a correctness check. `reason` says what is incorrect, if anything is."""
+
+    check: Check | None = None
+    reason: str | None = None
+    rank: int | None = None
+    notices: list[Notice] = []
+
+
+class GraphsCaptured(Record, frozen=True, tag=True):
+    report: GraphReport
+
+
+class VariantsChosen(Record, frozen=True, tag=True):
+    variants: list[str]
+    reference: str
+
+
+class MeasuredVariant(Record, frozen=True):
+    variant: str | None
+    status: Status
+    reason: str | None
+    rank: RankResult
+    check: Check | None = None
+    # The variant that its speed-up is over; None if it gets none.
+    reference: str | None = None
+    matrix_dtype: str | None = None
+    cache_bytes: int = 0
+    # What the inputs turned out to be, where the plan left that open.
+    dtype: str | None = None
+
+
+class VariantsMeasured(Record, frozen=True, tag=True):
+    variants: list[MeasuredVariant]
+
+
+Message = Started | RanksMeasured | Verified | GraphsCaptured | VariantsChosen | VariantsMeasured
+
+
+@dataclass(frozen=True)
+class WorkerJob:
+    """What workers are started for. `store_prefix` is set where they meet in a TCP store."""
+
+    spec: WorkerSpec
+    # The directory that the user's relative paths start from.
+    home: str
+    shared_device: bool = False
+    store_prefix: str | None = None
+    # The run's folder, for the files that workers write themselves.
+    folder: str | None = None
+
+    @property
+    def files(self) -> Path | None:
+        """Only the first launch of a case writes any."""
+        return None if self.folder is None or self.spec.replicate else Path(self.folder)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    root: Path
+
+    @property
+    def machine(self) -> Path:
+        return self.root / "machine.json"
+
+    @property
+    def stream(self) -> Path:
+        """Rank 0's messages, one on each line."""
+        return self.root / "stream.jsonl"
+
+    @property
+    def agent_log(self) -> Path:
+        return self.root / "torchrun.log"
+
+    @property
+    def ended(self) -> Path:
+        """torchrun's exit status, once it and all that it started are gone."""
+        return self.root / "ended.json"
+
+    def assignment(self, number: int) -> Path:
+        return self.root / f"assignment{number}.json"
+
+    def heartbeat(self, rank: int) -> Path:
+        return self.root / f"rank{rank}.heartbeat"
+
+    def error(self, rank: int) -> Path:
+        return self.root / f"rank{rank}.error.json"
+
+    def exit(self, rank: int) -> Path:
+        return self.root / f"rank{rank}.exit.json"
+
+    def stack(self, rank: int) -> Path:
+        return self.root / f"rank{rank}.stack"
+
+    def log(self, rank: int) -> Path:
+        return self.root / f"rank{rank}.log"
+
+    def for_job(self, job: WorkerJob) -> "Scratch":
+        """A folder of their own for one set of workers."""
+        scratch = Scratch(Path(tempfile.mkdtemp(prefix="workers-", dir=self.root)))
+        write_json(scratch.root / "job.json", job)
+        scratch.stream.touch()
+        return scratch
+
+    def read_job(self) -> WorkerJob:
+        return from_json((self.root / "job.json").read_bytes(), WorkerJob)
+
+
+@contextmanager
+def new_scratch() -> Iterator[Scratch]:
+    """A private folder on this node, removed afterwards."""
+    with tempfile.TemporaryDirectory(
+        prefix="orchestrator-", dir=local_temp(), ignore_cleanup_errors=True
+    ) as root:
+        yield Scratch(Path(root))
+
+
+if TYPE_CHECKING:
+    from ..parallel.mesh import World
+
+POLL_S = 0.01
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A worker's end."""
+
+    scratch: Scratch
+    job: WorkerJob
+    heartbeat: Heartbeat
+    rank: int
+
+    def assignments(self) -> Iterator[list[CaseGroup]]:
+        """An assignment counts as done when the next one is asked for."""
+        started = Started(recorded_variables(os.environ))
+        for number in itertools.count(1):
+            while (groups := read_json(self.scratch.assignment(number), list[CaseGroup])) is None:
+                time.sleep(POLL_S)
+            if not groups:
+                return
+            self.heartbeat.enter(Stage.START_UP)
+            self.send(started)
+            yield groups
+            # A reader must never see DONE beside the number of a step.
+            self.heartbeat.enter(Stage.GATHERING)
+            self.heartbeat.enter(Stage.DONE, number)
+
+    def send(self, message: Message) -> None:
+        """Only rank 0's messages reach the supervisor."""
+        if self.rank == 0:
+            with self.scratch.stream.open("a", encoding="utf-8") as stream:
+                stream.write(to_json(message) + "\n")
+
+    def join_ranks(self) -> "World":
+        from ..parallel.mesh import join, open_store, own_device
+
+        store = open_store(self.scratch.root / "store", self.job.store_prefix)
+        return join(own_device(self.job.spec.device), store, self.job.spec.offloaded)
+
+
+@dataclass(frozen=True)
+class TorchrunCall:
+    """What the agent is told to start. With `fork`, ranks are forked from the agent."""
+
+    scratch: str
+    options: list[str]
+    environ: dict[str, str]
+    fork: bool

@@ -1,0 +1,142 @@
+"""Describes the machine that this process runs on."""
+
+import importlib.metadata
+import importlib.util
+import math
+import os
+import platform
+import shutil
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ..errors import did_you_mean
+from ..results.machine import Gpu, Machine, asks_for_interpreter
+from ..workloads.ops.packages import MODEL_PACKAGES, PACKAGES
+from ..workloads.ops.pointwise import find_function, function_names
+from . import nvml
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def probe_machine() -> Machine:
+    gpus = tuple(map(_gpu, range(torch.cuda.device_count()))) if torch.cuda.is_available() else ()
+    driver = nvml.driver_version()
+    return Machine(
+        host=socket.gethostname(),
+        cpu=cpu_name(),
+        cores=_cores(),
+        memory_bytes=min([psutil.virtual_memory().total, *memory_limits()]),
+        gpus=gpus,
+        why_no_gpu=None if gpus else _why_no_gpu(driver),
+        driver=driver,
+        versions={
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            "cudnn": str(torch.backends.cudnn.version()) if gpus else None,
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())) if gpus else None,
+            **{
+                name: _version(*package[:2])
+                for name, package in {**PACKAGES, **MODEL_PACKAGES}.items()
+            },
+            "triton": _version("triton", "triton", "pytorch-triton"),
+        },
+        cpp_compiler=shutil.which(os.getenv("CXX", "g++")),
+        accelerators=tuple(map(_accelerator_name, range(torch.accelerator.device_count()))),
+        interprets_triton=asks_for_interpreter(os.environ),
+    )
+
+
+def unknown_function(names: Iterable[str]) -> str | None:
+    """The refusal for the first of `names` that torch does not have."""
+    for name in names:
+        if find_function(name.removesuffix("_")) is None:
+            return f"torch has no function called {name}.{did_you_mean(name, function_names())}"
+    return None
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            name, _, value = line.partition(":")
+            if name.strip() == "model name" and value.strip() != "unknown":
+                return value.strip()
+    return platform.machine()
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    """Fields of a RankResult."""
+    if device.type != "cuda":
+        name = cpu_name() if device.type == "cpu" else _accelerator_name(device.index)
+        return {"device": str(device), "device_name": name}
+    properties = torch.cuda.get_device_properties(device)
+    return {
+        "device": str(device),
+        "device_name": properties.name,
+        "device_uuid": str(properties.uuid),
+    }
+
+
+def _accelerator_name(index: int) -> str:
+    kind = torch.accelerator.current_accelerator()
+    name = getattr(torch.get_device_module(kind), "get_device_name", None)
+    return name(index) if name else str(kind)
+
+
+def _gpu(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    device = nvml.Device(str(properties.uuid))
+    return Gpu(
+        name=properties.name,
+        memory_bytes=properties.total_memory,
+        capability=(properties.major, properties.minor),
+        pci_bus_id=device.pci_bus_id(),
+        nvlinks=device.nvlinks(),
+        uuid=str(properties.uuid),
+    )
+
+
+def _why_no_gpu(driver: str | None) -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    if driver is None:
+        return "no NVIDIA driver is loaded"
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return f"CUDA_VISIBLE_DEVICES='{os.environ['CUDA_VISIBLE_DEVICES']}' shows none that works"
+    return f"torch's CUDA {torch.version.cuda} finds none with driver {driver}"
+
+
+def _version(module: str, *distributions: str) -> str | None:
+    if importlib.util.find_spec(module) is None:
+        return None
+    for distribution in distributions:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(distribution)
+    return "unknown"
+
+
+def _cores() -> int:
+    """The cores that this process may use. In a container that is often fewer than it sees."""
+    cores = len(os.sched_getaffinity(0))
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
+        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
+
+
+def memory_limits() -> list[int]:
+    """The container's limit in bytes, if it has one."""
+    return _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
+
+
+def _cgroup_numbers(*names: str) -> list[int]:
+    """The numbers in some cgroup files; none where a file is missing or says `max`."""
+    with suppress(OSError, ValueError):
+        return [int(word) for name in names for word in (CGROUP / name).read_text().split()]
+    return []

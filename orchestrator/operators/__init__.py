@@ -1,1 +1,0 @@
-"""Measures operators inside a worker, or in the process of a caller of `bench`."""

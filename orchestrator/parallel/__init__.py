@@ -1,0 +1,1 @@
+"""Parallel strategies: their specs, and one module for each technique."""

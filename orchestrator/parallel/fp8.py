@@ -1,0 +1,41 @@
+"""precision=fp8: torchao's linear layers in place of torch's."""
+
+from collections import Counter
+from dataclasses import replace
+
+from torch import nn
+
+from ..workloads.base import WorkloadError
+
+# Where a small error decides a token or an expert. torchtitan leaves them out too.
+KEPT = ("head", "lm_head", "router")
+# FP8 matmuls take no other sizes.
+MULTIPLE = 16
+
+
+def convert(module: nn.Module, recipe: str) -> dict[str, int]:
+    """Changes `module` in place. Returns how many linear layers are in FP8, and how many not."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    if type(module) is nn.Linear:
+        raise WorkloadError("precision=fp8 cannot replace the model itself. Put it in a Sequential")
+    uses = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+    layers = {name: part for name, part in module.named_modules() if isinstance(part, nn.Linear)}
+    chosen = {
+        layer
+        for name, layer in layers.items()
+        if type(layer) is nn.Linear
+        and name.rpartition(".")[2] not in KEPT
+        and uses[id(layer.weight)] == 1
+        and not any(size % MULTIPLE for size in layer.weight.shape)
+    }
+    if not chosen:
+        raise WorkloadError(
+            f"precision=fp8 found no nn.Linear but a head with sizes that {MULTIPLE} divides"
+        )
+    # The padding is for a number of tokens that 16 does not divide, and costs nothing otherwise.
+    config = replace(Float8LinearConfig.from_recipe_name(recipe), pad_inner_dim=True)
+    convert_to_float8_training(
+        module, config=config, module_filter_fn=lambda layer, _: layer in chosen
+    )
+    return {"fp8_linears": len(chosen), "other_linears": len(layers) - len(chosen)}

@@ -1,0 +1,151 @@
+"""The ranks of a job: their process groups, and the DeviceMesh of each parallel dimension."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .. import torch_internals
+from .intercept import intercepted
+from .layout import Layout
+from .precision import device_type
+
+
+@dataclass(frozen=True)
+class Meshes:
+    """None where the degree is 1. Weights are sharded over context ranks too."""
+
+    data: DeviceMesh | None = None
+    tensor: DeviceMesh | None = None
+    context: DeviceMesh | None = None
+    pipeline: DeviceMesh | None = None
+
+
+def make_meshes(layout: Layout, device_type: str) -> Meshes:
+    shards = layout.shard * layout.context
+    whole = init_device_mesh(
+        device_type,
+        (layout.pipeline, layout.replicate, shards, layout.tensor),
+        mesh_dim_names=("pipeline", "replicate", "shard", "tensor"),
+    )
+    context = None
+    if layout.context > 1:
+        sizes = (layout.pipeline * layout.data, layout.context, layout.tensor)
+        names = ("outer", "context", "inner")
+        context = init_device_mesh(device_type, sizes, mesh_dim_names=names)["context"]
+    data = whole["replicate", "shard"] if layout.replicate > 1 else whole["shard"]
+    return Meshes(
+        data=data if data.size() > 1 else None,
+        tensor=whole["tensor"] if layout.tensor > 1 else None,
+        context=context,
+        pipeline=whole["pipeline"] if layout.pipeline > 1 else None,
+    )
+
+
+# The supervisor enforces the limits. A timeout here would blame the rank that waited.
+NO_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    """`control` is a gloo group, which keeps bookkeeping off the group that is measured."""
+
+    rank: int
+    size: int
+    device: torch.device
+    mesh: DeviceMesh
+    control: dist.ProcessGroup
+    _meshes: dict[Layout, Meshes] = field(default_factory=dict)
+
+    def meshes(self, layout: Layout) -> Meshes:
+        """Kept for later cases, as each group holds a communicator and its buffers."""
+        if layout not in self._meshes:
+            self._meshes[layout] = make_meshes(layout, self.device.type)
+        return self._meshes[layout]
+
+    def barrier(self) -> None:
+        """Returns when every rank's host and device have got here."""
+        self.synchronize()
+        dist.barrier(self.control)
+
+    def align(self) -> None:
+        """Has the devices start their next work together, without draining a GPU's queue."""
+        if self.size == 1:
+            return
+        if self.device.type == "cuda":
+            dist.all_reduce(torch.zeros(1, device=self.device))
+        else:
+            dist.barrier(self.control)
+
+    def connect(self, communicates: bool) -> None:
+        """The context and the communicator are made on first use, which is not the model's cost."""
+        probe = torch.zeros(1, device=self.device)
+        if communicates:
+            dist.all_reduce(probe)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def gather(self, value: Any) -> list[Any] | None:
+        """Every rank's `value` on rank 0, and None on the others."""
+        values = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self.control)
+        return values
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
+
+
+def open_store(file: Path, prefix: str | None) -> dist.Store:
+    """A store in `file`, or with `prefix` a namespace in the one that the nodes share."""
+    if prefix is None:
+        store: dist.Store = dist.FileStore(str(file), int(os.environ["WORLD_SIZE"]))
+        store.set_timeout(NO_TIMEOUT)
+        return store
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NO_TIMEOUT))
+
+
+def own_device(device: str) -> torch.device:
+    """This rank's, for a case's `device`."""
+    if device == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+    torch.accelerator.set_device_index(index)
+    return torch.device(device_type(device), index)
+
+
+def join(device: torch.device, store: dist.Store, offloaded: bool = False) -> World:
+    """Joins the other ranks that torchrun started."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # Offloaded gradients are on the CPU when their norm is reduced.
+    backend = "cpu:gloo,cuda:nccl" if offloaded else dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
+    return _world(device, dist.new_group(backend="gloo", timeout=NO_TIMEOUT))
+
+
+@contextmanager
+def emulated_world(rank: int, size: int, device: torch.device) -> Iterator[World]:
+    """A world in which this process is `rank`, and the others do not exist."""
+    with torch_internals.fake_process_group(rank, size, device), intercepted(mute=True):
+        yield _world(device, dist.group.WORLD)
+
+
+def _world(device: torch.device, control: Any) -> World:
+    assert dist.group.WORLD is not None
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("data",))
+    return World(dist.get_rank(), dist.get_world_size(), device, mesh, control)

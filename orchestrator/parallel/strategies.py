@@ -1,0 +1,413 @@
+"""The parallel strategies: each spec has its options, its rules and how it wraps a model.
+
+This module imports without torch. The methods that run in a worker import what they need.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
+
+from ..errors import Infeasible
+from ..results.case import Case
+from ..results.warnings import Notice, warning
+from ..settings.case_options import spec_from
+from ..settings.common import Auto
+from ..settings.parser import given
+from ..settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED, TrainingConfig
+from ..workloads.base import REQUIRED, Model, setting
+from ..workloads.models.specs import DecoderSpec, TransformerSpec
+from .layout import DEGREES, Layout
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from .mesh import Meshes, World
+
+_SYNC = "Reduce gradients after every micro-batch, not only after the last."
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrategySpec(ABC):
+    name: str = setting(REQUIRED, "The strategy.")
+
+    communicates: ClassVar[bool] = True
+    # Whether its ranks wait at places that measure/waits.py knows, so that stragglers show.
+    has_known_waits: ClassVar[bool] = True
+    # Passes to run before a CUDA graph is captured, for what the strategy does only at first.
+    passes_before_capture: ClassVar[int] = 1
+
+    @property
+    def offloads(self) -> bool:
+        return False
+
+    @property
+    def gathered_dtype(self) -> str | None:
+        """What weights are cast to for forward and backward, if the strategy casts them."""
+        return None
+
+    @abstractmethod
+    def layout(self, ranks: int) -> Layout:
+        """With 1 for a degree that is still `auto`."""
+
+    def known_layout(self, ranks: int | Auto) -> Layout | None:
+        """None while it depends on a `world_size` that is still `auto`."""
+        return None if ranks == "auto" else self.resolved(ranks).layout(ranks)
+
+    def layout_so_far(self, ranks: int | Auto) -> Layout:
+        return self.known_layout(ranks) or self.layout(1)
+
+    def default_ranks(self, available: int, fills_node: bool) -> int:
+        return available
+
+    def resolved(self, ranks: int) -> Self:
+        return self
+
+    def unused_options(self, micro_batches: int) -> Iterator[str]:
+        """Those without effect, which a case stores as None so that they do not enter its id."""
+        yield from ()
+
+    def conflicts(self, config: TrainingConfig) -> Iterator[str]:
+        yield from ()
+
+    def uncapturable(self) -> Iterator[str]:
+        """What of it a CUDA graph cannot capture."""
+        yield from ()
+
+    def reduces_micro_batches(self, first_step: bool) -> bool:
+        """Whether gradients are reduced after every micro-batch, and not only after the last."""
+        return False
+
+    def meshes(self, world: World) -> Meshes:
+        from .mesh import Meshes
+
+        return Meshes()
+
+    def shard_model(self, model: Model, world: World, materialise: Materialise) -> nn.Module:
+        """The module with values in this rank's weights. `materialise` takes where they live."""
+        materialise("device")
+        return model.module
+
+    def wrap_model(self, module: nn.Module) -> nn.Module | None:
+        """A wrapper that goes around the executor's, if the strategy has one."""
+        return None
+
+    def after_first_step(self, world: World) -> None:
+        return None
+
+    def warnings(self, model: Model) -> Iterator[Notice]:
+        yield from ()
+
+
+Materialise = Callable[[Literal["device", "host"]], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Single(StrategySpec):
+    communicates = False
+
+    def layout(self, ranks: int) -> Layout:
+        return Layout(replicate=ranks)
+
+    def known_layout(self, ranks: int | Auto) -> Layout:
+        return Layout()
+
+    def default_ranks(self, available: int, fills_node: bool) -> int:
+        return 1
+
+    def conflicts(self, config: TrainingConfig) -> Iterator[str]:
+        if (given(config.world_size) or 1) > 1:
+            yield (
+                f"strategy=single runs on one rank, not on world_size={config.world_size}. "
+                "Add +strategy=ddp or +strategy=fsdp."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ddp(StrategySpec):
+    bucket_cap_mb: float | None = setting(
+        None, "Size of a gradient bucket in MiB; null leaves torch's 25.", above=0
+    )
+    static_graph: bool = setting(False, "Promise that every step uses the same parameters.")
+    gradient_as_bucket_view: bool = setting(False, "Keep gradients inside the buckets.")
+    find_unused_parameters: bool = setting(False, "Allow parameters that get no gradient.")
+    sync_each_micro_batch: bool = setting(False, _SYNC)
+
+    # DDP times its first ten passes with events that it waits for, which a capture forbids.
+    passes_before_capture = 10
+
+    def layout(self, ranks: int) -> Layout:
+        return Layout(replicate=ranks)
+
+    def unused_options(self, micro_batches: int) -> Iterator[str]:
+        if micro_batches == 1:
+            yield "sync_each_micro_batch"
+
+    def uncapturable(self) -> Iterator[str]:
+        if self.find_unused_parameters:
+            yield "strategy.find_unused_parameters, which synchronises with the host."
+
+    def reduces_micro_batches(self, first_step: bool) -> bool:
+        # DDP learns a static graph from the first backward, and fails if that one does not reduce.
+        return self.sync_each_micro_batch or (first_step and self.static_graph)
+
+    def wrap_model(self, module: nn.Module) -> nn.Module:
+        from torch.nn.parallel import DistributedDataParallel
+
+        return DistributedDataParallel(
+            module,
+            bucket_cap_mb=self.bucket_cap_mb,  # type: ignore[arg-type]
+            static_graph=self.static_graph,
+            gradient_as_bucket_view=self.gradient_as_bucket_view,
+            find_unused_parameters=self.find_unused_parameters,
+        )
+
+    def after_first_step(self, world: World) -> None:
+        """DDP replaces its buckets in the second step. The old ones must not count as memory."""
+        from .. import torch_internals
+
+        if world.device.type == "cuda":
+            torch_internals.release_collectives(world.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharded(StrategySpec):
+    wrap: Literal["block", "size", "whole"] = setting("block", "What becomes an FSDP unit.")
+    min_params: int = setting(1_000_000, "The smallest unit under wrap=size.", minimum=1)
+    cpu_offload: bool = setting(False, "Keep shards and optimizer state in host memory.")
+    param_dtype: Literal["bfloat16", "float16"] | None = setting(
+        None, "Cast weights to this when they are gathered. Independent of autocast."
+    )
+    reduce_dtype: Literal["float32", "bfloat16", "float16"] | None = setting(
+        None, "Reduce gradients in this; null means the dtype that they were computed in."
+    )
+    sync_each_micro_batch: bool = setting(True, _SYNC + " Off, gradients stay unsharded.")
+
+    @property
+    def offloads(self) -> bool:
+        return self.cpu_offload
+
+    @property
+    def gathered_dtype(self) -> str | None:
+        return self.param_dtype
+
+    def layout(self, ranks: int) -> Layout:
+        return Layout(shard=ranks)
+
+    def unused_options(self, micro_batches: int) -> Iterator[str]:
+        if micro_batches == 1:
+            yield "sync_each_micro_batch"
+        if self.wrap != "size":
+            yield "min_params"
+
+    def conflicts(self, config: TrainingConfig) -> Iterator[str]:
+        compute = config.numerics.compute
+        if self.param_dtype is not None and compute not in ("float32", self.param_dtype):
+            yield (
+                f"strategy.param_dtype={self.param_dtype} contradicts precision="
+                f"{config.precision.name}, which computes in {compute}."
+            )
+        if self.cpu_offload and config.device != "cuda":
+            yield f"strategy.cpu_offload=true needs a CUDA GPU, not device={config.device}."
+
+    def uncapturable(self) -> Iterator[str]:
+        if self.cpu_offload:
+            yield "the work that strategy.cpu_offload does on the host."
+
+    def reduces_micro_batches(self, first_step: bool) -> bool:
+        return self.sync_each_micro_batch
+
+    def warnings(self, model: Model) -> Iterator[Notice]:
+        from .fsdp import choose_units
+
+        if self.wrap != "whole" and not choose_units(model, self):
+            text = (
+                f"strategy.wrap={self.wrap} found no FSDP units, so FSDP gathered the whole model "
+                "at once. See model.blocks and strategy.min_params."
+            )
+            yield warning("no_fsdp_units", text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fsdp(Sharded):
+    reshard_after_forward: bool = setting(
+        True, "Free a unit's weights after forward (ZeRO-3), or keep them for backward (ZeRO-2)."
+    )
+
+    def conflicts(self, config: TrainingConfig) -> Iterator[str]:
+        yield from super().conflicts(config)
+        name, trains = config.optimizer, config.phase == "train"
+        if trains and name == "rprop":
+            yield "torch's rprop cannot update FSDP's sharded weights. Use strategy=ddp for it."
+        if trains and config.optimizer_impl == "fused" and name not in ALWAYS_FUSED:
+            yield (
+                f"torch's fused {name} cannot update FSDP's sharded weights. "
+                "Use optimizer_impl=foreach."
+            )
+
+    def meshes(self, world: World) -> Meshes:
+        return replace(super().meshes(world), data=world.mesh)
+
+    def shard_model(self, model: Model, world: World, materialise: Materialise) -> nn.Module:
+        from .fsdp import shard
+
+        if (mesh := self.meshes(world).data) is not None:
+            shard(model, mesh, self)
+        materialise("host" if self.cpu_offload else "device")
+        return model.module
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fsdp1(Sharded):
+    sharding: Literal["full", "grad_op", "none", "hybrid"] = setting(
+        "full", "FULL_SHARD, SHARD_GRAD_OP, NO_SHARD or HYBRID_SHARD."
+    )
+    replicas: int = setting(2, "Copies of the model under sharding=hybrid.", minimum=2)
+
+    has_known_waits = False
+
+    def unused_options(self, micro_batches: int) -> Iterator[str]:
+        yield from super().unused_options(micro_batches)
+        if self.sharding != "hybrid":
+            yield "replicas"
+
+    def conflicts(self, config: TrainingConfig) -> Iterator[str]:
+        ranks = given(config.world_size)
+        if self.sharding == "hybrid" and ranks and ranks % self.replicas:
+            yield f"strategy.replicas={self.replicas} does not divide world_size={ranks}."
+        if config.numerics.loss_scaling:
+            yield "strategy=fsdp1 has no loss scaling. Use precision=bf16-mixed, or strategy=fsdp."
+        yield from super().conflicts(config)
+
+    def uncapturable(self) -> Iterator[str]:
+        yield "strategy=fsdp1, which synchronises with the host. Use strategy=fsdp."
+
+    def shard_model(self, model: Model, world: World, materialise: Materialise) -> nn.Module:
+        from .fsdp1 import wrap
+
+        return wrap(model, world, self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh(Fsdp):
+    """Any combination of degrees. FSDP's settings hold for its data-parallel ranks."""
+
+    pipeline: int | Auto = setting(1, "Pipeline stages. One degree may be auto.", minimum=1)
+    replicate: int | Auto = setting(1, "Replicas of the sharded model, as in HSDP.", minimum=1)
+    shard: int | Auto = setting(1, "FSDP's sharding degree.", minimum=1)
+    context: int | Auto = setting(1, "Context-parallel degree.", minimum=1)
+    tensor: int | Auto = setting(1, "Tensor-parallel degree.", minimum=1)
+    schedule: Literal["1f1b", "gpipe"] = setting("1f1b", "The pipeline schedule.")
+
+    @property
+    def _open_degrees(self) -> list[str]:
+        return [name for name in DEGREES if getattr(self, name) == "auto"]
+
+    def layout(self, ranks: int) -> Layout:
+        return Layout(**{name: given(getattr(self, name)) or 1 for name in DEGREES})
+
+    def known_layout(self, ranks: int | Auto) -> Layout | None:
+        if ranks == "auto" and not self._open_degrees:
+            return self.layout(1)
+        return super().known_layout(ranks)
+
+    def default_ranks(self, available: int, fills_node: bool) -> int:
+        """Just enough for the degrees that are given. One on `auto` takes all that is there."""
+        if not self._open_degrees:
+            return self.layout(1).size
+        return available if fills_node or available > 2 else 2 * self.layout(1).size
+
+    def resolved(self, ranks: int) -> Self:
+        fixed, open_ = self.layout(ranks), self._open_degrees
+        if len(open_) > 1:
+            raise Infeasible(f"Only one degree can be auto, not {' and '.join(open_)}.")
+        if ranks % fixed.size or (not open_ and ranks != fixed.size):
+            how = "is not a multiple of" if open_ else "is not"
+            raise Infeasible(f"world_size={ranks} {how} the {fixed.size} ranks of {fixed}.")
+        return replace(self, **dict.fromkeys(open_, ranks // fixed.size))  # type: ignore[arg-type]
+
+    def unused_options(self, micro_batches: int) -> Iterator[str]:
+        yield from super().unused_options(micro_batches)
+        yield "sync_each_micro_batch" if self.layout(1).pipeline > 1 else "schedule"
+
+    def conflicts(self, config: TrainingConfig) -> Iterator[str]:
+        layout, model = self.layout_so_far(config.world_size), config.model
+        if self.known_layout(config.world_size) and layout.data * layout.context == 1:
+            for name in ("param_dtype", "reduce_dtype", "cpu_offload"):
+                if getattr(self, name):
+                    yield f"strategy.{name} is FSDP's, and {layout} has no ranks to shard over."
+        if isinstance(model, TransformerSpec) and model.part == "whole":
+            yield from _split_conflicts(config, model, layout)
+            if layout.pipeline > 1:
+                yield from self._pipeline_conflicts(config, layout.pipeline, model.layers)
+        else:
+            for name in ("tensor", "context", "pipeline"):
+                if getattr(layout, name) > 1:
+                    yield (
+                        f"strategy.{name} supports only the built-in transformers, whole. "
+                        "Use strategy=ddp, fsdp or hsdp for this model."
+                    )
+        yield from super().conflicts(config)
+
+    def _pipeline_conflicts(
+        self, config: TrainingConfig, stages: int, layers: int
+    ) -> Iterator[str]:
+        if self.cpu_offload:
+            yield "strategy.cpu_offload does not go with a pipeline."
+        if layers % stages:
+            yield f"strategy.pipeline={stages} does not divide model.layers={layers}."
+        if config.phase not in ACCUMULATING_PHASES:
+            yield f"A pipeline interleaves its passes, so it has no phase={config.phase}."
+        if config.numerics.loss_scaling:
+            yield "The stages of a pipeline cannot agree on a loss scale. Use precision=bf16-mixed."
+        if self.schedule == "1f1b" and (given(config.grad_accum) or stages) < stages:
+            yield (
+                f"strategy.schedule=1f1b needs a micro-batch for each of its {stages} stages, and "
+                f"grad_accum is {config.grad_accum}. Raise it, or lower batch_size."
+            )
+
+    def meshes(self, world: World) -> Meshes:
+        return world.meshes(self.layout(world.size))
+
+    def warnings(self, model: Model) -> Iterator[Notice]:
+        layout = self.layout(1)
+        if layout.data * layout.context > 1:
+            yield from super().warnings(model)
+
+
+def _split_conflicts(
+    config: TrainingConfig, model: TransformerSpec, layout: Layout
+) -> Iterator[str]:
+    if layout.tensor > 1 and isinstance(model, DecoderSpec) and model.mlp == "moe":
+        yield "strategy.tensor cannot split a mixture of experts. Use another degree."
+    for name in ("heads", "kv_heads", "mlp_width", "vocab_size"):
+        if (size := getattr(model, name, None)) and size % layout.tensor:
+            yield f"strategy.tensor={layout.tensor} does not divide model.{name}={size}."
+    # A context rank has two chunks of each sequence, and sequence parallelism splits those again.
+    chunks = layout.context * math.lcm(layout.tensor, 2 if layout.context > 1 else 1)
+    if (given(config.seq_len) or chunks) % chunks:
+        yield f"seq_len={config.seq_len} is not a multiple of {chunks}, as {layout} needs."
+    if layout.context > 1 and config.device != "cuda":
+        yield f"torch's context parallelism needs a GPU with CUDA, not device={config.device}."
+    if layout.context > 1 and model.dropout:
+        yield "torch's context parallelism has no attention dropout. Set model.dropout=0."
+
+
+STRATEGIES: Mapping[str, type[StrategySpec]] = {
+    "single": Single,
+    "ddp": Ddp,
+    "fsdp": Fsdp,
+    "fsdp1": Fsdp1,
+    **dict.fromkeys(("mesh", "hsdp", "tp", "fsdp_tp", "cp", "pp"), Mesh),
+}
+
+
+def strategy_of(case: Case) -> StrategySpec:
+    return spec_from(STRATEGIES[case.strategy], case.strategy_args, name=case.strategy)
+
+
+def layout_of(case: Case) -> Layout:
+    return strategy_of(case).layout(case.world_size)

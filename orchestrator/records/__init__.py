@@ -1,1 +1,0 @@
-"""What is planned, measured and stored. Standard library only."""

@@ -1,0 +1,1 @@
+"""Typed records, the metric table, warnings, the results folder and statistics."""

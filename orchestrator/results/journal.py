@@ -1,0 +1,207 @@
+"""results.jsonl: one line for each finished case."""
+
+import io
+import json
+import os
+import warnings
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import RequestError
+from .decode import Decoder, as_stored, gc_paused
+from .files import save, to_json
+from .records import Result
+
+FILE_NAME = "results.jsonl"
+# Jobs that run at the same time each have a file here: appends to one file are not safe on NFS.
+SHARDS = "shards"
+RETRIED = "retried.jsonl"
+_FIRST_BYTES = '{"schema":'
+# A record, and its line as it stands in the file. Rewriting a file keeps its lines.
+Line = tuple[Result, str]
+
+
+def append(file: Path, records: Iterable[Result]) -> None:
+    """Returns once the records are on the disk. If that fails, none of them is left in the file."""
+    _append(file, "".join(to_json(record) + "\n" for record in records).encode())
+
+
+def _append(file: Path, data: bytes) -> None:
+    descriptor = os.open(file, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+    try:
+        size = os.fstat(descriptor).st_size
+        if size and os.pread(descriptor, 1, size - 1) != b"\n":
+            size = file.read_bytes().rfind(b"\n") + 1
+            os.ftruncate(descriptor, size)
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+            os.fsync(descriptor)
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(descriptor, size)
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def read(path: Path) -> list[Result]:
+    """The records in a results folder or file. A torn last line is left out, with a warning."""
+    with gc_paused():
+        return list(stream(path))
+
+
+def stream(path: Path) -> Iterator[Result]:
+    """As `read`, one at a time."""
+    if path.is_dir() and not is_in(path):
+        raise RequestError(f"Cannot read results from {path}: it has no {FILE_NAME}.")
+    lines = _with_shards(path, _shards(path), True) if path.is_dir() else _read_file(path, True)
+    return (record for record, _ in lines)
+
+
+def is_in(folder: Path) -> bool:
+    return (folder / FILE_NAME).exists() or (folder / SHARDS).is_dir()
+
+
+def gather(folder: Path) -> list[Result]:
+    """What a folder has so far, with the shards that are not merged yet."""
+    return [record for record, _ in _with_shards(folder, _shards(folder), warn=False)]
+
+
+def merge(folder: Path, shards: Sequence[Path] | None = None) -> None:
+    """Moves `shards`, or all, into the main file, and leaves that fit for appending.
+
+    The caller has made sure that nobody else writes to any of them.
+    """
+    shards = _shards(folder) if shards is None else shards
+    _rewrite(folder / FILE_NAME, _with_shards(folder, shards, warn=False))
+    for shard in shards:
+        shard.unlink(missing_ok=True)
+
+
+def mend(file: Path) -> None:
+    """Removes a torn last line, and what an editor has done to encoding and line ends."""
+    _rewrite(file, _read_if_there(file, warn=False))
+
+
+def to_retry(records: Sequence[Result], statuses: Container[str]) -> set[tuple[str, int]]:
+    """The keys of the records with these statuses, and of all that were timed beside them."""
+    return {
+        (member, record.replicate)
+        for record in records
+        if record.status in statuses
+        for member in (record.group["members"] if record.group else [record.id])
+    }
+
+
+def set_aside(folder: Path, keys: Container[tuple[str, int]]) -> None:
+    """Moves these records to their own file, so that their cases are missing."""
+    lines = list(_read_if_there(folder / FILE_NAME, warn=False))
+    if old := [line for line in lines if line[0].key in keys]:
+        _append(folder / RETRIED, _plain_text(old).encode())
+        _rewrite(folder / FILE_NAME, [line for line in lines if line[0].key not in keys])
+
+
+def _plain_text(lines: Iterable[Line]) -> str:
+    return "".join(to_json(json.loads(text)) + "\n" for _, text in lines)
+
+
+def _rewrite(file: Path, lines: Iterable[Line]) -> None:
+    text, present = _plain_text(lines), file.read_bytes() if file.exists() else b""
+    if not present.startswith(text.encode()):
+        save(file, text)
+    elif len(present) > len(text):
+        # This works on a full disk too.
+        os.truncate(file, len(text))
+
+
+def _shards(folder: Path) -> list[Path]:
+    return sorted((folder / SHARDS).glob("*.jsonl"))
+
+
+def _with_shards(folder: Path, shards: Sequence[Path], warn: bool) -> Iterator[Line]:
+    """A line that is there twice is one launch."""
+    # Shards first: one that is merged meanwhile is then found in the main file.
+    late = {line[0].key: line for shard in shards for line in _read_if_there(shard, warn)}
+    firsts: dict[tuple[str, int], int] = {}
+    for record, text in _read_if_there(folder / FILE_NAME, warn):
+        key, mark = record.key, hash(text)
+        if firsts.get(key) != mark:
+            firsts.setdefault(key, mark)
+            yield record, text
+    yield from (line for key, line in late.items() if key not in firsts)
+
+
+def _read_if_there(file: Path, warn: bool) -> Iterator[Line]:
+    try:
+        yield from _read_file(file, warn)
+    except RequestError:
+        if file.exists():
+            raise
+
+
+def _read_file(file: Path, warn: bool) -> Iterator[Line]:
+    name, decoder = str(file), Decoder()
+    try:
+        with file.open("rb") as raw:
+            lines = io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), errors="replace")
+            for number, line in enumerate(lines, start=1):
+                # Files that were joined with `cat` each bring their byte order mark.
+                if not (text := line.strip().removeprefix("\ufeff")):
+                    continue
+                try:
+                    yield decoder.decode(text, f"{name}, line {number},"), text
+                except RequestError:
+                    raise
+                except (ValueError, RecursionError) as error:
+                    if not _is_torn(line) or any(rest.strip() for rest in lines):
+                        raise RequestError(
+                            f"{name}, line {number}, is not JSON: {error}."
+                        ) from None
+                    if warn:
+                        warnings.warn(
+                            f"{name} ends in a torn line, which was left out.", stacklevel=4
+                        )
+    except OSError as error:
+        raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None
+
+
+def _is_torn(line: str) -> bool:
+    """Whether it is the start of a record. After a power cut, a file can also end in zeros."""
+    whole = line.endswith("\n") and line.rstrip().endswith(("}", "},"))
+    return not whole and _FIRST_BYTES.startswith(line.strip()[:10].split("\0")[0])
+
+
+class Recorder:
+    """Appends each case once. What cannot be written is kept, and tried again with the next."""
+
+    def __init__(self, file: Path, earlier: Sequence[Result] = ()) -> None:
+        self.write_error: str | None = None
+        self.unwritten: list[Result] = []
+        self._file = file
+        self._records = {record.key: record for record in earlier}
+
+    @property
+    def records(self) -> list[Result]:
+        return list(self._records.values())
+
+    def find(self, case_id: str, replicate: int) -> Result | None:
+        return self._records.get((case_id, replicate))
+
+    def add(self, results: Iterable[Result]) -> None:
+        for result in results:
+            if result.key not in self._records:
+                self.unwritten.append(result)
+                self._records[result.key] = as_stored(result)
+
+    def flush(self) -> None:
+        # Taken off the list first: an interrupt may lose a record, but must not double one.
+        records, self.unwritten = self.unwritten, []
+        if records:
+            try:
+                append(self._file, records)
+                self.write_error = None
+            except OSError as error:
+                self.unwritten = records
+                self.write_error = f"Cannot write {self._file}: {error.strerror}."

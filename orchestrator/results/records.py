@@ -1,0 +1,265 @@
+"""One line of results.jsonl. docs/results.md describes every field.
+
+The nested parts are TypedDicts, because users get them as the dicts in a frame's cells.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal, NotRequired, TypedDict
+
+from .case import Case
+from .graph_report import GraphReport
+from .metrics import Amount, RankMetrics, Size, Summary
+from .warnings import Warned, WarningCode, warning
+
+SCHEMA = 1
+Status = Literal["ok", "skipped", "incorrect", "oom", "error", "crashed", "timeout"]
+FAILURES = ("incorrect", "oom", "error", "crashed", "timeout")
+
+NOT_TIMED = warning("interpreted", "Triton's interpreter ran the kernels, so nothing was timed.")
+_TRUE_IF_INTERPRETED = (
+    "rank", "host", "device", "device_name", "device_uuid", "threads", "parameters", "blocks",
+    "executor_stats", "graphs", "graph_breaks", "recompiles", "warmup_losses", "final_loss",
+)  # fmt: skip
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class KernelTime(TypedDict):
+    name: str
+    launches: float
+    ms: float
+
+
+class ProfileRow(TypedDict):
+    name: str
+    calls: float
+    ms: float
+    share: float | None
+
+
+class Profile(TypedDict):
+    of: Literal["kernels", "operators"]
+    steps: int
+    total_ms: float
+    busy_ms: float
+    names: int
+    top: list[ProfileRow]
+    trace: NotRequired[str]
+    memory_snapshot: NotRequired[str | None]
+    merged_trace: NotRequired[str]
+
+
+class CollectiveCount(TypedDict):
+    """Collectives of one kind and size in a step. `once` marks what no micro-batch owns."""
+
+    kind: str
+    ranks: int
+    stride: int
+    nodes: int | None
+    bytes: int
+    once: bool
+    count: int
+
+
+class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
+    """What one rank measured. What was not measured is None."""
+
+    rank: int
+    host: str | None = None
+    device: str | None = None
+    device_name: str | None = None
+    device_uuid: str | None = None
+    threads: int | None = None
+    interpreted: bool = False
+
+    step_ms: list[float] = []
+    host_ms: list[float] = []
+    wait_ms: list[float] | None = None
+    kernels: list[KernelTime] | None = None
+    profile: Profile | None = None
+    bytes_per_step: Size = None
+    setup_peak_bytes: int | None = None
+    compile_cache: str | None = None
+    executor_stats: dict[str, Any] | None = None
+
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    optimizer_ms: float | None = None
+    compute_ms: Amount = None
+    collectives: list[CollectiveCount] | None = None
+
+    group: int | None = None
+    transports: list[str] | None = None
+    gpu_processes: int | None = None
+
+    parameters: int | None = None
+    blocks: dict[str, int] | None = None
+    samples_per_step: int | None = None
+    tokens_per_step: int | None = None
+    flops_per_step: int | None = None
+    # A loss that is not finite is stored as null.
+    warmup_losses: list[float | None] | None = None
+    final_loss: float | None = None
+
+    sm_clock_mhz: float | None = None
+    max_sm_clock_mhz: float | None = None
+    throttle_reasons: list[str] | None = None
+    warnings: list[str] = []
+    warning_codes: list[WarningCode] = []
+    stack: list[str] | None = None
+
+    def as_interpreted(self) -> "RankResult":
+        """Without any time or memory, which would be the interpreter's."""
+        kept = {name: getattr(self, name) for name in _TRUE_IF_INTERPRETED}
+        return RankResult(**kept, interpreted=True).warned(*self.notices, NOT_TIMED)
+
+
+class Check(TypedDict, total=False):
+    """The tensor that came nearest to its tolerance, with relative errors."""
+
+    against: str
+    tensor: str
+    error: float | None
+    limit: float | None
+    errors: dict[str, float | None]
+    steps: int
+
+
+class Topology(TypedDict):
+    backend: NotRequired[str | None]
+    nodes: NotRequired[int]
+    ranks_per_host: NotRequired[dict[str, int] | None]
+    gpus: list[dict[str, Any]]
+
+
+class CodeVersion(TypedDict):
+    git_commit: str | None
+    git_dirty: bool | None
+    code_fingerprint: str
+
+
+class Environment(CodeVersion):
+    versions: dict[str, str | None]
+    device: str
+    driver: str | None
+    host: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    topology: Topology
+    variables: dict[str, str]
+    hardware_fingerprint: str
+
+
+class Membership(TypedDict):
+    """The planned group's id, and the ids of the cases that turned out to be timed together."""
+
+    id: str
+    members: list[str]
+
+
+class Result(Warned, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    id: str
+    replicate: int = 0
+    status: Status
+    reason: str | None = None
+    failed_rank: int | None = None
+    shared_device: bool
+    emulated: bool = False
+    interpreted: bool = False
+    started_at: str
+    arguments: list[str] | None = None
+    reused_workers: bool = False
+    group: Membership | None = None
+    case: Case
+    ranks: Sequence[RankResult]
+    summary: Summary
+    check: Check | None = None
+    graph_report: GraphReport | None = None
+    warnings: list[str] = []
+    warning_codes: list[WarningCode] = []
+    environment: Environment
+
+    @property
+    def key(self) -> tuple[str, int]:
+        """What tells one launch of a run from all others."""
+        return self.id, self.replicate
+
+    @property
+    def device(self) -> str:
+        name = self.environment["device"]
+        return f"{name} (CPU)" if self.case.device == "cpu" else name
+
+    @property
+    def nodes(self) -> int:
+        return self.environment["topology"].get("nodes") or 1
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a case was not measured. `rank` is None where no single rank is at fault."""
+
+    status: Status
+    reason: str
+    rank: int | None = None
+    # After a hang: each rank's Python frames, innermost first, and the dump for its log.
+    stacks: Mapping[int, list[str]] = field(default_factory=dict)
+    dumps: Mapping[int, str] = field(default_factory=dict)
+
+
+class Winner(TypedDict):
+    title: str
+    id: str
+    finding: str
+    arguments: list[str]
+
+
+class SearchResult(TypedDict):
+    """What search.json holds. `over_limit` are the ids of trials that need too much memory."""
+
+    winners: list[Winner]
+    over_limit: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """How a run ended."""
+
+    folder: str
+    records: Sequence[Result] = ()
+    # Those of `records` that are not in results.jsonl, and why.
+    unwritten: Sequence[Result] = ()
+    write_error: str | None = None
+    notes: Sequence[str] = ()
+    # The columns that the user chose with `metrics`.
+    columns: Sequence[str] | None = None
+    search: SearchResult | None = None
+    # The Slurm job that has been left to run.
+    submitted: str | None = None
+    # Why some cases have no record.
+    unfinished: str | None = None
+    # False in all but one of the processes of a run.
+    leads: bool = True
+
+    @property
+    def succeeded(self) -> bool:
+        """Something ran, and nothing failed. For a search, failed trials are no failure."""
+        if self.write_error or self.unfinished:
+            return False
+        if self.submitted:
+            return True
+        if self.search is not None:
+            return bool(self.search["winners"])
+        statuses = {record.status for record in self.records}
+        return "ok" in statuses and statuses.isdisjoint(FAILURES)
+
+
+def shares_device(ranks: Sequence[RankResult]) -> bool:
+    gpus = [rank.device_uuid for rank in ranks if rank.device_uuid]
+    return len(set(gpus)) < len(gpus)

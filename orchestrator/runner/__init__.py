@@ -1,0 +1,1 @@
+"""Carries out a run in its folder: here, or as a Slurm job."""

@@ -1,0 +1,164 @@
+"""Submits a run, and waits for it."""
+
+import shutil
+import subprocess
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..errors import RequestError
+from ..plan import saved, schedule
+from ..plan.request import Request
+from ..results import folder, journal
+from ..results.files import read_json, save, to_json
+from ..results.records import Outcome
+from ..settings.common import Slurm
+from . import sbatch
+from .run import Run, RunPart
+
+SCRIPT = "job.sbatch"
+FIRST_POLL_S, LAST_POLL_S = 1.0, 30.0
+# So many answers in a row may fail, as they do while a controller restarts.
+PATIENCE = 20
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str
+    cluster: str | None = None
+
+    def states(self) -> list[str] | None:
+        """Of its jobs that have not ended; None if Slurm does not answer."""
+        command = ["squeue", "--noheader", "--array", "--format=%T", f"--jobs={self.id}"]
+        try:
+            done = _call([*command, *([f"--clusters={self.cluster}"] if self.cluster else [])])
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+        if done.returncode:
+            return [] if "Invalid job id" in done.stderr else None
+        return [line for line in done.stdout.splitlines() if line and ":" not in line]
+
+
+def check() -> None:
+    if shutil.which("sbatch") is None:
+        raise RequestError(
+            "launcher=slurm needs sbatch, which is not on PATH. dry_run=true shows the job script."
+        )
+
+
+def parts_of(request: Request) -> int:
+    """A search is one job, as each trial depends on those before."""
+    assert isinstance(request.shared.launcher, Slurm)
+    return 1 if request.search else min(len(request.points), request.shared.launcher.jobs)
+
+
+def refuse_while_queued(path: Path) -> None:
+    try:
+        job = read_json(path / folder.SUBMITTED, SlurmJob)
+    except ValueError:
+        return
+    if job and job.states():
+        raise RequestError(
+            f"Slurm still has job {job.id} of this run. Wait for it, or: scancel {job.id}"
+        )
+
+
+def submit(run: Run) -> SlurmJob | None:
+    """Submits the parts that have work left, if there are any. The caller holds the lock."""
+    parts = parts_of(run.request)
+    points, records = saved.load_plan(run.path, run.request), run.records()
+    if run.finished_by(points, records):
+        return None
+    check()
+    numbers = [
+        number
+        for number in range(parts)
+        if points is None
+        or run.request.search
+        or schedule.missing(replace(run, part=RunPart(number, parts)).tasks(points), records)
+    ]
+    slurm, logs, script = run.request.shared.launcher, run.path / folder.LOGS, run.path / SCRIPT
+    assert isinstance(slurm, Slurm)
+    asks_for_gpus = slurm.gpus_per_node or any(
+        w.startswith(("--gres", "--gpus")) for w in slurm.sbatch_args
+    )
+    if run.request.shared.device != "cpu" and not asks_for_gpus:
+        run.listener.warn("launcher.gpus_per_node is not set, so the job may get no GPU.")
+    save(script, sbatch.script(run.request, run.path, numbers, parts))
+    first_time = not logs.exists()
+    logs.mkdir(exist_ok=True)
+    try:
+        done = _call(["sbatch", "--parsable", str(script)])
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(
+            f"sbatch did not answer. See squeue, and `resume {run.shown}`."
+        ) from None
+    if done.returncode:
+        if first_time:
+            script.unlink()
+            logs.rmdir()
+        words = done.stderr.replace("sbatch: error: ", "").split()
+        raise RequestError(f"Slurm refused the job: {' '.join(words)}")
+    job = SlurmJob(*done.stdout.split()[-1].split(";"))
+    save(run.path / folder.SUBMITTED, to_json(job))
+    # The job waits for the lock, so it finds all this.
+    if first_time:
+        run = replace(run, request=saved.with_own_shape_files(run.request, run.path), amended=True)
+    run.commit()
+    array = f", an array of {len(numbers)}" if parts > 1 else ""
+    run.listener.say(f"Submitted job {job.id}{array}, from {Path(run.shown, SCRIPT)}.")
+    return job
+
+
+def follow(run: Run, job: SlurmJob | None) -> Outcome:
+    run, slurm = replace(run, retry=()), run.request.shared.launcher
+    assert isinstance(slurm, Slurm)
+    if job is not None and not slurm.wait:
+        return Outcome(folder=run.shown, submitted=job.id)
+    if job is not None:
+        try:
+            _wait(run, job)
+        except (KeyboardInterrupt, SystemExit):
+            run.listener.say(f"Job {job.id} goes on. To end it: scancel {job.id}")
+            raise
+    if (outcome := run.finished()) is not None:
+        return outcome
+    assert job is not None
+    return replace(
+        run.outcome(saved.load_plan(run.path, run.request) or (), run.records()),
+        unfinished=f"Job {job.id} ended before the run did{_last_words(run.path, job)}. Its output "
+        f"is in {Path(run.shown, folder.LOGS)}. `resume {run.shown}` runs what is missing.",
+    )
+
+
+def _wait(run: Run, job: SlurmJob) -> None:
+    pause_s, silent, tasks = FIRST_POLL_S, 0, None
+    while (states := job.states()) != []:
+        silent = silent + 1 if states is None else 0
+        if silent > PATIENCE:
+            raise ConnectionError(f"squeue does not answer. Job {job.id} may still be running.")
+        if (
+            tasks is None
+            and not run.request.search
+            and (points := saved.load_plan(run.path, run.request))
+        ):
+            tasks = run.tasks(points)
+        done = len(tasks) - len(schedule.missing(tasks, journal.gather(run.path))) if tasks else 0
+        if states:
+            counts = (f"{states.count(state)} {state.lower()}" for state in sorted(set(states)))
+            run.listener.show(f"job {job.id} ({', '.join(counts)})", done, len(tasks or ()))
+        time.sleep(pause_s)
+        pause_s = min(1.1 * pause_s, LAST_POLL_S)
+
+
+def _last_words(path: Path, job: SlurmJob) -> str:
+    for log in sorted((path / folder.LOGS).glob(f"slurm-{job.id}[._]*")):
+        lines = log.read_text(errors="replace").splitlines()
+        telling = [line for line in lines if not line.startswith("srun:")]
+        if errors := [line for line in telling if "error" in line.lower()] or telling[-1:]:
+            return f": {errors[0].strip().rstrip('.')}"
+    return ""
+
+
+def _call(command: list[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)

@@ -1,1 +1,0 @@
-"""Turns a case into a step that can be run: process groups, parallelism, executors, phases."""

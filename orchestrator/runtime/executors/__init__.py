@@ -1,1 +1,0 @@
-"""Executors: hooks that change how a model runs, whatever the strategy."""

@@ -1,0 +1,1 @@
+"""How a setting is declared and parsed, and the settings that benchmarks share."""

@@ -1,0 +1,115 @@
+"""The settings of a model's step, which the rules of strategies and executors read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Literal, get_args
+
+from ..results.case import Case
+from ..workloads.base import setting
+from ..workloads.models.base import ModelSpec
+from ..workloads.models.specs import FAMILIES
+from .common import PROFILE, Auto, CommonConfig
+
+Phase = Literal["train", "forward_backward", "backward", "forward", "inference"]
+Optimizer = Literal[
+    "adamw", "adam", "adamax", "adadelta", "adagrad", "asgd", "nadam", "radam", "rmsprop", "rprop",
+    "sgd",
+]  # fmt: skip
+PrecisionName = Literal["auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16", "fp8"]
+ACCUMULATING_PHASES = ("train", "forward_backward")
+# Their fused kernels work on every device, in every precision and on FSDP's shards.
+ALWAYS_FUSED = ("adam", "adamw")
+
+
+@dataclass(frozen=True)
+class Numerics:
+    weights: str = "float32"
+    autocast: str | None = None
+    tf32: bool = False
+    loss_scaling: bool = False
+
+    @property
+    def compute(self) -> str:
+        """The dtype of the matmuls."""
+        return self.autocast or self.weights
+
+
+# A name means the same under every strategy and executor.
+PRECISIONS: Mapping[str, Numerics] = MappingProxyType(
+    {
+        "fp32": Numerics(),
+        "tf32": Numerics(tf32=True),
+        "bf16-mixed": Numerics(autocast="bfloat16"),
+        "fp16-mixed": Numerics(autocast="float16", loss_scaling=True),
+        "bf16": Numerics(weights="bfloat16"),
+        # What parallel/fp8.py does not convert is as under bf16-mixed.
+        "fp8": Numerics(autocast="bfloat16"),
+    }
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    name: PrecisionName = setting("auto", "The precision.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8(Precision):
+    name: Literal["fp8"] = setting("fp8", "The precision.")
+    recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = setting(
+        "tensorwise", "torchao's float8 scaling recipe."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig(CommonConfig):
+    """A rule never sees `auto` for device, precision or optimizer_impl. It may for the sizes."""
+
+    model: ModelSpec
+    precision: Precision = field(default_factory=Precision)
+    world_size: int | Auto = setting(
+        "auto", "Ranks. auto: one per GPU, 2 on CPU, 1 for strategy=single.", minimum=1
+    )
+    oversubscribe: bool = setting(True, "Allow more ranks than GPUs, or on CPU than cores.")
+    batch_size: int | Auto = setting(
+        "auto", "Micro-batch size per data-parallel rank. auto: up to 32, 2 on CPU.", minimum=1
+    )
+    global_batch_size: int | None = setting(
+        None, "Samples per step over all ranks; batch_size or grad_accum follows.", minimum=1
+    )
+    grad_accum: int | Auto = setting(
+        "auto", "Gradient accumulation steps. auto: 1, or 4 per pipeline stage.", minimum=1
+    )
+    seq_len: int | Auto = setting("auto", "Sequence length. auto: 1024, 64 on CPU.", minimum=1)
+    phase: Phase = setting("train", "What one timed step is.")
+    checkpointing: Literal["none", "full", "selective"] = setting(
+        "none", "Activation checkpointing by block. selective saves matmul and attention outputs."
+    )
+    optimizer: Optimizer = setting("adamw", "The optimizer, with torch's defaults but for lr.")
+    optimizer_impl: Literal["auto", "single", "foreach", "fused"] = setting(
+        "auto", "auto: fused for adam and adamw; else foreach on a GPU and single on CPU."
+    )
+    lr: float = setting(1e-4, "Learning rate.", minimum=0)
+    grad_clip: float | None = setting(None, "Clip the global gradient norm to this.", above=0)
+    warmup: int | Auto = setting(
+        "auto", "Untimed steps after the first one. auto: 10 on a GPU, 1 or 2 on CPU.", minimum=0
+    )
+    steps: int | Auto = setting(
+        "auto", "Timed steps. auto: 50 on a GPU; on CPU 10, or 5 for a large model.", minimum=1
+    )
+    check: bool = setting(True, "Compare an executor's or fp8's loss and gradients with eager's.")
+    breakdown: bool = setting(False, "Break down a step's time, memory and communication.")
+    profile: bool = setting(False, PROFILE)
+    emulate: bool = setting(False, "Run one rank's share of world_size on one device.")
+
+    @property
+    def numerics(self) -> Numerics:
+        return PRECISIONS[self.precision.name]
+
+
+PRECISION_SPECS = dict.fromkeys(get_args(PrecisionName), Precision) | {"fp8": Fp8}
+
+
+def model_spec_of(case: Case) -> ModelSpec:
+    return FAMILIES[case.workload_args["family"]](**case.workload_args)

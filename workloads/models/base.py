@@ -1,0 +1,94 @@
+"""What every model's spec tells the planner, and the arithmetic that the transformers share."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from ..base import BuildRequest, Flops, Model, setting
+
+Part = Literal[
+    "whole", "embedding", "norm", "attention", "sdpa", "qkv_rope", "mlp", "activation", "block",
+    "blocks", "loss",
+]  # fmt: skip
+PARTS_WITHOUT_WEIGHTS = ("sdpa", "activation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    family: str = setting("", "The code that builds the model.")
+    name: str | None = setting(None, "The name in results; by default that of the config file.")
+
+    # Which of `batch_size` and `seq_len` it takes, and the batch that it would like on a GPU.
+    sizes: ClassVar[tuple[str, ...]] = ("batch_size", "seq_len")
+    default_batch_size: ClassVar[int] = 8
+    # Its code changes the process that imports it, so no other case may share that.
+    needs_own_workers: ClassVar[bool] = False
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """The optional packages that it needs."""
+        return ()
+
+    @property
+    def parameters(self) -> int | None:
+        """Of the whole model, with tied weights counted once; None if only building it can tell."""
+        return None
+
+    @property
+    def has_weights(self) -> bool:
+        return True
+
+    @property
+    def has_blocks(self) -> bool:
+        return getattr(self, "part", "whole") in ("whole", "block", "blocks")
+
+    @property
+    def has_loss(self) -> bool:
+        return getattr(self, "part", "whole") in ("whole", "loss")
+
+    def count_parameters(self) -> int | None:
+        """As `parameters`, but it may import torch. It allocates no weights."""
+        return self.parameters
+
+    def longest(self) -> int | None:
+        return None
+
+    def fault(self) -> str | None:
+        """Why these arguments do not go together."""
+        return None
+
+    def training_bytes(self, rows: int, seq_len: int) -> int | None:
+        """A rough size of an eager, unsharded step under autocast, to choose a default batch."""
+        return None
+
+    def build(self, request: BuildRequest) -> Model:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """The parameters in matrix products that one token passes: of one block, and of the head."""
+
+    layers: int
+    qkv: int
+    project: int
+    mlp: int
+    head: int
+    # Query heads times their size.
+    attention_width: int
+
+    def flops(self, part: str, rows: int, seq_len: int) -> Flops:
+        """6N + 12·layers·width·seq_len a token for the whole, a third of it forward.
+
+        This is the convention that published MFU figures use. It charges attention for every
+        query-key pair, with or without a causal mask.
+        """
+        sdpa = 2 * self.attention_width * seq_len
+        attention = self.qkv + sdpa + self.project
+        block = attention + self.mlp
+        products = {
+            "whole": self.layers * block + self.head, "blocks": self.layers * block, "block": block,
+            "attention": attention, "sdpa": sdpa, "qkv_rope": self.qkv, "mlp": self.mlp,
+            "loss": self.head,
+        }  # fmt: skip
+        forward = 2 * rows * seq_len * products.get(part, 0)
+        return Flops(forward=forward, backward=2 * forward)
