@@ -1,5 +1,5 @@
-# The settings, with their types and defaults, are declared in Python.
-# `python -m orchestrator +model=gpt2 --help` lists them.
+# The root config selects an option for each group. Settings, with their types and defaults, are
+# declared in Python: `python -m orchestrator +model=gpt2 --help` lists them.
 defaults:
   - _self_
   - model: null

@@ -1,3 +1,3 @@
-# Every rank gets every rank's part.
+# All-gather: every rank gets the chunks of all ranks.
 family: collective
 kind: all_gather

@@ -1,3 +1,3 @@
-# Every rank gets the sum of all buffers.
+# All-reduce: every rank gets the sum of all buffers.
 family: collective
 kind: all_reduce

@@ -1,3 +1,3 @@
-# Every rank sends each of the others a part.
+# All-to-all: every rank sends a different chunk to each rank.
 family: collective
 kind: all_to_all

@@ -1,3 +1,3 @@
-# The first rank sends its buffer to all.
+# Broadcast from the first rank to all others.
 family: collective
 kind: broadcast

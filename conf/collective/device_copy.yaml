@@ -1,3 +1,3 @@
-# No communication: every rank copies within its own memory, and slow ones are named.
+# Memory bandwidth of each device, to find slow ones. No communication.
 family: collective
 kind: copy

@@ -1,3 +1,3 @@
-# No communication: every rank multiplies matrices, and slow ones are named.
+# Matmul throughput of each device, to find slow ones. No communication.
 family: collective
 kind: matmul

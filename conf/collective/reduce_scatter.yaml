@@ -1,3 +1,3 @@
-# Every rank gets its part of the sum.
+# Reduce-scatter: every rank gets one chunk of the sum.
 family: collective
 kind: reduce_scatter

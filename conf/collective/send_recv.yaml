@@ -1,3 +1,3 @@
-# Every rank sends to the next one in a ring.
+# Point-to-point: every rank sends to the next rank in a ring.
 family: collective
 kind: send_recv

@@ -1,2 +1,2 @@
-# torch.compile, on the whole model or block by block.
+# torch.compile, on the whole model or on each block.
 name: compile

@@ -1,2 +1,2 @@
-# The whole step as one CUDA graph. On top of another executor: executor.cudagraphs=true.
+# The eager step captured as one CUDA graph. For other executors, set executor.cudagraphs=true.
 name: cudagraphs

@@ -1,2 +1,2 @@
-# Plain PyTorch.
+# Eager PyTorch.
 name: eager

@@ -1,2 +1,2 @@
-# Your own function, which takes the module: executor.path=FILE.py:FUNCTION.
+# Your own function that transforms the module: executor.path=FILE.py:FUNCTION.
 name: file

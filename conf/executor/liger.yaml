@@ -1,2 +1,2 @@
-# Liger's norms, activations, RoPE and fused loss.
+# Liger's kernels for norms, activations, RoPE and the fused loss.
 name: liger

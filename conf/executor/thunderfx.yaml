@@ -1,2 +1,2 @@
-# Thunder as the back end of torch.compile.
+# Thunder as the backend of torch.compile.
 name: thunderfx

@@ -1,2 +1,2 @@
-# The project's Triton kernels: norms, activations, RoPE, the fused loss and more.
+# The project's Triton kernels for norms, activations, RoPE, attention, the fused loss and AdamW.
 name: triton

@@ -1,2 +1,2 @@
-# Here: on this machine, or in the srun or torchrun that started the command.
+# Run on this machine, or within the srun or torchrun job that started the command.
 name: local

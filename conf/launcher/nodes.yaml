@@ -1,2 +1,2 @@
-# The same command on each of several nodes, which meet at launcher.rdzv_endpoint.
+# Several nodes without a scheduler: run the same command on each, with launcher.rdzv_endpoint.
 name: nodes

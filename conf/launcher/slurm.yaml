@@ -1,2 +1,2 @@
-# Writes an sbatch script and submits it. A sweep becomes a job array.
+# Write an sbatch script and submit it. A sweep becomes a job array.
 name: slurm

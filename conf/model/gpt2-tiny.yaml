@@ -1,4 +1,4 @@
-# A two-layer GPT-2 for trying things out.
+# A two-layer GPT-2 for smoke tests.
 family: gpt2
 layers: 2
 width: 64

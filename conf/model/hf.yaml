@@ -1,2 +1,2 @@
-# A causal LM of Transformers: model.id=NAME, with or without LoRA.
+# A Hugging Face causal LM, optionally with LoRA: model.id=NAME.
 family: hf

@@ -1,2 +1,2 @@
-# A config of LitGPT: model.id=NAME.
+# A LitGPT model, by config name: model.id=NAME.
 family: litgpt

@@ -1,4 +1,4 @@
-# A two-layer Llama for trying things out.
+# A two-layer Llama for smoke tests.
 family: decoder
 layers: 2
 width: 64

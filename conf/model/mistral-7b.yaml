@@ -1,4 +1,4 @@
-# Mistral 7B v0.2, which has no sliding window.
+# Mistral 7B v0.2, without sliding-window attention.
 family: decoder
 layers: 32
 width: 4096

@@ -1,4 +1,4 @@
-# Mixtral 8x7B: two of eight experts a token.
+# Mixtral 8x7B: eight experts with top-2 routing.
 family: decoder
 layers: 32
 width: 4096

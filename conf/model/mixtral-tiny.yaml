@@ -1,4 +1,4 @@
-# A two-layer mixture of experts for trying things out.
+# A two-layer mixture of experts for smoke tests.
 family: decoder
 layers: 2
 width: 64

@@ -1,4 +1,4 @@
-# Pythia 1B, a GPT-NeoX.
+# Pythia 1B, with the GPT-NeoX architecture.
 family: decoder
 layers: 16
 width: 2048

@@ -1,2 +1,2 @@
-# A model of an installed TorchBench: model.id=NAME.
+# A model from an installed TorchBench: model.id=NAME.
 family: torchbench

@@ -1,2 +1,3 @@
-# What a forecast assumes: network.results=DIR, or bandwidth and latency by hand.
+# The network for an emulation's forecast: network.results=DIR, or explicit bandwidths and
+# latencies.
 name: custom

@@ -1,4 +1,4 @@
-# abs of each element.
+# Elementwise abs.
 family: pointwise
 function: abs
 flops_per_element: 1

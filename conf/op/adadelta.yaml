@@ -1,3 +1,3 @@
-# One step of adadelta.
+# One Adadelta optimizer step.
 family: optimizer
 algorithm: adadelta

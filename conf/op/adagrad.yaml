@@ -1,4 +1,4 @@
-# One step of adagrad.
+# One Adagrad optimizer step.
 family: optimizer
 algorithm: adagrad
 fused: true

@@ -1,4 +1,4 @@
-# One step of adam.
+# One Adam optimizer step.
 family: optimizer
 algorithm: adam
 fused: true

@@ -1,3 +1,3 @@
-# One step of adamax.
+# One Adamax optimizer step.
 family: optimizer
 algorithm: adamax

@@ -1,4 +1,4 @@
-# One step of adamw.
+# One AdamW optimizer step.
 family: optimizer
 algorithm: adamw
 fused: true

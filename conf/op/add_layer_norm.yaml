@@ -1,4 +1,4 @@
-# LayerNorm of x + residual, and that sum.
+# Residual add and LayerNorm. Returns the normalised output and the sum.
 family: norm
 kind: add_layer_norm
 extras: [triton]

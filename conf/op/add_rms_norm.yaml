@@ -1,4 +1,4 @@
-# RMSNorm of x + residual, and that sum.
+# Residual add and RMSNorm. Returns the normalised output and the sum.
 family: norm
 kind: add_rms_norm
 extras: [triton, liger]

@@ -1,4 +1,4 @@
-# Matrix plus matrix times matrix.
+# Matmul plus a matrix (torch.addmm).
 family: matmul
 kind: addmm
 extras: [flaggems]

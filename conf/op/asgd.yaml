@@ -1,3 +1,3 @@
-# One step of asgd.
+# One ASGD optimizer step.
 family: optimizer
 algorithm: asgd

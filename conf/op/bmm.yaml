@@ -1,4 +1,4 @@
-# A batch of matrix products.
+# Batched matmul.
 family: matmul
 kind: bmm
 extras: [flaggems]

@@ -1,4 +1,4 @@
-# cos of each element.
+# Elementwise cos.
 family: pointwise
 function: cos
 flops_per_element: 1

@@ -1,4 +1,4 @@
-# Attention of one new token over a cache.
+# Decode attention: one query token over a KV cache.
 family: attention
 kind: decode
 causal: false

@@ -1,3 +1,3 @@
-# A contraction of two tensors: op.equation.
+# torch.einsum of two tensors, given by op.equation.
 family: matmul
 kind: einsum

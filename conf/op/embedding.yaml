@@ -1,4 +1,4 @@
-# Look-up of rows.
+# Embedding lookup.
 family: layer
 kind: embedding
 extras: [flaggems]

@@ -1,4 +1,4 @@
-# exp of each element.
+# Elementwise exp.
 family: pointwise
 function: exp
 flops_per_element: 1

@@ -1,3 +1,3 @@
-# FlexAttention beside torch's own choice of kernel.
+# FlexAttention, compared with torch's default SDPA backend.
 family: attention
 backends: [flex]

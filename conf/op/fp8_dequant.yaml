@@ -1,3 +1,3 @@
-# Back from FP8, with a scale for each op.tile.
+# FP8 dequantisation with one scale per op.tile.
 family: quantisation
 direction: dequantise

@@ -1,4 +1,4 @@
-# Matrix product of FP8 operands with one scale each.
+# FP8 matmul with per-tensor scales.
 family: matmul
 kind: fp8_mm
 second: column_major

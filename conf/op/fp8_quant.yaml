@@ -1,3 +1,3 @@
-# To FP8, with a scale for each op.tile.
+# FP8 quantisation with one scale per op.tile.
 family: quantisation
 extras: [triton]

@@ -1,4 +1,4 @@
-# To FP8, with a scale for each row.
+# FP8 quantisation with one scale per token.
 family: quantisation
 tile: [1, 0]
 extras: [triton]

@@ -1,4 +1,4 @@
-# gelu(a) * b.
+# GeGLU: gelu(a) * b.
 family: glu
 gate: gelu
 extras: [triton, liger, flaggems, flashinfer]

@@ -1,4 +1,4 @@
-# gelu of each element.
+# Elementwise GELU.
 family: pointwise
 function: gelu
 flops_per_element: 8

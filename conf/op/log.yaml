@@ -1,4 +1,4 @@
-# log of each element.
+# Elementwise log.
 family: pointwise
 function: log
 values: positive

@@ -1,4 +1,4 @@
-# Matrix times matrix.
+# Matmul of two matrices.
 family: matmul
 kind: mm
 extras: [flaggems]

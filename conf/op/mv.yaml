@@ -1,4 +1,4 @@
-# Matrix times vector.
+# Matrix-vector multiplication.
 family: matmul
 kind: mv
 extras: [flaggems]

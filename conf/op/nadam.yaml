@@ -1,3 +1,3 @@
-# One step of nadam.
+# One NAdam optimizer step.
 family: optimizer
 algorithm: nadam

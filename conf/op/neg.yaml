@@ -1,4 +1,4 @@
-# neg of each element.
+# Elementwise negation.
 family: pointwise
 function: neg
 flops_per_element: 1

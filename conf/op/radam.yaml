@@ -1,3 +1,3 @@
-# One step of radam.
+# One RAdam optimizer step.
 family: optimizer
 algorithm: radam

@@ -1,3 +1,3 @@
-# relu(a) * b.
+# ReGLU: relu(a) * b.
 family: glu
 gate: relu

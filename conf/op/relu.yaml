@@ -1,4 +1,4 @@
-# relu of each element.
+# Elementwise ReLU.
 family: pointwise
 function: relu
 flops_per_element: 1

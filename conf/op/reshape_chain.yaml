@@ -1,3 +1,3 @@
-# Many reshapes in a row.
+# A chain of reshapes, to measure host overhead.
 family: chain
 link: reshape

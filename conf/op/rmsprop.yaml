@@ -1,3 +1,3 @@
-# One step of rmsprop.
+# One RMSprop optimizer step.
 family: optimizer
 algorithm: rmsprop

@@ -1,3 +1,3 @@
-# Rotary embedding of queries and keys.
+# Rotary position embedding (RoPE) of queries and keys.
 family: rope
 extras: [triton, liger, flashinfer]

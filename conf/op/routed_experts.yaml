@@ -1,3 +1,3 @@
-# A mixture of experts in DeepSeek's style.
+# A DeepSeek-style mixture-of-experts layer.
 family: layer
 kind: routed_experts

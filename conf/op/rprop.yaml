@@ -1,3 +1,3 @@
-# One step of rprop.
+# One Rprop optimizer step.
 family: optimizer
 algorithm: rprop

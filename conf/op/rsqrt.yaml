@@ -1,4 +1,4 @@
-# rsqrt of each element.
+# Elementwise rsqrt.
 family: pointwise
 function: rsqrt
 values: positive

@@ -1,3 +1,3 @@
-# Attention, on every back end.
+# Scaled dot-product attention, on each backend.
 family: attention
 extras: [flashinfer]

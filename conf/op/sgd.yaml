@@ -1,4 +1,4 @@
-# One step of sgd.
+# One SGD optimizer step.
 family: optimizer
 algorithm: sgd
 fused: true

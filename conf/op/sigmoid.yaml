@@ -1,4 +1,4 @@
-# sigmoid of each element.
+# Elementwise sigmoid.
 family: pointwise
 function: sigmoid
 flops_per_element: 3

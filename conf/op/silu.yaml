@@ -1,4 +1,4 @@
-# silu of each element.
+# Elementwise SiLU.
 family: pointwise
 function: silu
 flops_per_element: 4

@@ -1,4 +1,4 @@
-# sin of each element.
+# Elementwise sin.
 family: pointwise
 function: sin
 flops_per_element: 1

@@ -1,4 +1,4 @@
-# sqrt of each element.
+# Elementwise sqrt.
 family: pointwise
 function: sqrt
 values: positive

@@ -1,3 +1,3 @@
-# Many small additions in a row.
+# A chain of small additions, to measure host overhead.
 family: chain
 link: add

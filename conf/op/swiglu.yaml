@@ -1,4 +1,4 @@
-# silu(a) * b.
+# SwiGLU: silu(a) * b.
 family: glu
 gate: silu
 extras: [triton, liger, flaggems, flashinfer]

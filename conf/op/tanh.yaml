@@ -1,4 +1,4 @@
-# tanh of each element.
+# Elementwise tanh.
 family: pointwise
 function: tanh
 flops_per_element: 1

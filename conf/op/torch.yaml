@@ -1,3 +1,3 @@
-# Any function of torch by name: op.function=special.erfc.
+# Any torch function, by name: op.function=special.erfc.
 family: pointwise
 extras: [flaggems]

@@ -1,3 +1,3 @@
-# Many views in a row.
+# A chain of views, to measure host overhead.
 family: chain
 link: view

@@ -1,2 +1,2 @@
-# bf16-mixed on a GPU (fp16-mixed before Ampere), fp32 on CPU.
+# bf16-mixed on a GPU (fp16-mixed before Ampere), fp32 on the CPU.
 name: auto

@@ -1,2 +1,2 @@
-# bfloat16 autocast over float32 weights.
+# bfloat16 autocast with float32 weights.
 name: bf16-mixed

@@ -1,2 +1,2 @@
-# float16 autocast over float32 weights, with loss scaling.
+# float16 autocast with float32 weights and loss scaling.
 name: fp16-mixed

@@ -1,2 +1,2 @@
-# float32 with TF32 matrix products and convolutions.
+# float32 with TF32 matmuls and convolutions.
 name: tf32

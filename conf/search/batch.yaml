@@ -1,2 +1,2 @@
-# The largest batch that fits.
+# Find the largest batch size that fits in memory.
 name: batch

@@ -1,2 +1,2 @@
-# The best batch size, strategy, checkpointing and executor, through Optuna.
+# Find the best batch size, strategy, checkpointing and executor, with Optuna.
 name: best

@@ -1,3 +1,3 @@
-# Context parallelism with ring attention. Weights are sharded.
+# Context parallelism with ring attention and sharded weights.
 name: cp
 context: auto

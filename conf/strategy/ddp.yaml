@@ -1,2 +1,2 @@
-# DistributedDataParallel: a full copy on every rank.
+# DistributedDataParallel: every rank has a full replica.
 name: ddp

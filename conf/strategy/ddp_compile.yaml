@@ -1,5 +1,5 @@
 # @package _global_
-# Short for strategy=ddp executor=compile.
+# Shorthand for strategy=ddp executor=compile.
 defaults:
   - /strategy/ddp@strategy
   - override /executor: compile

@@ -1,2 +1,2 @@
-# fully_shard: weights, gradients and optimizer state are sharded.
+# FSDP2 (fully_shard): shards weights, gradients and optimizer state.
 name: fsdp

@@ -1,2 +1,2 @@
-# The older FullyShardedDataParallel wrapper.
+# FSDP1, the FullyShardedDataParallel wrapper.
 name: fsdp1

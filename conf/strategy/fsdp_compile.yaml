@@ -1,5 +1,5 @@
 # @package _global_
-# Short for strategy=fsdp executor=compile.
+# Shorthand for strategy=fsdp executor=compile.
 defaults:
   - /strategy/fsdp@strategy
   - override /executor: compile

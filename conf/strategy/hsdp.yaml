@@ -1,4 +1,4 @@
-# FSDP inside groups of ranks, with a copy of the model in each group.
+# HSDP: shard within groups of ranks, and replicate across the groups.
 name: hsdp
 replicate: 2
 shard: auto

@@ -1,3 +1,3 @@
-# Any combination of degrees. FSDP takes the ranks that the others leave.
+# A device mesh with any combination of degrees. FSDP shards over the remaining ranks.
 name: mesh
 shard: auto

@@ -1,3 +1,3 @@
-# A pipeline, on the 1F1B or the GPipe schedule.
+# Pipeline parallelism, with the 1F1B or GPipe schedule.
 name: pp
 pipeline: auto

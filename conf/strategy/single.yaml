@@ -1,2 +1,2 @@
-# One rank and no wrapper.
+# One rank, without parallelism.
 name: single

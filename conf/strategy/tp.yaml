@@ -1,3 +1,3 @@
-# Tensor parallelism, with sequence-parallel norms and a parallel loss.
+# Tensor parallelism, with sequence parallelism and loss parallelism.
 name: tp
 tensor: auto

@@ -1,4 +1,4 @@
-# What does sharding cost and save? DDP, ZeRO-2 and ZeRO-3 on the same batch.
+# Time and memory of DDP, ZeRO-2 and ZeRO-3 at the same batch size.
 settings:
   model: gpt2
   replicates: 3

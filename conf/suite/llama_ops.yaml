@@ -1,11 +1,11 @@
-# Where does a Llama 3 8B step go? Its operators at 8192 tokens, forward and backward, on a GPU.
+# The operators of a Llama 3 8B step at 8192 tokens, forward and backward. Needs a GPU.
 settings:
   device: cuda
   phase: forward_backward
 include:
   - {op: embedding, shapes: [[8192, 128256, 4096]]}
   - {op: rms_norm, shapes: [[8192, 4096]]}
-  # Queries, keys and values; the attention's output; gate and up; down.
+  # The projections: QKV, attention output, gate and up, down.
   - op: mm
     op.second: column_major
     shapes: [[8192, 6144, 4096], [8192, 4096, 4096], [8192, 28672, 4096], [8192, 4096, 14336]]

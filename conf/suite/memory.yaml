@@ -1,4 +1,4 @@
-# What saves memory, and at what cost in time? Checkpointing, compiling and sharding.
+# Memory savings and time cost of activation checkpointing, compilation and sharding.
 settings:
   model: gpt2
 matrix:

@@ -1,4 +1,4 @@
-# Is this allocation healthy? Each device's speed, and bandwidth within and between nodes.
+# Health check of an allocation: each device's speed, and intra-node and inter-node bandwidth.
 settings:
   oversubscribe: false
 include:

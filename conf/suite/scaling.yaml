@@ -1,4 +1,4 @@
-# How does it scale? The same batch on each of 1 to 64 ranks, as far as there are devices.
+# Weak scaling of DDP and FSDP from 1 to 64 ranks, up to the number of devices.
 settings:
   model: gpt2
   oversubscribe: false

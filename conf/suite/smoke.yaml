@@ -1,4 +1,4 @@
-# Does everything start? Every model, strategy, executor, precision, operator and collective, tiny.
+# Smoke test: every model, strategy, executor, precision, operator and collective at a tiny size.
 settings:
   warmup: 1
   steps: 2

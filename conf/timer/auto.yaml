@@ -1,2 +1,2 @@
-# kernel on a GPU, wall on the CPU.
+# The kernel timer on a GPU, the wall timer on the CPU.
 name: auto

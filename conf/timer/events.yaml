@@ -1,2 +1,2 @@
-# Device events around the call, behind a short sleep.
+# CUDA events around the call, queued behind a short sleep on the device.
 name: events

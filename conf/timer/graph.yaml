@@ -1,2 +1,2 @@
-# Replay of the call as a CUDA graph.
+# Time to replay the call as a CUDA graph.
 name: graph

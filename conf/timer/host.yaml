@@ -1,2 +1,2 @@
-# The host's time to queue the call.
+# Host time to queue the call.
 name: host

@@ -1,2 +1,2 @@
-# The time in which the GPU runs the call's kernels, from CUPTI.
+# GPU time of the call's kernels, from CUPTI.
 name: kernel

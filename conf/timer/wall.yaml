@@ -1,2 +1,2 @@
-# Wall clock from the call until the device is idle.
+# Wall-clock time from the call until the device is idle.
 name: wall
