@@ -1,6 +1,7 @@
 """Machines, cases and samples for tests that start no process."""
 
-from orchestrator.benchmarks.model.plan import resolve
+from orchestrator.benchmarks.registry import kind_for, kind_of
+from orchestrator.launch.placement import Allocation
 from orchestrator.plan.request import read_config
 from orchestrator.results.machine import Gpu, Machine
 from orchestrator.results.records import RankResult
@@ -16,8 +17,17 @@ def machine(gpus=0, gpu_gib=80, capability=(9, 0), **changes):
     return Machine(**fields | changes)
 
 
+def plan_config(config, on=None):
+    """The config without `auto`, and its planned point."""
+    return kind_for(config).plan(config, Allocation.of(on or machine()))
+
+
 def plan(words, on=None):
-    return resolve(read_config(words.split(), []), on or machine())
+    return plan_config(read_config(words.split(), []), on)[1]
+
+
+def workers_of(case):
+    return kind_of(case).worker_spec(case, replicate=0)
 
 
 def gpu_ranks(*step_ms, **fields):

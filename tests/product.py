@@ -23,7 +23,7 @@ HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 def torchrun_on(device, ranks, folder):
     """The command that a script's path and arguments follow."""
-    module = "tests.runtime.forking_torchrun" if device == "cpu" else "torch.distributed.run"
+    module = "tests.parallel.forking_torchrun" if device == "cpu" else "torch.distributed.run"
     return [
         sys.executable, "-m", module, f"--nproc-per-node={ranks}", "--rdzv-backend=c10d",
         "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'rendezvous'}",
@@ -41,11 +41,11 @@ def refuse_constant(name):
 
 def records_in(folder):
     """Whatever a run has written must also open for the commands that work on results."""
-    from orchestrator.benchmarks.cases import entries_of
-    from orchestrator.results.decode import read_records
+    from orchestrator.benchmarks.registry import cases_of
+    from orchestrator.results import journal
 
     lines = (folder / "results.jsonl").read_text().splitlines()
-    assert all(entry.settings and entry.whole for entry in entries_of(read_records(folder)))
+    assert all(case.settings and case.summary for case in cases_of(journal.read(folder)))
     return [json.loads(line, parse_constant=refuse_constant) for line in lines]
 
 

@@ -1,12 +1,17 @@
-"""Results for tests that measure nothing: real records with chosen figures, and their commands."""
+"""Results for tests that measure nothing: real records with chosen metrics, and their commands."""
 
 import json
 from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from orchestrator.cli import main
+from orchestrator.cli.run import result_lines
 from orchestrator.results.case import Case
+from orchestrator.results.decode import Decoder
+from orchestrator.results.records import Outcome
 
 RECORDS = Path(__file__).with_name("records")
 # Written by releases with format 1. They must never be edited.
@@ -38,7 +43,7 @@ def launches(times_ms, operator=False, summary=(), environment=(), record=(), **
             own["summary"] |= {"tokens_per_s": own["case"]["global_batch_size"] * 1024e3 / ms}
         for key, value in dict(summary).items():
             own["summary"][key] = value[replicate] if isinstance(value, list) else value
-        own |= {"id": Case.from_json(own["case"]).id, "replicate": replicate, **dict(record)}
+        own |= {"id": msgspec.convert(own["case"], Case).id, "replicate": replicate, **dict(record)}
         found.append(own)
     return found
 
@@ -56,6 +61,26 @@ def save(folder, *cases):
     lines = (json.dumps(record) + "\n" for case in cases for record in case)
     (folder / "results.jsonl").write_text("".join(lines))
     return folder
+
+
+def decoded(records):
+    """As they are read from a results file."""
+    decoder = Decoder()
+    return [decoder.decode(json.dumps(record), "a test's record,") for record in records]
+
+
+def printed(records, columns=None):
+    """The tables that a run with these records ends with."""
+    return "\n".join(result_lines(Outcome(folder="run", records=decoded(records), columns=columns)))
+
+
+def with_warnings(record, *notices):
+    codes = [{"code": notice.code, "fields": notice.fields} for notice in notices]
+    return record | {"warnings": [notice.text for notice in notices], "warning_codes": codes}
+
+
+def codes_of(record):
+    return [own["code"] for own in record["warning_codes"]]
 
 
 class Said(NamedTuple):

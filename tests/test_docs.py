@@ -10,14 +10,14 @@ import pandas
 import pytest
 
 import orchestrator
-from orchestrator.benchmarks.model.plan import resolve
 from orchestrator.cli import main
 from orchestrator.errors import Infeasible
 from orchestrator.launch.supervisor import Listener
 from orchestrator.plan.request import Request, read_request
+from orchestrator.results.files import to_plain
 from orchestrator.runner import execute
 
-from .cases import machine
+from .cases import plan_config
 from .product import ROOT
 from .stored import CPU_RUN, command, save
 
@@ -122,7 +122,7 @@ def tiny(words):
 
 def test_the_commands_run_at_a_tiny_size(folder, capsys):
     """All that measure go into one run, where they share workers. The others then read it."""
-    asks, outs = {}, {}
+    points, outs = {}, {}
     for number, words in enumerate(MEASURING):
         if DOWNLOAD in words:
             continue
@@ -130,20 +130,22 @@ def test_the_commands_run_at_a_tiny_size(folder, capsys):
         mine = Path("mine.py").rename(f"mine{number}.py")
         small = [word.replace("mine.py", mine.name) for word in tiny(words)]
         try:
-            own = read_request([*small, "device=cpu", "out=all"], multirun="-m" in words).asks
-        except Infeasible as fault:
-            assert re.search("GPU|CUDA|cuda", str(fault)), words
+            own = read_request([*small, "device=cpu", "out=all"], multirun="-m" in words).points
+        except Infeasible as error:
+            assert re.search("GPU|CUDA|cuda", str(error)), words
             continue
-        asks |= {ask.arguments: ask for ask in own}
-        outs |= {word[4:]: [ask.arguments for ask in own] for word in words if word[:4] == "out="}
-    records = execute.execute(Request(tuple(asks.values()), str(folder)), Listener()).records
-    unfit = [(r["arguments"], r["reason"]) for r in records if r["status"] != "ok"]
+        points |= {point.arguments: point for point in own}
+        outs |= {
+            word[4:]: [point.arguments for point in own] for word in words if word[:4] == "out="
+        }
+    records = execute.execute(Request(tuple(points.values()), str(folder)), Listener()).records
+    unfit = [(r.arguments, r.reason) for r in records if r.status != "ok"]
     assert not [one for one in unfit if not re.search("GPU|CUDA|cuda|nodes", one[1])]
     assert len(records) - len(unfit) > 25
 
     for out, wanted in outs.items():
-        ids = {resolve(asks[arguments].config, machine()).case.id for arguments in wanted}
-        save(folder / out, [record for record in records if record["id"] in ids])
+        ids = {plan_config(points[arguments].config)[1].case.id for arguments in wanted}
+        save(folder / out, [to_plain(record) for record in records if record.id in ids])
     for words in OTHERS:
         prepare(folder, words)
         words = ("resume", "all") if words[0] == "resume" else words

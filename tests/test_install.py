@@ -36,14 +36,14 @@ def test_installed_copy(product, tmp_path_factory, source, unforked):
         site,
         package,
     )
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {
-        "orchestrator"
-    }
+    installed = {path.name for path in site.iterdir() if "dist-info" not in path.name}
+    assert installed == {"orchestrator", "bin"}
+    assert [path.name for path in (site / "bin").iterdir()] == ["orchestrator"]
 
     for name in ("workloads/__init__.py", "conf/__init__.py", "conf/model/gpt2-tiny.yaml"):
         (product.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (product.folder / name).write_text("raise SystemExit('the wrong file was read')")
-    # Only the installed copy has this edit, so the figure shows which one ran.
+    # Only the installed copy has this edit, so the parameter count shows which one ran.
     with (site / "orchestrator/conf/model/gpt2-tiny.yaml").open("a") as file:
         file.write("max_seq_len: 77\n")
     if source == "git":
@@ -55,6 +55,10 @@ def test_installed_copy(product, tmp_path_factory, source, unforked):
     report = [sys.executable, "-m", "orchestrator", "report", run.out]
     subprocess.run(report, cwd=product.folder, env={"PYTHONPATH": site}, check=True)
     assert "setUpTable" in (run.out / "report.html").read_text()
+    script = [site / "bin/orchestrator", *TINY, "--cfg", "job"]
+    options = {"cwd": product.folder, "env": {"PYTHONPATH": site}, "capture_output": True}
+    assert b"max_seq_len: 77" in subprocess.run(script, check=True, **options).stdout
+    assert subprocess.run([*script, "stpes=1"], **options).returncode == 2
 
 
 def test_another_package_adds_a_model_and_an_executor(product, tmp_path_factory):

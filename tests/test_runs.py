@@ -11,11 +11,10 @@ import torch
 import orchestrator
 from orchestrator.launch import variables
 from orchestrator.launch.protocol import Scratch, WorkerJob
-from orchestrator.plan.schedule import WorkerSpec
 
-from .cases import plan
-from .product import MODELS, PROBES, TINY
-from .runtime.test_equivalence import plain_model, plain_training
+from .cases import plan, workers_of
+from .parallel.test_equivalence import plain_model, plain_training
+from .product import MODELS, PROBES, TINY, records_in
 
 FIXED_FIELDS = {
     "case": "workload strategy executor variant phase world_size shape dtype",
@@ -90,7 +89,7 @@ def test_a_long_compile_is_no_hang_and_the_cache_is_labelled(product):
 
 def test_a_cold_cache_is_an_empty_folder_for_one_case(tmp_path):
     needs = [
-        WorkerSpec.of(plan(f"model=gpt2 executor=compile executor.cache=cold seed={n}").case)
+        workers_of(plan(f"model=gpt2 executor=compile executor.cache=cold seed={n}").case)
         for n in (0, 1)
     ]
     environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": "/tmp/mine"}
@@ -138,3 +137,14 @@ def test_layers_of_torch_itself_are_compiled_under_fsdp(product):
     run = product.run(*model, "+strategy=fsdp_compile", "executor.backend=aot_eager")
     assert run.summary["graphs"] > 0 and "3 TransformerEncoderLayer" in run.stdout
     assert not [text for text in run.record["warnings"] if "compile" in text]
+
+
+@pytest.mark.parametrize(
+    ("words", "folder", "count"), [((), "single", 1), (("-m", "seed=0,1"), "sweep", 2)]
+)
+def test_results_go_to_hydras_output_folder(product, words, folder, count):
+    command = [sys.executable, "-m", "orchestrator", *PROBES, "device=cpu", "steps=2", *words]
+    command += ["hydra.run.dir=single", "hydra.sweep.dir=sweep"]
+    subprocess.run(command, cwd=product.folder, env=product.environ(), check=True)
+    assert [path.name for path in product.folder.iterdir()] == [folder]
+    assert [record["status"] for record in records_in(product.folder / folder)] == ["ok"] * count

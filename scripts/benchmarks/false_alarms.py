@@ -10,28 +10,25 @@ baseline tests the steps of one launch, each case at 5%. Exit status 1 means a m
 import argparse
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
-from scipy import stats
+import scipy.stats
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
 from orchestrator.benchmarks.cases import CaseResults  # noqa: E402
+from orchestrator.benchmarks.registry import kind_of  # noqa: E402
 from orchestrator.compare.gate import of_two_runs  # noqa: E402
-from orchestrator.compare.policy import (
-    DEFAULTS,  # noqa: E402
-    Policy,  # noqa: E402
-)
-from orchestrator.results import stats  # noqa: E402
-from orchestrator.results.decode import read_records  # noqa: E402
+from orchestrator.compare.policy import Policy  # noqa: E402
+from orchestrator.results import journal, stats  # noqa: E402
+from orchestrator.results.records import Result  # noqa: E402
 
 CASES, STEPS = 100, 30
 # The strictest test: any change that is found at all fails the gate.
-NO_THRESHOLD = Policy(replace(DEFAULTS, thresholds={**DEFAULTS.thresholds, "time": 0.0}))
+NO_THRESHOLD = Policy(thresholds={"time": 0.0})
 
 
 class Rates(NamedTuple):
@@ -61,25 +58,25 @@ def suites(
 
 
 def of_compare(count: int, replicates: int, truth: float = 1.0, noisier: float = 1.0) -> Rates:
-    record = read_records(ROOT / "tests/records/format1-h100.jsonl")[0]
-    record["summary"] |= {"compile_s": None}
+    record = journal.read(ROOT / "tests/records/format1-h100.jsonl")[0]
+    kind = kind_of(record.case)
 
     def run(steps: Any) -> list[CaseResults]:
         means, deviations = steps.mean(2).tolist(), steps.std(2, ddof=1).tolist()
         return [
-            CaseResults([launch(case, mean, std) for mean, std in zip(*own, strict=True)])
+            CaseResults(kind, [launch(case, mean, std) for mean, std in zip(*own, strict=True)])
             for case, own in enumerate(zip(means, deviations, strict=True))
         ]
 
-    def launch(case: int, mean: float, std: float) -> dict[str, Any]:
-        summary = record["summary"] | {"step_ms_mean": mean, "step_ms_std": std}
-        return record | {"id": str(case), "summary": summary}
+    def launch(case: int, mean: float, std: float) -> Result:
+        summary = record.summary.replace(step_ms_mean=mean, step_ms_std=std, compile_s=None)
+        return record.replace(id=str(case), summary=summary)
 
     alarms = findings = covered = 0
     for base, new in suites(count, replicates, truth, noisier):
         result = of_two_runs(run(base), run(new), NO_THRESHOLD)
-        times = [change for change in result.changes if change.metric == "time"]
-        alarms += bool(result.faults)
+        times = [change for change in result.changes if change.metric == kind.time_metric]
+        alarms += bool(result.violations)
         findings += any(change.better or change.worse for change in times)
         covered += sum(
             low <= truth <= high for low, high in filter(None, (c.interval for c in times))
@@ -88,7 +85,9 @@ def of_compare(count: int, replicates: int, truth: float = 1.0, noisier: float =
 
 
 def of_one_process(count: int) -> Rates:
-    tests = [stats.ttest_ind(new[:, 0], base[:, 0], axis=1) for base, new in suites(count, 1, 1.0)]
+    tests = [
+        scipy.stats.ttest_ind(new[:, 0], base[:, 0], axis=1) for base, new in suites(count, 1, 1.0)
+    ]
     found = numpy.array([test.pvalue < 0.05 for test in tests])
     slower = found & numpy.array([test.statistic > 0 for test in tests])
     return Rates(slower.any(1).mean(), found.any(1).mean(), 1 - found.mean())

@@ -1,6 +1,7 @@
 """Holds the Triton kernels against eager, Inductor and Liger on one GPU, as Markdown tables.
 
-    python scripts/benchmarks/kernel_targets.py [--tables loss memory models] [--replicates 3] [--out DIR]
+    python scripts/benchmarks/kernel_targets.py [--tables loss memory models]
+        [--replicates 3] [--out DIR]
 
 It needs liger-kernel. Each table is one run of the product in a folder of `--out`, and a run that
 is there already is resumed. Exit status 1 means that a target was missed, or was not measured.

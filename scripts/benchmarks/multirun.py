@@ -1,6 +1,6 @@
 """A multirun against the same points as separate commands.
 
-    python scripts/benchmarks/multirun.py speed       24 points of gpt2-tiny: at least 5 times as fast
+    python scripts/benchmarks/multirun.py speed       24 points of gpt2-tiny: at least 5x as fast
     python scripts/benchmarks/multirun.py agreement   on a GPU: time and peak memory within 2%
 
 Exit status 1 means a missed target.

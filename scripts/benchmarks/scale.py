@@ -20,13 +20,13 @@ import numpy
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
-from orchestrator.benchmarks.model.summary import summarise  # noqa: E402
-from orchestrator.benchmarks.model.table import render  # noqa: E402
+from orchestrator.benchmarks.model.summary import model_result  # noqa: E402
+from orchestrator.benchmarks.model.table import measured_rows, model_table  # noqa: E402
+from orchestrator.benchmarks.registry import kind_of  # noqa: E402
+from orchestrator.launch.supervisor import CaseReport, Task  # noqa: E402
 from orchestrator.results import journal  # noqa: E402
-from orchestrator.results.case import Case  # noqa: E402
-from orchestrator.results.files import to_plain  # noqa: E402
-from orchestrator.results.records import RankResult  # noqa: E402
-from orchestrator.results.warnings import doubts  # noqa: E402
+from orchestrator.results.decode import as_stored  # noqa: E402
+from orchestrator.results.plan import CaseGroup, Point  # noqa: E402
 
 PLAN_S, AGGREGATE_S = 5.0, 2.0
 STEPS, SLOW_RANK = 200, 1
@@ -50,7 +50,10 @@ def plan(cases: int, *words: str) -> None:
 def aggregation(size: int) -> Callable[[], None]:
     """From the ranks' samples to the summary, its warnings, the record and its table."""
     record = journal.read(ROOT / "tests/records/format1.jsonl")[0]
-    case = Case.from_json(record["case"] | {"world_size": size, "steps": STEPS})
+    group = CaseGroup(record.case.replace(world_size=size, steps=STEPS))
+    task = Task(Point(groups=(group,)), group, kind_of(group.case).worker_spec(group.case, 0))
+    environment = record.environment.copy()
+    environment["cores"] = size
     random = numpy.random.default_rng(0)
     steps, waits = random.normal(100, 1, (size, STEPS)), random.normal(40, 1, (size, STEPS))
     waits[SLOW_RANK] -= 30
@@ -60,11 +63,11 @@ def aggregation(size: int) -> Callable[[], None]:
     ]
 
     def aggregate() -> None:
-        ranks = [RankResult(**record["ranks"][0] | own) for own in samples]
-        summary, lag = summarise(case, ranks)
-        warnings = doubts(case, ranks, summary, lag, cores=size)
-        render(record | to_plain({"ranks": ranks, "summary": summary, "warnings": warnings}))
-        assert summary.straggler_rank == SLOW_RANK
+        ranks = [record.ranks[0].replace(**own) for own in samples]
+        report = CaseReport(task=task, started_at="now", environment=environment, ranks=ranks)
+        result = as_stored(model_result(report))
+        model_table(result, measured_rows)
+        assert result.summary.straggler_rank == SLOW_RANK
 
     return aggregate
 

@@ -2,7 +2,7 @@
 
 import sys
 
-if {"orchestrator.agent", "orchestrator.worker"} & set(sys.orig_argv):
+if {"orchestrator.launch.agent", "orchestrator.launch.worker"} & set(sys.orig_argv):
     from tests.interpreting import quicken
 
     quicken()

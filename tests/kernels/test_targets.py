@@ -1,4 +1,4 @@
-"""What scripts/benchmarks/kernel_targets.py asks for, and the verdicts that it draws from made-up figures."""
+"""The cases of scripts/benchmarks/kernel_targets.py, and its verdicts on made-up metrics."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.launch.placement import Allocation
 from orchestrator.plan.request import read_request
-from orchestrator.plan.schedule import settle
+from orchestrator.plan.schedule import plan_points
 
 from ..cases import machine
 from ..product import ROOT
@@ -22,7 +22,9 @@ script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/benchmarks/kernel_
 def test_a_gpu_with_liger_would_run_every_case(tmp_path, table, count):
     (tmp_path / "s.yaml").write_text(json.dumps({"include": list(script.TABLES[table][0]())}))
     request = read_request([f"suite={tmp_path / 's.yaml'}", "device=cuda"], [], multirun=False)
-    points = settle(request, Allocation.of(machine(1, versions={"triton": "3.6", "liger": "0.8"})))
+    points = plan_points(
+        request, Allocation.of(machine(1, versions={"triton": "3.6", "liger": "0.8"}))
+    )
     groups = [group for point in points for group in point.groups]
     assert sum(len(group.cases()) for group in groups) == count
     assert not any(group.skipped for group in groups)

@@ -2,16 +2,13 @@
 
 import signal
 
-import pytest
-from orchestrator.launch.heartbeat import HeartbeatReading, Stage
-
 from orchestrator.launch import blame, monitor, variables
 from orchestrator.launch.protocol import Scratch, WorkerJob
-from orchestrator.launch.rank_state import Exit, Raised, RankState, StackDump
-from orchestrator.measure.exceptions import describe_exception
-from orchestrator.plan.schedule import WorkerSpec
+from orchestrator.launch.rank_state import Exit, RankState, StackDump
+from orchestrator.measure.exceptions import Raised, describe_exception
+from orchestrator.measure.heartbeat import HeartbeatReading, Stage
 
-from ..cases import plan
+from ..cases import plan, workers_of
 
 RUNNING = HeartbeatReading(pid=1, stage=Stage.TIMED_STEPS, step=3, ticks=50)
 LOST_PEER = Raised("RuntimeError: Connection closed by peer", None, False, communication=True)
@@ -63,22 +60,13 @@ def test_out_of_memory_is_found_behind_a_wrapper():
     assert raised.out_of_memory and raised.text == "MemoryError"
 
 
-@pytest.mark.parametrize(
-    "secret",
-    [{"HF_TOKEN": "x"}, {"TORCH_API_KEY": "x"}, {"TRITON_REMOTE": "redis://me:word@cache"}],
-)
-def test_secrets_are_not_recorded(secret):
-    kept = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    assert variables.recorded(secret | kept) == kept
-
-
 def test_a_compiler_cache_on_nfs_is_not_used(tmp_path, monkeypatch):
     import psutil
 
     mounts = psutil.disk_partitions(all=True)
     nfs = mounts[0]._replace(mountpoint=str(tmp_path / "home"), fstype="nfs4")
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [*mounts, nfs])
-    job = WorkerJob(WorkerSpec.of(plan("model=gpt2 executor=compile").case), ".")
+    job = WorkerJob(workers_of(plan("model=gpt2 executor=compile").case), ".")
 
     def cache(folder):
         environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": folder}

@@ -74,7 +74,7 @@ def test_ctrl_c_leaves_nothing_and_nothing_listened_beyond_loopback(product, unf
 
 def test_a_killed_torchrun_costs_one_case_and_sys_exit_is_no_success(product, unforked):
     process = hanging_run(product, "-m", "seed=0,1", "world_size=1")
-    agents = [p for p in product.processes() if "orchestrator.agent" in p.cmdline()]
+    agents = [p for p in product.processes() if "orchestrator.launch.agent" in p.cmdline()]
     next(agent for agent in agents if agent.ppid() == process.pid).kill()
     killed, later = product.finish(process).records
     assert killed["status"] == "crashed" and "torchrun was killed" in killed["reason"]

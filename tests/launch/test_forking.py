@@ -6,8 +6,7 @@ import pytest
 
 from orchestrator.launch import variables
 from orchestrator.launch.placement import Allocation
-from orchestrator.launch.protocol import WorkerJob
-from orchestrator.plan.schedule import WorkerSpec
+from orchestrator.launch.protocol import WorkerJob, WorkerSpec
 
 from ..cases import machine
 from ..conftest import FORKING
@@ -22,20 +21,21 @@ from .test_failures import hanging_run
         (FORKING | {"ORCHESTRATOR_FORK": "0"}, {}, False),
         ({"ORCHESTRATOR_FORK": "1"}, {}, False),
         (FORKING, {"env": (("LD_PRELOAD", "mine.so"),)}, False),
-        (FORKING, {"cold": "a case"}, False),
+        (FORKING, {"cold_cache": True}, False),
     ],
 )
 def test_ranks_that_need_other_variables_start_afresh(unforked, monkeypatch, environ, need, forks):
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
-    seat = Allocation.of(machine(0)).seats(False, 2)[0]
-    assert variables.allow_forking(WorkerJob(WorkerSpec("cpu", 2, **need), "."), seat) == forks
+    placement = Allocation.of(machine(0)).place(False, 2)[0]
+    job = WorkerJob(WorkerSpec(module="worker", device="cpu", world_size=2, **need), ".")
+    assert variables.allow_forking(job, placement) == forks
 
 
-def test_a_killed_keeper_is_blamed_and_kill_9_leaves_no_forked_rank(product):
+def test_a_killed_reaper_is_blamed_and_kill_9_leaves_no_forked_rank(product):
     product.variables |= FORKING
     process = hanging_run(product, "-m", "seed=0,2")
-    assert not [p for p in product.processes() if "orchestrator.worker" in p.cmdline()]
+    assert not [p for p in product.processes() if "orchestrator.launch.worker" in p.cmdline()]
     (sleeper,) = (p for p in product.processes() if p.name() == "sleep")
     sleeper.parent().parent().send_signal(signal.SIGKILL)
     log = process.out / "logs/rank0.log"

@@ -7,9 +7,9 @@ import subprocess
 import psutil
 import pytest
 
+from ..parallel.test_equivalence import plain_training
 from ..product import PROBES, TINY, records_in, wait_until
-from ..runtime.test_equivalence import plain_training
-from ..slurm.cluster import free_ports
+from ..runner.cluster import free_ports
 
 
 def torchrun(*options):

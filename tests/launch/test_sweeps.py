@@ -10,8 +10,8 @@ import orchestrator
 from orchestrator.config.sources import options
 from orchestrator.config.suite import find_suite, read_suite
 
+from ..parallel.test_equivalence import plain_training
 from ..product import MODELS, PROBES, TINY, records_in, wait_until
-from ..runtime.test_equivalence import plain_training
 
 
 def test_cases_share_workers_and_compute_what_they_would_alone(product, device):

@@ -1,9 +1,9 @@
 """Multiruns and suites: what they expand to, in which order it runs, and what is missing."""
 
 import itertools
-import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -16,8 +16,8 @@ from orchestrator.config.sources import options
 from orchestrator.launch.placement import Allocation, Member
 from orchestrator.plan import saved, schedule
 from orchestrator.plan.amend import Amendment
-from orchestrator.plan.request import Request, read_request
-from orchestrator.plan.schedule import settle
+from orchestrator.plan.request import read_request
+from orchestrator.plan.schedule import plan_points
 from orchestrator.results.files import to_plain
 
 from ..cases import machine
@@ -41,7 +41,7 @@ def sweep(words):
 
 
 def points(words, on=None):
-    return settle(sweep(words), Allocation.of(on or machine()))
+    return plan_points(sweep(words), Allocation.of(on or machine()))
 
 
 def cases(words, on=None):
@@ -171,7 +171,7 @@ def test_a_faulty_suite(tmp_path, old, new, message):
 def test_every_point_of_a_built_in_suite_can_run(name):
     node = Member(0, machine(8))
     nodes = Allocation(tuple(replace(node, node=number) for number in range(8)))
-    assert not [point.skip for point in settle(sweep(f"suite={name}"), nodes) if point.skip]
+    assert not [point.skip for point in plan_points(sweep(f"suite={name}"), nodes) if point.skip]
 
 
 def test_a_search_opens_only_the_keys_that_are_left_open():
@@ -198,10 +198,11 @@ def test_a_request_and_its_plan_come_back_from_their_files(tmp_path):
     ]
     request = read_request(words)
     assert request.shared.launcher.setup == ("echo ${HOME:-/}",)
-    assert Request.from_json(json.loads(saved.request_text(request))) == request
-    planned = saved.keep_plan(tmp_path, request, settle(request, Allocation.of(machine())))
+    (tmp_path / "request.json").write_text(saved.request_text(request))
+    assert saved.load_request(tmp_path) == request
+    planned = saved.keep_plan(tmp_path, request, plan_points(request, Allocation.of(machine())))
     # The first plan counts, whatever a later job's node would make of the request.
-    kept = saved.keep_plan(tmp_path, request, settle(request, Allocation.of(machine(8))))
+    kept = saved.keep_plan(tmp_path, request, plan_points(request, Allocation.of(machine(8))))
     assert to_plain(kept) == to_plain(planned)
     later = Amendment(["timeout_s=9", "launcher.nodes=3"]).apply(request)
     assert {point.timeout_s for point in saved.load_plan(tmp_path, later)} == {9}
@@ -221,7 +222,7 @@ def test_every_task_is_in_one_job_and_workers_start_once_a_round(order, replicat
     keys = [(task.group.id, task.replicate) for tasks in jobs for task in tasks]
     assert len(keys) == len(set(keys)) == 12 * replicates
     for tasks in jobs:
-        needs = [schedule.WorkerSpec.of(task.case, task.replicate) for task in tasks]
+        needs = [task.workers for task in tasks]
         assert len(list(itertools.groupby(needs))) == len(set(needs))
 
 
@@ -229,25 +230,25 @@ def test_every_task_is_in_one_job_and_workers_start_once_a_round(order, replicat
 def test_a_task_is_missing_until_its_last_case_is_recorded(data):
     tasks = schedule.tasks_of(MIXED, 2)
     records = [
-        {"id": case.id, "replicate": task.replicate, "task": task}
+        SimpleNamespace(key=(case.id, task.replicate), group=None, task=task)
         for task in tasks
         for case in task.group.cases()
     ]
     lost = data.draw(st.sets(st.sampled_from(range(len(records)))))
     kept = [record for number, record in enumerate(records) if number not in lost]
-    expected = [task for task in tasks if any(records[n]["task"] is task for n in lost)]
+    expected = [task for task in tasks if any(records[n].task is task for n in lost)]
     assert schedule.missing(tasks, kept) == expected
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=5), st.integers(1, 48))
 def test_ranks_share_a_gpu_only_when_there_are_too_few(gpus, ranks):
     allocation = Allocation(tuple(Member(node, machine(n)) for node, n in enumerate(gpus)))
-    seats = allocation.seats(True, ranks)
-    assert [seat.rank for seat in seats] == list(range(ranks)) and seats[0].member == 0
-    assert {seat.shared_device for seat in seats} == {ranks > sum(gpus)}
-    for node in {seat.node for seat in seats}:
-        local = [seat for seat in seats if seat.node == node]
-        assert [seat.local_rank for seat in local] == list(range(local[0].local_ranks))
+    placements = allocation.place(True, ranks)
+    assert [own.rank for own in placements] == list(range(ranks)) and placements[0].member == 0
+    assert {own.shared_device for own in placements} == {ranks > sum(gpus)}
+    for node in {own.node for own in placements}:
+        local = [own for own in placements if own.node == node]
+        assert [own.local_rank for own in local] == list(range(local[0].local_ranks))
 
 
 def test_tasks_that_each_see_one_gpu_and_their_own_cores():
@@ -257,8 +258,8 @@ def test_tasks_that_each_see_one_gpu_and_their_own_cores():
         return Member(node, own, tuple(range(4 * local, 4 * local + 4)))
 
     allocation = Allocation(tuple(task(n, k) for n in range(2) for k in range(2)), one_each=True)
-    seats = allocation.seats(True, allocation.usual_ranks("cuda"))
-    assert [(s.local_rank, s.threads, s.shared_device) for s in seats] == [
+    placements = allocation.place(True, allocation.usual_ranks("cuda"))
+    assert [(s.local_rank, s.threads, s.shared_device) for s in placements] == [
         (0, 4, False), (1, 4, False),
     ] * 2  # fmt: skip
     assert allocation.machine.cores == 8

@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from orchestrator.benchmarks.model.build import as_loss
-from orchestrator.benchmarks.model.config import Fsdp
 from orchestrator.benchmarks.model.count_flops import step_flops, survey
 from orchestrator.parallel.fsdp import choose_units
+from orchestrator.parallel.strategies import Fsdp
 from orchestrator.workloads.base import Batch, BuildRequest, Model, Structure, WorkloadError
 from orchestrator.workloads.models.blocks import find_blocks
 from orchestrator.workloads.models.gpt2 import Gpt2
@@ -75,7 +75,9 @@ def test_blocks():
     assert find_blocks(mlp, None) == (mlp[0], mlp[2])
     with pytest.raises(WorkloadError, match="Linear, ReLU"):
         find_blocks(mlp, "Block")
-    units = choose_units(layer, (), Fsdp(wrap="size", min_params=50))
+    units = choose_units(
+        Model(layer, (), Structure(()), None, None), Fsdp(wrap="size", min_params=50)
+    )
     assert layer.self_attn in units and layer.self_attn.out_proj not in units
 
 
@@ -104,7 +106,7 @@ def counted(module, *inputs, words="", device="cpu"):
     case = plan(f"model=gpt2 {words}", machine(gpus=int(device == "cuda"))).case
     batch = Batch(tuple(tensor.to(device) for tensor in inputs))
     found = survey(Model(module.to(device), (batch,), Structure(()), None, None), case)
-    return " ".join(found.warnings) or step_flops(found.flops, case)
+    return " ".join(notice.text for notice in found.warnings) or step_flops(found.flops, case)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,137 @@
+"""One device that emulates a job finds what the job's real ranks find."""
+
+import pytest
+
+import orchestrator
+from scripts.benchmarks import forecast_error
+
+from ...conftest import DEVICES
+from ...product import Product
+from ...stored import codes_of
+
+LAYOUTS = {
+    2: ["ddp", "fsdp", "fsdp, grad_accum: 2, checkpointing: full", "fsdp1", "tp", "pp", "cp"],
+    4: [
+        "fsdp",
+        "hsdp",
+        "fsdp_tp",
+        "mesh, strategy.pipeline: 2, strategy.tensor: 2, strategy.schedule: gpipe",
+    ],
+}
+NAMES = [f"{layout}, world_size: {ranks}" for ranks, own in LAYOUTS.items() for layout in own]
+# Context parallelism has no CPU path. The others are left out there for the time that they take.
+ONLY_ON_A_GPU = [f"{name}, world_size: 2" for name in ("cp", "tp", "fsdp1")]
+ONLY_ON_A_GPU += [f"{name}, world_size: 4" for name in ("fsdp", "fsdp_tp")]
+SIZES = {
+    "cpu": "model.width=128 model.vocab_size=256 batch_size=2 seq_len=64",
+    # Large enough for the 64 MiB of cuBLAS's workspaces to be a small part of the peak.
+    "cuda": "model.width=1024 model.mlp_width=2048 model.vocab_size=8192 batch_size=8 seq_len=1024",
+}
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def pairs(request, tmp_path_factory):
+    """For each layout, its real record and its emulated one."""
+    product = Product(tmp_path_factory.mktemp("emulation"))
+    chosen = [
+        (n, name)
+        for n, name in enumerate(NAMES)
+        if request.param == "cuda" or name not in ONLY_ON_A_GPU
+    ]
+    rows = "".join(f"  - {{strategy: {name}, seed: {n}}}\n" for n, name in chosen)
+    (product.folder / "all.yaml").write_text(f"include:\n{rows}")
+    words = ("model=llama-tiny", *SIZES[request.param].split(), "warmup=1", "steps=1")
+    run = product.run(
+        "suite=all.yaml", *words, "breakdown=true", "emulate=false,true", device=request.param
+    )
+    assert run.status == 0, run.stdout
+    assert "EMULATED" in run.stdout
+    by_seed = {(record["case"]["seed"], record["emulated"]): record for record in run.records}
+    return {name: (by_seed[seed, False], by_seed[seed, True]) for seed, name in chosen}
+
+
+@pytest.mark.xdist_group("emulation")
+@pytest.mark.parametrize("name", NAMES)
+def test_traffic_and_memory_are_those_of_real_ranks(pairs, name):
+    if name not in pairs:
+        pytest.skip("no GPU")
+    real, emulated = pairs[name]
+    assert len(emulated["ranks"]) == real["case"]["strategy_args"].get("pipeline", 1)
+    for stage in emulated["ranks"]:
+        rank = real["ranks"][stage["rank"]]
+        assert (
+            rank["collectives"]
+            and [m | {"nodes": 1} for m in rank["collectives"]] == stage["collectives"]
+        )
+        for key in ("parameter_bytes", "gradient_bytes", "optimizer_bytes"):
+            assert stage[key] == rank[key] > 0
+        assert stage["activation_bytes"] == pytest.approx(rank["activation_bytes"], rel=0.15)
+        peak = "peak_allocated_bytes" if real["case"]["device"] == "cuda" else "peak_resident_bytes"
+        assert stage[peak] == pytest.approx(rank[peak], rel=0.05)
+        assert "leftover" not in codes_of(stage)
+    summary = emulated["summary"]
+    assert summary["compute_ms"] > 0
+    assert {summary[key] for key in ("step_ms_mean", "tokens_per_s", "final_loss", "mfu")} == {None}
+
+
+@pytest.mark.xdist_group("emulation")
+def test_the_breakdown_is_what_the_model_implies(pairs):
+    ddp, fsdp, pipeline = (pairs[f"{name}, world_size: 2"][0] for name in ("ddp", "fsdp", "pp"))
+    weights = 4 * ddp["summary"]["parameters"]
+    assert ddp["summary"]["collectives"].keys() == {"all_reduce"}
+    assert ddp["summary"]["collectives"]["all_reduce"]["bytes"] == weights
+    assert (ddp["summary"]["parameter_bytes"], ddp["summary"]["gradient_bytes"]) == (weights,) * 2
+    summary, own = fsdp["summary"], fsdp["case"]["workload_args"]
+    assert (summary["parameter_bytes"], summary["gradient_bytes"]) == (weights / 2,) * 2
+    assert summary["optimizer_bytes"] == pytest.approx(weights, rel=1e-3)
+    # Both blocks are gathered twice, and the rest stays gathered for backward.
+    rest = 4 * own["width"] * (2 * own["vocab_size"] + 1)
+    assert summary["collectives"] == {
+        "all_gather": {"count": 5, "bytes": 2 * weights - rest},
+        "reduce_scatter": {"count": 3, "bytes": weights},
+    }
+    # Gathered weights are not activations.
+    assert summary["activation_bytes"] == pytest.approx(ddp["summary"]["activation_bytes"], rel=0.1)
+    recomputed = pairs["fsdp, grad_accum: 2, checkpointing: full, world_size: 2"][0]["summary"]
+    assert recomputed["activation_bytes"] < 0.6 * summary["activation_bytes"]
+    handed_on = 4 * own["width"] * fsdp["case"]["batch_size"] * fsdp["case"]["seq_len"]
+    each_way = {"count": 8, "bytes": 8 * handed_on}
+    assert pipeline["summary"]["collectives"] == {"send": each_way, "recv": each_way}
+    staged = pairs[NAMES[-1]][0]["ranks"][0]["collectives"]
+    assert [m["once"] for m in pipeline["ranks"][0]["collectives"]] == [False, False]
+    # Without data parallelism, only the norms' gradients are summed once a step.
+    assert {m["kind"] for m in staged if m["once"]} == {"all_reduce"}
+    for rank in fsdp["ranks"]:
+        parts = [rank[f"{part}_ms"] for part in ("forward", "backward", "optimizer")]
+        assert min(parts) > 0 and sum(parts) <= rank["step_ms"][0]
+
+
+def test_a_search_over_layouts_names_the_best_forecast(tmp_path):
+    words = ["model=llama-tiny", "model.vocab_size=256", "seq_len=16", "device=cpu", "steps=1"]
+    words += ["warmup=0", "executor=eager", "checkpointing=none", "batch_size=1", "emulate=true"]
+    words += ["world_size=16", "global_batch_size=16", "search=best", "search.finalists=0"]
+    words += ["network.ranks_per_node=2", "network.intra_gb_per_s=100"]
+    # So slow between nodes that a pipeline, which halves the weights to gather, must win.
+    frame = orchestrator.run([*words, "network.inter_gb_per_s=1e-6", f"out={tmp_path / 'out'}"])
+    degrees = [(own["tensor"], own["pipeline"]) for own in frame["strategy_args"]]
+    assert sorted(degrees) == [(1, 1), (1, 2), (2, 1), (2, 2)] and frame["emulated"].all()
+    (winner,) = frame.attrs["search"]["winners"]
+    middles = frame["forecast_step_ms_low"] + frame["forecast_step_ms_high"]
+    assert (
+        winner["id"] == frame["id"][middles.idxmin()]
+        and "strategy.pipeline=2" in winner["arguments"]
+    )
+    assert winner["finding"].startswith("FORECAST")
+
+
+def test_forecasts_hold_for_real_ranks_with_known_delays(tmp_path):
+    manners = {"overlaps": ["ddp", "fsdp"]}
+    rows = list(forecast_error.compare(manners, tmp_path, steps=2, undelayed=False, seq_len=8))
+    assert [row.strategy for row in rows] == ["ddp", "fsdp"]
+    for row in rows:
+        delay_ms = row.delays_ms[0]
+        assert row.delays_ms == pytest.approx([row.communication_ms] * 4) and delay_ms > 400
+        assert row.low_ms == pytest.approx(max(row.compute_ms, delay_ms))
+        assert row.high_ms == pytest.approx(row.compute_ms + delay_ms)
+        # A sleep never ends early. How much longer the step takes is up to the host.
+        assert row.real_ms > delay_ms

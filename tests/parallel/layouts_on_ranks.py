@@ -1,0 +1,82 @@
+"""Run under torchrun: steps each layout, and compares it with one process on the global batch."""
+
+import faulthandler
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from orchestrator.benchmarks.model.build import build_model
+from orchestrator.benchmarks.model.parallelise import parallelise
+from orchestrator.benchmarks.model.phases import Passes, make_step
+from orchestrator.launch import variables
+from orchestrator.launch.protocol import Scratch, WorkerJob, WorkerSpec
+from orchestrator.measure.machine import probe_machine
+from orchestrator.parallel.mesh import join, open_store, own_device
+from orchestrator.parallel.strategies import layout_of
+from orchestrator.plan.request import read_config
+from tests.cases import plan_config
+
+
+def trained(case, world):
+    """The loss of the second step, and the weights after it. SGD moves them by their gradients."""
+    torch.compiler.reset()
+    model = build_model(case, world)
+    parallel = parallelise(model, case, world)
+    step = make_step(Passes(parallel, case), world)
+    step.run()
+    loss = step.run()
+    with FullyShardedDataParallel.summon_full_params(parallel.wrapper), torch.no_grad():
+        weights = {
+            name.replace("_fsdp_wrapped_module.", ""): whole(name, parameter, layout_of(case))
+            for name, parameter in model.module.named_parameters(remove_duplicate=False)
+        }
+    return None if loss is None else loss.item(), weights
+
+
+def whole(name, parameter, layout):
+    tensor = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+    if ".qkv." in name:
+        tensor = tensor.unflatten(0, (layout.tensor, 3, -1)).transpose(0, 1).flatten(0, 2)
+    return tensor.clone()
+
+
+@functools.cache
+def on_one_process(*words):
+    alone = SimpleNamespace(rank=0, size=1, device=world.device, align=lambda: None)
+    return trained(plan_config(read_config(words), machine)[1].case, alone)
+
+
+def compare(words):
+    case = plan_config(read_config([*words, f"world_size={world.size}"]), machine)[1].case
+    loss, weights = trained(case, world)
+    plain = [w for w in words if not w.startswith(("strategy", "executor", "batch_size"))]
+    expected_loss, expected = on_one_process(*plain, "batch_size=8")
+    start = on_one_process(*(word for word in plain if "grad_clip" not in word), "lr=0")[1]
+    errors = {
+        name: ((tensor - expected[name]).norm() / (expected[name] - start[name]).norm()).item()
+        for name, tensor in weights.items()
+    }
+    return {"loss": loss, "expected": expected_loss, "errors": errors, "names": list(expected)}
+
+
+if __name__ == "__main__":
+    folder, machine = Path(sys.argv[1]), probe_machine()
+    spec = WorkerSpec(module=__name__, device=sys.argv[2], world_size=int(os.environ["WORLD_SIZE"]))
+    job = WorkerJob(
+        spec, str(folder), spec.device == "cuda" and spec.world_size > len(machine.gpus)
+    )
+    os.environ.update(variables.for_worker(job, Scratch(folder), os.environ))
+    world = join(own_device(spec.device), open_store(folder / "store", None))
+    for number, words in enumerate(json.loads(sys.argv[3])):
+        # A rank that fails ends all, or the others would wait for it.
+        faulthandler.dump_traceback_later(int(os.getenv("PATIENCE_S", "240")), exit=True)
+        found = compare(words)
+        (folder / f"{number}.{world.rank}.json").write_text(json.dumps(found))
+    world.barrier()
+    world.leave()

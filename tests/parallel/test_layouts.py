@@ -1,0 +1,115 @@
+"""On four real ranks, every layout gives the loss and the gradients of one process."""
+
+import json
+import re
+import statistics
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from orchestrator import RequestError
+from orchestrator.benchmarks.model.summary import summarise
+from orchestrator.parallel.strategies import layout_of
+
+from ..cases import gpu_ranks, machine, plan
+from ..conftest import DEVICES
+from ..product import Product, torchrun_on
+
+pytestmark = pytest.mark.xdist_group("layouts")
+COMMON = "model.vocab_size=256 seq_len=16 global_batch_size=8 optimizer=sgd lr=0.5 precision=fp32"
+GPT2, LLAMA = "model=gpt2-tiny", "model=llama-tiny"
+CLIP, COMPILE = "grad_clip=0.1", "executor=compile executor.backend=aot_eager"
+LAYOUTS = [
+    f"{LLAMA} strategy=hsdp batch_size=1 {CLIP}",
+    f"{GPT2} model.heads=4 strategy=tp {CLIP}",
+    f"{LLAMA} strategy=fsdp_tp batch_size=2 checkpointing=full {CLIP}",
+    f"{LLAMA} model.layers=1 strategy=fsdp_tp {COMPILE} executor.scope=block",
+    f"{GPT2} model.layers=4 strategy=pp {CLIP}",
+    f"{LLAMA} strategy=pp strategy.pipeline=2 strategy.replicate=2 strategy.schedule=gpipe",
+    f"{GPT2} strategy=mesh strategy.pipeline=2 {CLIP}",
+    f"{LLAMA} strategy=mesh strategy.pipeline=2 strategy.tensor=2 {CLIP}",
+    f"{LLAMA} strategy=mesh strategy.pipeline=2 {COMPILE}",
+    "model=mixtral-tiny strategy=mesh strategy.pipeline=2 checkpointing=selective",
+    f"{GPT2} strategy=fsdp1 {CLIP}",
+    f"{LLAMA} strategy=fsdp1 strategy.sharding=grad_op strategy.wrap=size strategy.min_params=5000",
+    f"{LLAMA} strategy=fsdp1 strategy.sharding=hybrid batch_size=1",
+    f"{LLAMA} strategy=fsdp1 strategy.sharding=none strategy.wrap=whole",
+]
+ONLY_ON_A_GPU = [
+    f"{GPT2} strategy=cp seq_len=256",
+    f"{LLAMA} strategy=mesh strategy.context=2 seq_len=256 {CLIP}",
+    f"{LLAMA} strategy=mesh strategy.context=2 strategy.tensor=2 seq_len=256 precision=bf16-mixed",
+    f"{GPT2} strategy=mesh strategy.context=2 strategy.pipeline=2 seq_len=256 precision=bf16-mixed",
+]
+
+
+def on_four_ranks(folder, device, names):
+    cases = [f"{COMMON} device={device} {name}".split() for name in names]
+    torchrun = [*torchrun_on(device, 4, folder), Path(__file__).with_name("layouts_on_ranks.py")]
+    environ = Product(folder).environ(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    command = [*torchrun, folder, device, json.dumps(cases)]
+    done = subprocess.run(command, env=environ, capture_output=True, text=True)
+    found = {}
+    for number, name in enumerate(names):
+        files = [folder / f"{number}.{rank}.json" for rank in range(4)]
+        if not all(file.exists() for file in files):
+            (folder / "rest").mkdir()
+            rest = names[number + 1 :] and on_four_ranks(
+                folder / "rest", device, names[number + 1 :]
+            )
+            return found | {name: [{"error": done.stderr}]} | dict(rest)
+        found[name] = [json.loads(file.read_text()) for file in files]
+    return found
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def found(request, tmp_path_factory):
+    names = LAYOUTS + ONLY_ON_A_GPU * (request.param == "cuda")
+    return on_four_ranks(tmp_path_factory.mktemp("layouts"), request.param, names)
+
+
+@pytest.mark.parametrize("words", LAYOUTS + ONLY_ON_A_GPU)
+def test_loss_and_every_gradient(found, words):
+    if words not in found:
+        pytest.skip("torch's context parallelism has no CPU path")
+    ranks, exact = found[words], "bf16" not in words
+    for rank in ranks:
+        assert "error" not in rank, rank["error"]
+        assert max(rank["errors"].values()) < (0.005 if exact else 0.1), rank["errors"]
+    assert {name for rank in ranks for name in rank["errors"]} == set(ranks[0]["names"])
+    loss = statistics.mean(rank["loss"] for rank in ranks if rank["loss"] is not None)
+    assert loss == pytest.approx(ranks[0]["expected"], rel=1e-5 if exact else 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("strategy=hsdp world_size=3", "not a multiple of the 2 ranks of replicate 2"),
+        ("strategy=tp strategy.tensor=2 world_size=4", "is not the 2 ranks of tensor 2"),
+        ("strategy=tp strategy.shard=auto", "Only one degree can be auto"),
+        ("strategy=tp world_size=4", "does not divide model.kv_heads=2"),
+        ("strategy=tp world_size=2 seq_len=7", "not a multiple of 2"),
+        ("strategy=cp world_size=2 seq_len=6", "not a multiple of 4"),
+        ("strategy=pp world_size=4", "does not divide model.layers=2"),
+        ("strategy=pp world_size=2 grad_accum=1", "needs a micro-batch for each"),
+        ("strategy=pp world_size=2 phase=inference", "has no phase=inference"),
+        ("strategy=tp world_size=2 strategy.param_dtype=bfloat16", "no ranks to shard over"),
+        ("model=mixtral-tiny strategy=fsdp_tp", "mixture of experts"),
+        ("model=resnet50 strategy=pp world_size=2", "built-in transformer"),
+        ("strategy=fsdp_tp world_size=8 global_batch_size=6", "Try 4 or 8"),
+    ],
+)
+def test_a_layout_that_does_not_divide_is_refused(words, message):
+    with pytest.raises(RequestError, match=re.escape(message)):
+        plan(f"{LLAMA} {words}", machine(8))
+
+
+def test_ranks_that_share_rows_do_not_count_them_again():
+    words = "strategy=mesh strategy.tensor=2 strategy.pipeline=2 batch_size=3 seq_len=10"
+    case = plan(f"{LLAMA} {words}", machine(8)).case
+    assert (layout_of(case).shard, case.grad_accum, case.global_batch_size) == (2, 8, 48)
+    ranks = gpu_ranks(*[[100.0]] * 8, tokens_per_step=240, flops_per_step=10**12)
+    summary, _ = summarise(case, ranks)
+    assert (summary.tokens_per_s, summary.tokens_per_s_per_device) == (4800, 600)
+    assert summary.flops_per_step == 2 * 10**12

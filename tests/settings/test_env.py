@@ -1,0 +1,49 @@
+"""One filter keeps secrets out of the `env` setting and out of the recorded variables."""
+
+import pytest
+
+from orchestrator import RequestError
+from orchestrator.plan.request import read_config
+from orchestrator.settings.env import recorded_variables
+
+HARMLESS = {
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "TORCH_MAX_TOKENS": "4096",
+    "TORCH_TOKENIZERS_PARALLELISM": "false",
+    "NCCL_IB_PKEY": "0",
+    "NCCL_SOCKET_IFNAME": "^lo,docker0",
+    "TORCHINDUCTOR_CACHE_DIR": "/home/me@lab/cache",
+    "TRITON_REMOTE": "redis://cache.example:6379/0",
+}
+
+
+def read_env(variables):
+    return read_config(["model=gpt2", *(f"env.{k}='{v}'" for k, v in variables.items())]).env
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_TOKEN", "hunter2"),
+        ("TORCH_HUB_TOKEN", "hunter2"),
+        ("TORCH_API_KEY", "hunter2"),
+        ("TORCH_KEY", "hunter2"),
+        ("TORCH_AUTH_HEADER", "hunter2"),
+        ("TORCHINDUCTOR_REDIS_PASSWORD", "hunter2"),
+        ("NCCL_client_secret", "hunter2"),
+        ("UCX_CREDENTIALS", "hunter2"),
+        ("TRITON_REMOTE", "redis://me:hunter2@cache.example"),
+        ("TRITON_REMOTE", "me:hunter2@cache.example"),
+        ("TORCH_HOME", "https://models.example/hub?v=1&sig=hunter2"),
+    ],
+)
+def test_a_secret_is_neither_recorded_nor_accepted(name, value):
+    kept = {"NCCL_ALGO": "Ring"}
+    assert recorded_variables({name: value} | kept) == kept
+    with pytest.raises(RequestError, match=f"env.{name} looks like a secret") as refusal:
+        read_env({name: value})
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_what_only_resembles_a_secret_is_recorded_and_accepted():
+    assert recorded_variables(HARMLESS | {"EDITOR": "vi"}) == HARMLESS == read_env(HARMLESS)
