@@ -242,7 +242,7 @@ def test_the_copies_kernel_is_planned_under_the_default_precision(capsys):
     assert case.precision == "bf16-mixed"
     assert set(case.executor_args["kernels"]) == {"copies", "linear", "optimizer"}
     assert command(capsys, *words, "dry_run=true").status == 0
-    with pytest.raises(RequestError, match="precision=bf16-mixed"):
+    with pytest.raises(RequestError, match="no loss scaling"):
         plan(" ".join(words), machine(1, capability=(7, 5)))
 
 

@@ -198,7 +198,7 @@ def test_thunders_parts_and_fusions_are_graphs_too(tmp_path):
         torch.compile(lambda x: (x.sin() * 2).sinc().exp() + 1)(torch.rand(8).requires_grad_())
     options = {"executors": ["torchcompile"]}
     writer = scripts.Writer(tmp_path, "case", {"thunderfx": "thunderfx"}, False, options)
-    found = report.write_out([report.Seen.by(recorder)], writer)
+    found = report.write_out([report.Seen.by(recorder)], writer, 1, ["thunderfx"])
     whole, *parts = found["graphs"]
     assert not found["notes"] and "sinc" in whole["splits"][0]
     roles = [part["role"] for part in parts]

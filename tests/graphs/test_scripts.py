@@ -42,12 +42,12 @@ def checkpointed(x, w, **options):
     return checkpoint(lambda t: (t @ w).sin() @ w, x, use_reentrant=False, **options).sum()
 
 
-def keep_products(_, operator, *args, **kwargs):
+def keep_matmuls(_, operator, *args, **kwargs):
     keeps = operator is torch.ops.aten.mm.default
     return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-SELECTIVE = partial(create_selective_checkpoint_contexts, keep_products)
+SELECTIVE = partial(create_selective_checkpoint_contexts, keep_matmuls)
 
 
 def selective(x, w):
@@ -84,7 +84,7 @@ def written(folder, function, *calls, saved=True, **options):
         for args in calls:
             compiled(*args).backward()
     writer = scripts.Writer(folder, "case", {"eager": "eager"}, as_tests=False)
-    found = report.write_out([report.Seen.by(recorder)], writer)
+    found = report.write_out([report.Seen.by(recorder)], writer, len(calls), ["eager"])
     assert not any(graph["unwritten"] for graph in found["graphs"]), found
     return [scripts.load(folder / graph["file"]) for graph in found["graphs"]], found
 

@@ -28,7 +28,7 @@ def test_cases_share_workers_and_compute_what_they_would_alone(product, device):
     assert [case["id"] for case in planned] == [record["id"] for record in run.records]
 
 
-def test_variables_and_replicates_get_fresh_workers_in_turns(product):
+def test_variables_and_replicates_get_fresh_workers_interleaved(product):
     axes = ("env.NCCL_MARK=null,'a,b:True'", "seed=0,1", "replicates=2")
     run = product.run("-m", *PROBES, *axes, "steps=2")
     seen = [
@@ -39,7 +39,7 @@ def test_variables_and_replicates_get_fresh_workers_in_turns(product):
     assert seen == [(0, *case) for case in forwards] + [(1, *case) for case in forwards[::-1]]
     assert len({record["id"] for record in run.records}) == 4
     pids = re.findall(r"process (\d+)", (run.out / "logs/rank0.log").read_text())
-    assert pids[::2] == pids[1::2] and len(set(pids)) == 4 and "+-95%" in run.stdout
+    assert pids[::2] == pids[1::2] and len(set(pids)) == 4 and "±95%" in run.stdout
 
 
 def test_nothing_leaks_into_the_next_case(product, device):

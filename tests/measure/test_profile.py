@@ -58,7 +58,7 @@ def test_running_out_of_memory_leaves_a_snapshot(product):
 
 def test_an_operator_gets_only_its_own_time():
     events = [span("linear", 0, 100), span("t", 0, 10), span("mm", 20, 70), span("mm", 100, 30)]
-    events += [span("barrier", -9, 5), span(traces.MEETING, -1, 1, "user_annotation")]
+    events += [span("barrier", -9, 5), span(traces.BARRIER, -1, 1, "user_annotation")]
     found = traces.top([*events, span("mm", 5, 20, tid=2)], steps=2, on_device=False)
     rows = [(row["name"], row["calls"], row["ms"]) for row in found["top"]]
     assert rows == [("mm", 1.5, 0.06), ("linear", 0.5, 0.01), ("t", 0.5, 0.005)]
@@ -75,11 +75,11 @@ def test_kernels_add_up_and_overlap_is_told_apart(kernels):
 
 
 def test_merging_sets_other_hosts_clocks_by_the_barrier(tmp_path):
-    def trace(base_ns, meeting):
-        arrow = {"ph": "s", "id": 7, "name": "flow", "pid": 0, "ts": meeting + 5}
+    def trace(base_ns, barrier):
+        arrow = {"ph": "s", "id": 7, "name": "flow", "pid": 0, "ts": barrier + 5}
         return {
             "baseTimeNanoseconds": base_ns,
-            "traceEvents": [span(traces.MEETING, meeting, 1), arrow],
+            "traceEvents": [span(traces.BARRIER, barrier, 1), arrow],
         }
 
     ranks = [("a", trace(0, 100)), ("a", trace(50_000, 52)), ("b", trace(0, 9000))]
@@ -91,6 +91,6 @@ def test_merging_sets_other_hosts_clocks_by_the_barrier(tmp_path):
 
 def test_a_merged_stream_has_no_overlapping_kernels(tmp_path):
     kernels = [span("a", 0, 10, "kernel"), span("b", 9, 5, "kernel"), span("c", 1, 50, "kernel", 2)]
-    events = [*kernels, span(traces.MEETING, 0, 1)]
+    events = [*kernels, span(traces.BARRIER, 0, 1)]
     traces.merge([("host", {"traceEvents": events})], tmp_path / "all.gz")
     assert [event["dur"] for event in events_in(tmp_path / "all.gz")] == [8.998, 5, 50, 1]

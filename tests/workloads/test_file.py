@@ -76,7 +76,7 @@ def test_blocks():
     with pytest.raises(WorkloadError, match="Linear, ReLU"):
         find_blocks(mlp, "Block")
     units = choose_units(
-        Model(layer, (), Structure(()), None, None), Fsdp(wrap="size", min_params=50)
+        Model(layer, (), Structure(()), None, None), Fsdp(name="fsdp", wrap="size", min_params=50)
     )
     assert layer.self_attn in units and layer.self_attn.out_proj not in units
 

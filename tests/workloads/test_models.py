@@ -181,7 +181,7 @@ def test_a_part_does_the_work_that_it_declares_and_no_more(name, part):
 
 def test_parts_without_weights_or_blocks():
     assert plan("model=llama3-8b model.part=sdpa").case.phase == "forward_backward"
-    for words, message in (("strategy=ddp", "no weights"), ("checkpointing=full", "no blocks")):
+    for words, message in (("strategy=ddp", "no weights"), ("checkpointing=full", "needs blocks")):
         with pytest.raises(RequestError, match=message):
             plan(f"model=llama3-8b model.part=sdpa {words}")
 

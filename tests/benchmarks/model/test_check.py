@@ -40,9 +40,10 @@ def test_each_kind_of_fault_is_found_on_real_ranks(product):
         assert [text for text in record["warnings"] if "not checked" in text and cause in text]
 
 
-def saved(losses=(), **tensors):
+def saved(losses=(), is_output=False, **tensors):
     samples = {
-        name: TensorSample(t.double(), t.norm().item(), t.numel()) for name, t in tensors.items()
+        name: TensorSample(t.double(), t.norm().item(), t.numel(), is_output)
+        for name, t in tensors.items()
     }
     return SavedSteps([torch.tensor(loss) for loss in losses], samples)
 
@@ -81,9 +82,10 @@ def test_what_is_not_finite_is_wrong_unless_a_loss_scale_explains_it():
 
 
 def test_an_output_may_be_missing_only_where_a_loss_stands_for_it():
-    outputs = {"output 0 of shape [4]": torch.ones(4)}
-    assert failures(saved(), saved(**outputs)) == [*outputs]
-    assert failures(saved([1.0]), saved([1.0], **outputs)) == []
+    tensors = {"logits": torch.ones(4)}
+    assert failures(saved(), saved(is_output=True, **tensors)) == ["logits"]
+    assert failures(saved([1.0]), saved([1.0], is_output=True, **tensors)) == []
+    assert failures(saved([1.0]), saved([1.0], **tensors)) == ["logits"]
 
 
 def test_a_loss_may_drift_by_a_tenth_of_its_progress():
