@@ -1,5 +1,6 @@
 """The product works when installed, from a folder full of names that could shadow its own."""
 
+import shutil
 import subprocess
 import sys
 
@@ -20,7 +21,10 @@ def test_installed_copy(product, tmp_path_factory, source, unforked):
     site = tmp_path_factory.mktemp("site")
     if source == "wheel":
         dist = tmp_path_factory.mktemp("dist")
-        call("build", "--no-isolation", "--outdir", dist, ROOT)
+        # An egg-info left in the checkout would make it a plugin of every later pytest run.
+        skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs")
+        copy = shutil.copytree(ROOT, dist / "source", symlinks=True, ignore=skipped)
+        call("build", "--no-isolation", "--outdir", dist, copy)
         (package,) = dist.glob("*.whl")
     elif (ROOT / ".git").exists():
         package = f"git+{ROOT.as_uri()}"
