@@ -220,10 +220,8 @@ def device_events() -> Iterator[list[tuple[str, int, int, int]]]:
     # The raw events: turning them into torch's FunctionEvents costs more than a small case does.
     for event in run.kineto_results.events():
         if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
-            start = event.start_ns()
-            events.append(
-                (event.name(), start, start + event.duration_ns(), event.device_resource_id())
-            )
+            start, stream = event.start_ns(), event.device_resource_id()
+            events.append((event.name(), start, start + event.duration_ns(), stream))
 
 
 @contextmanager

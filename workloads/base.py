@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -40,7 +41,7 @@ class WorkloadError(Exception):
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """One data-parallel rank's share of a case. `batch_size` is the rows of one micro-batch."""
+    """One data-parallel rank's share of a case. `batch_size` is that of one micro-batch."""
 
     device: torch.device
     dtype: torch.dtype
@@ -50,12 +51,12 @@ class BuildRequest:
     micro_batches: int = 1
     rank: int = 0
     ranks: int = 1
-    # Of matrix products, where autocast makes that another than the weights' `dtype`.
+    # The dtype of matmuls, where autocast makes it differ from the weights' `dtype`.
     compute_dtype: torch.dtype | None = None
 
     @property
     def rows(self) -> range:
-        """The numbers of this rank's rows in the global batch."""
+        """The numbers of this rank's samples in the global batch."""
         count = (self.batch_size or 0) * self.micro_batches
         return range(self.rank * count, (self.rank + 1) * count)
 
@@ -104,11 +105,11 @@ class Flops:
     backward: int | None
 
     def of_phase(self, phase: str) -> int | None:
-        if phase not in BACKWARD_PHASES:
-            return self.forward
-        if self.backward is None:
-            return None
-        return self.backward + (0 if phase == "backward" else self.forward)
+        both = None if self.backward is None else self.forward + self.backward
+        forward = dict.fromkeys(("forward", "inference"), self.forward)
+        return {**forward, "backward": self.backward, "forward_backward": both, "train": both}[
+            phase
+        ]
 
 
 @dataclass(frozen=True)
@@ -129,3 +130,9 @@ class Model:
     flops: Flops | None = None
     initialise: Callable[[str, torch.Tensor], None] | None = None
     onward: Callable[[Any], torch.Tensor | None] | None = None
+
+
+def derive_seed(seed: int, name: str) -> int:
+    """A 63-bit seed for `name`, the same in every process."""
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1

@@ -23,10 +23,12 @@ from ..settings.parser import without_flags
 from .labels import flat_settings
 
 if TYPE_CHECKING:
-    from .cases import CaseResults
+    from .cases import CaseResults, Cases
     from .ranking import Ranking, ReportCases
 
 Config = TypeVar("Config", bound=CommonConfig)
+# A config without `auto`, and its cases.
+Planned = tuple[Config, Point]
 _REQUIRED = ("name", "noun", "config", "group", "groups", "worker", "time_metric")
 
 
@@ -81,8 +83,8 @@ class BenchmarkKind(ABC, Generic[Config]):
         return len(self.preview(config)[0])
 
     @abstractmethod
-    def plan(self, config: Config, allocation: Allocation) -> tuple[Config, Point]:
-        """The config without `auto`, and its cases. Raises Infeasible if they cannot run here."""
+    def plan(self, config: Config, allocation: Allocation) -> Planned[Config]:
+        """Raises Infeasible if the config cannot run here."""
 
     @abstractmethod
     def skipped_case(self, config: Config, allocation: Allocation) -> Case:
@@ -131,18 +133,18 @@ class BenchmarkKind(ABC, Generic[Config]):
         return "peak_resident_bytes" if case.device == "cpu" else "peak_allocated_bytes"
 
     @abstractmethod
-    def table(self, cases: Sequence[CaseResults], columns: Sequence[str] | None) -> list[str]:
+    def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
         """Lines for the terminal. `columns.case_table` makes them for any kind."""
 
     def lone_table(self, case: CaseResults, columns: Sequence[str] | None) -> list[str]:
         """For a run of one launch of one case."""
         return self.table([case], columns)
 
-    def rankings(self, cases: Sequence[CaseResults]) -> Iterable[Ranking]:
+    def rankings(self, cases: Cases) -> Iterable[Ranking]:
         """What the report opens with. `cases` are this kind's that have a time."""
         return ()
 
-    def charts(self, cases: Sequence[CaseResults], page: ReportCases) -> Iterable[Chart]:
+    def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
         return ()
 
 

@@ -143,3 +143,6 @@ class CaseResults:
     @property
     def memory(self) -> int | None:
         return self.summary.value(self.metric(MEMORY.name))
+
+
+Cases = Sequence[CaseResults]

@@ -4,13 +4,12 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..display.tables import Footnotes, Row, table, wrapped
-from ..display.text import joined
-from ..display.units import MISSING, amount, duration, percent
+from ..display.text import MISSING, amount, duration, joined, percent
 from ..launch.blame import stack_rows
 from ..results.metrics import MEMORY, METRICS, Summary
 from ..results.records import Result
 from ..results.stats import grouped
-from .cases import CaseResults
+from .cases import CaseResults, Cases
 from .labels import labels, without
 
 # What to sort by, and what to show.
@@ -28,7 +27,7 @@ def ranks_on_device(record: Result) -> str:
     )
 
 
-def differing_in(cases: Sequence[CaseResults], *keys: str) -> Iterable[list[CaseResults]]:
+def differing_in(cases: Cases, *keys: str) -> Iterable[list[CaseResults]]:
     """The cases, in groups that differ only in these settings."""
     return grouped(cases, lambda case: without(case.settings, keys)).values()
 
@@ -43,7 +42,7 @@ class Column:
         return (self.cells[index] or (0, MISSING))[1]
 
 
-def headline_columns(cases: Sequence[CaseResults]) -> list[Column]:
+def headline_columns(cases: Cases) -> list[Column]:
     def column(title: str, help: str, cell: Callable[[CaseResults], Cell]) -> Column:
         return Column(title, help, [cell(case) if case.good else None for case in cases])
 
@@ -59,7 +58,7 @@ def headline_columns(cases: Sequence[CaseResults]) -> list[Column]:
     return [column for column in columns if any(column.cells)]
 
 
-def metric_columns(cases: Sequence[CaseResults], but: Container[str] = ()) -> list[Column]:
+def metric_columns(cases: Cases, but: Container[str] = ()) -> list[Column]:
     """One for each metric that some case has, unless it only repeats the column before it."""
     columns: list[Column] = []
     for name in shown_metrics(but):
@@ -74,22 +73,21 @@ def shown_metrics(but: Container[str] = ()) -> list[str]:
     return sorted(names, key=lambda name: METRICS[name].ranks is not None)
 
 
-def case_table(cases: Sequence[CaseResults], but: Container[str] = ()) -> list[str]:
+def case_table(cases: Cases, but: Container[str] = ()) -> list[str]:
     """A row for each case, under the settings that all of them share."""
     replicated = any(len(case.good) > 1 for case in cases)
     columns = [column for column in headline_columns(cases) if replicated or column.title != "n"]
     columns += metric_columns(cases, but)
     common, notes = _common_settings(cases), Footnotes()
+    names = labels(cases, common, _named)
     rows = [
         Row(
-            label,
+            names[index],
             [column.text(index) for column in columns] if case.good else (),
             joined(not case.good and case.first.status, *case.marks, notes.marks(case.warnings)),
             below=[] if case.good else failure_lines(case.first),
         )
-        for index, (case, label) in enumerate(
-            zip(cases, labels(cases, common, _named), strict=True)
-        )
+        for index, case in enumerate(cases)
     ]
     lines = wrapped("all     ", " ".join(f"{key}={value}" for key, value in common.items()))
     lines += wrapped("device  ", ", ".join(dict.fromkeys(case.device for case in cases)))
@@ -113,7 +111,7 @@ def _named(case: CaseResults) -> dict[str, str]:
     return {key: value for key, value in case.settings.items() if key != "network"} | typed
 
 
-def _common_settings(cases: Sequence[CaseResults]) -> dict[str, str]:
+def _common_settings(cases: Cases) -> dict[str, str]:
     """Of those that were typed, and the sizes. A skipped case has only the sizes it was given."""
     own = [case.typed | _named(case) for case in cases]
     typed = (key for case in cases for key in case.typed if not key.startswith("--"))
@@ -128,9 +126,8 @@ def _common_settings(cases: Sequence[CaseResults]) -> dict[str, str]:
 
 def _cell(summary: Summary, name: str) -> Cell:
     value, unless = summary.value(name), METRICS[name].unless
-    return (
-        None if value is None or (unless and summary.value(unless)) else (value, summary.text(name))
-    )
+    hidden = value is None or (unless and summary.value(unless))
+    return None if hidden else (value, summary.text(name))
 
 
 def _time(case: CaseResults) -> Cell:

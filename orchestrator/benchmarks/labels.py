@@ -13,7 +13,7 @@ from ..results.case import Case
 from ..results.stats import grouped
 
 if TYPE_CHECKING:
-    from .cases import CaseResults
+    from .cases import CaseResults, Cases
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
@@ -66,7 +66,7 @@ def without(settings: Settings, keys: Collection[str]) -> tuple[tuple[str, str],
 
 
 def labels(
-    cases: Sequence[CaseResults],
+    cases: Cases,
     hidden: Collection[str] = (),
     settings_of_case: Callable[[CaseResults], Settings] = attrgetter("settings"),
 ) -> list[str]:

@@ -5,8 +5,7 @@ import statistics
 from pathlib import Path
 
 from ..display.tables import Row, table, wrapped
-from ..display.text import one_line, printable
-from ..display.units import number
+from ..display.text import number, one_line, printable
 from ..results.metrics import SHARE
 from ..results.records import Result
 
@@ -29,14 +28,10 @@ def profile_lines(record: Result, root: str, step_name: str) -> list[str]:
         text += ", with the profiler's own cost"
     if profile["busy_ms"] < 0.98 * total_ms:
         text += f". They overlap, and cover {number(profile['busy_ms'])} ms"
-    rows = [
-        Row(
-            "",
-            [SHARE.text(row["share"]), number(row["ms"], 3), f"{row['calls']:.4g}"],
-            short_kernel_name(row["name"], 52),
-        )
-        for row in profile["top"][:SHOWN]
-    ]
+    rows = []
+    for own in profile["top"][:SHOWN]:
+        cells = [SHARE.text(own["share"]), number(own["ms"], 3), f"{own['calls']:.4g}"]
+        rows.append(Row("", cells, short_kernel_name(own["name"], 52)))
     paths = (profile.get("merged_trace") or profile.get("trace"), profile.get("memory_snapshot"))
     return [
         *wrapped("profile: ", text + "."),

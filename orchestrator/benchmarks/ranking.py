@@ -9,7 +9,7 @@ from pathlib import PurePath
 from ..display.charts import Trace, error_bars
 from ..display.text import joined
 from ..results.stats import grouped
-from .cases import CaseResults
+from .cases import CaseResults, Cases
 from .labels import labels
 
 
@@ -17,7 +17,7 @@ from .labels import labels
 class ReportCases:
     """`runs` has the entries of each run, the oldest first."""
 
-    runs: Sequence[Sequence[CaseResults]]
+    runs: Sequence[Cases]
 
     @cached_property
     def entries(self) -> list[CaseResults]:
@@ -47,19 +47,15 @@ class ReportCases:
         return " ".join([self.label[entry], *entry.marks])
 
 
-def families(
-    entries: Sequence[CaseResults], varying: Collection[str]
-) -> dict[str, list[CaseResults]]:
+def families(entries: Cases, varying: Collection[str]) -> dict[str, list[CaseResults]]:
     """The cases that can stand in one chart, under a title. They differ only in `varying`.
 
     A name in `varying` that ends in a dot stands for all keys that start so.
     """
 
     def rest(entry: CaseResults) -> dict[str, str]:
-        own = entry.settings.items()
-        return {
-            k: v for k, v in own if k not in varying and f"{k.partition('.')[0]}." not in varying
-        }
+        own = (key for key in entry.settings if f"{key.partition('.')[0]}." not in varying)
+        return {key: entry.settings[key] for key in own if key not in varying}
 
     groups = grouped(entries, lambda entry: (entry.device, entry.marks, *rest(entry).items()))
     firsts = [group[0] for group in groups.values()]
@@ -72,10 +68,9 @@ def families(
     return found
 
 
-def short_labels(entries: Sequence[CaseResults]) -> list[str]:
+def short_labels(entries: Cases) -> list[str]:
     """Within one family: only what tells its cases apart."""
-    hidden = ("model", "model.path", "model.id", "phase")
-    return labels(entries, hidden)
+    return labels(entries, hidden=("model", "model.path", "model.id", "phase"))
 
 
 @dataclass(frozen=True)
@@ -94,6 +89,6 @@ class Ranking:
     headlines: Sequence[Headline]
 
 
-def error_bars_of(cases: Sequence[CaseResults], values: Sequence[float]) -> Trace:
+def error_bars_of(cases: Cases, values: Sequence[float]) -> Trace:
     """The 95% intervals over launches, for values in proportion to the time or its inverse."""
     return error_bars([case.uncertainty for case in cases], values)

@@ -1,7 +1,7 @@
-"""The kinds of benchmark by name."""
+"""The kinds of benchmark by name, and the Hydra config groups that they bring."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import RequestError
@@ -9,8 +9,8 @@ from ..launch.supervisor import Supervisor, Task
 from ..results.case import Case
 from ..results.records import Result
 from ..results.stats import grouped
-from ..settings.common import CommonConfig
-from .base import BenchmarkKind
+from ..settings.common import CommonConfig, Local, Nodes, Slurm
+from .base import BenchmarkKind, ConfigGroup
 from .cases import CaseResults
 from .collective.kind import CollectiveBenchmark
 from .emulation.kind import EmulatedBenchmark
@@ -55,3 +55,12 @@ def run_tasks(tasks: Sequence[Task], supervisor: Supervisor) -> None:
         else:
             kind_of(first.case).run([first, *rest], supervisor)
         supervisor.flush()
+
+
+GROUPS: Mapping[str, ConfigGroup] = {
+    **{kind.group: kind.groups[kind.group] for kind in KINDS.values()},
+    **{name: group for kind in KINDS.values() for name, group in kind.groups.items()},
+    "launcher": ConfigGroup("name", {"local": Local, "nodes": Nodes, "slurm": Slurm}),
+}
+# What a run has one of, however many cases it has.
+RUN_KEYS = ("launcher", "search", "replicates", "dry_run", "out")

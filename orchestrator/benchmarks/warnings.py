@@ -3,15 +3,14 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from ..display.text import joined
-from ..display.units import abridged
+from ..display.text import abridged, joined
 from ..results.case import Case
-from ..results.records import RankResult, shares_device
+from ..results.records import Ranks, shares_device
 from ..results.stats import grouped
 from ..results.warnings import Notice, warning
 
 
-def hardware_warnings(case: Case, ranks: Sequence[RankResult], cores: int) -> Iterator[Notice]:
+def hardware_warnings(case: Case, ranks: Ranks, cores: int) -> Iterator[Notice]:
     """`ranks` ran at the same time, and `cores` are those of rank 0's host."""
     if shares_device(ranks):
         yield warning(
@@ -27,9 +26,7 @@ def hardware_warnings(case: Case, ranks: Sequence[RankResult], cores: int) -> It
     yield from throttling(ranks)
 
 
-def throttling(
-    ranks: Sequence[RankResult], cap_counts: bool = False, advice: str = ""
-) -> Iterator[Notice]:
+def throttling(ranks: Ranks, cap_counts: bool = False, advice: str = "") -> Iterator[Notice]:
     """A busy GPU normally runs at its power cap, so that alone gives no warning by default."""
     reasons = sorted({reason for rank in ranks for reason in rank.throttle_reasons or ()})
     if reasons and (cap_counts or reasons != ["power cap"]):
@@ -49,7 +46,7 @@ def drift(samples_ms: Sequence[float], limit: float, fewest: int) -> Iterator[No
             yield warning("drift", text, early_ms=early, late_ms=late)
 
 
-def rank_warnings(ranks: Sequence[RankResult]) -> Iterator[Notice]:
+def rank_warnings(ranks: Ranks) -> Iterator[Notice]:
     """The ranks' own warnings, each once, with the ranks named unless all gave it."""
     given = [(rank.rank, notice) for rank in ranks for notice in rank.notices]
     for text, same in grouped(given, lambda item: item[1].text).items():

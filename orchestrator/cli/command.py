@@ -80,7 +80,7 @@ def runs_in(path: Path) -> list[Path]:
 
 def read_records(path: Path) -> list[Result]:
     if (runs := runs_in(path)) != [path]:
-        raise RequestError(f"{path} is no run, but holds some. Name one, such as {runs[-1]}.")
+        raise RequestError(f"{path} holds several runs. Name one, such as {runs[-1]}.")
     if not (records := journal.read(path)):
         raise RequestError(f"{path} has no results yet.")
     return records

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ..compare import formats, gate, paired
 from ..compare.gate import Comparison
+from ..compare.paired import Side, find_python
 from ..compare.policy import Policy, read_policy
-from ..compare.sides import Side, find_python
 from ..config.overrides import with_output_folder
 from ..display.text import printable
 from ..errors import RequestError
@@ -90,14 +90,12 @@ def run_paired(words: list[str], flags: argparse.Namespace) -> int:
         key, equals, value = word.lstrip("+").partition("=")
         side, _, rest = key.partition(".")
         if not equals:
-            raise RequestError(f"paired takes only key=value arguments, and '{word}' is none.")
+            raise RequestError(f"paired takes only key=value arguments, not '{word}'.")
         name = rest if side in own else key
         if name.partition(".")[0] in _NOT_PAIRED:
-            raise RequestError(
-                f"paired launches its own rounds on this machine, and takes no {key}."
-            )
+            raise RequestError(f"paired runs its own rounds on this machine, and takes no {key}.")
         if side in own and (name in settings_of(PairedOptions) or not name):
-            raise RequestError(f"{key} is no setting of one side.")
+            raise RequestError(f"{key} is not a setting of one side.")
         own.get(side, given if key in settings_of(PairedOptions) else shared)[name] = value
     options = parse_settings(PairedOptions, {k: v for k, v in given.items() if v or k != "out"})
     options.read_policy()
@@ -123,9 +121,7 @@ def _side(name: str, values: dict[str, str], flags: argparse.Namespace) -> Side:
     words += ["--multirun"] if flags.multirun else []
     words += [f"{key}={value}" for key, value in values.items()]
     if not words:
-        raise RequestError(
-            "paired needs a workload, as in: paired +model=gpt2 new.executor=compile"
-        )
+        raise RequestError("paired needs a workload: paired +model=gpt2 new.executor=compile")
     if python is None:
         return Side(name, words, home=home)
     return Side(name, words, find_python(python, f"{name}.python"), home)
@@ -146,7 +142,7 @@ Exit status: 1 for a regression, 2 for a bad request, else 0.""",
 PAIRED = Command(
     run_paired,
     """\
-Run two variants in interleaved rounds until it is clear which is faster.
+Run two configurations in interleaved rounds until the verdict is clear.
 
 Usage: python -m orchestrator paired +model=gpt2 new.executor=compile
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..benchmarks.registry import GROUPS
 from ..config.compose import compose
-from ..config.groups import GROUPS
 from ..config.parse import kind_in, schema_for
 from ..config.sources import group_names, options
 from ..errors import RequestError, suggest
@@ -49,9 +49,8 @@ def complete_shell(
     if asked not in _QUERIES:
         raise RequestError(f"--shell-completion takes one argument. {suggest(asked, _SCRIPTS)}")
     *before, word = re.split(r"\s+", os.getenv("COMP_LINE", "").lstrip())[1:] or [""]
-    for match in sorted(
-        {own for own in _candidates(before, word, commands, flags) if own.startswith(word)}
-    ):
+    candidates = set(_candidates(before, word, commands, flags))
+    for match in sorted(own for own in candidates if own.startswith(word)):
         # Bash replaces only what follows the =.
         print(match.partition("=")[2] if "=" in word and asked == "query=bash" else match)
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..benchmarks.registry import WORKLOADS
+from ..benchmarks.registry import GROUPS, WORKLOADS
 from ..config.compose import Composer
-from ..config.groups import GROUPS
 from ..config.parse import complete, parse, schema_for
-from ..config.sources import description, options
+from ..config.sources import Dirs, description, options
 from ..config.suite import read_suite
 from ..display.tables import labelled
 from ..errors import RequestError, did_you_mean, suggest
@@ -52,12 +51,7 @@ def describe(words: list[str], flags: argparse.Namespace) -> int:
 
 
 def _describe(
-    group: str,
-    name: str,
-    path: Path,
-    overrides: Sequence[str],
-    config_dirs: Sequence[Path],
-    as_json: bool,
+    group: str, name: str, path: Path, overrides: Sequence[str], config_dirs: Dirs, as_json: bool
 ) -> None:
     if group == "suite":
         return _describe_suite(name, path, as_json)
@@ -74,11 +68,8 @@ def _describe(
         if isinstance(spec, ModelSpec):
             facts["parameters"] = _count(spec)
         elif isinstance(spec, OpSpec):
-            facts |= {"dims": spec.layout.dims, "variants": spec.variants}
-            facts |= {
-                "core": spec.layout.core,
-                "comprehensive": [*spec.layout.core, *spec.layout.more],
-            }
+            facts |= {"dims": spec.layout.dims, "variants": spec.variants, "core": spec.layout.core}
+            facts["comprehensive"] = [*spec.layout.core, *spec.layout.more]
     if as_json:
         arguments = {
             item.name: {
@@ -126,7 +117,7 @@ def _listed(value: Any) -> str:
     return value if isinstance(value, str) else " ".join(map(show, value))
 
 
-def _find(word: str, config_dirs: Sequence[Path]) -> list[tuple[str, str, Path]]:
+def _find(word: str, config_dirs: Dirs) -> list[tuple[str, str, Path]]:
     """The options that `word` names, as NAME or as GROUP=NAME."""
     wanted_group, _, wanted = word.lstrip("+").replace("/", "=").rpartition("=")
     entries = [
@@ -137,14 +128,11 @@ def _find(word: str, config_dirs: Sequence[Path]) -> list[tuple[str, str, Path]]
     ]
     matches = [entry for entry in entries if entry[1].lower() == wanted.lower()]
     if not entries:
-        raise RequestError(
-            f"Unknown group '{wanted_group}'. {suggest(wanted_group, GROUPS)} {_OWN}"
-        )
+        hint = suggest(wanted_group, GROUPS)
+        raise RequestError(f"Unknown group '{wanted_group}'. {hint} {_OWN}")
     if not matches:
-        names = [name for _, name, _ in entries]
-        raise RequestError(
-            f"Nothing is called '{wanted}'.{did_you_mean(wanted, names)} `list` shows all. {_OWN}"
-        )
+        hint = did_you_mean(wanted, (name for _, name, _ in entries))
+        raise RequestError(f"Nothing is called '{wanted}'.{hint} `list` shows all. {_OWN}")
     return matches
 
 

@@ -5,16 +5,16 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 
-from ..benchmarks.model.config import ModelConfig
-from ..benchmarks.model.plan import resolve
+from ..benchmarks.registry import kind_for
 from ..config.sources import options
 from ..display.tables import labelled
-from ..display.units import plural, size
+from ..display.text import plural, size
 from ..errors import RequestError
 from ..launch import torchrun
 from ..launch.placement import Allocation
 from ..launch.supervisor import Listener
 from ..plan.request import read_config, read_request
+from ..results.case import Case
 from ..results.machine import Machine, peak_tflops
 from ..runner.execute import execute
 from ..workloads.ops.packages import PACKAGES
@@ -42,18 +42,9 @@ def examine(words: list[str], flags: argparse.Namespace) -> int:
     return int(record.status != "ok")
 
 
-def _model_config(overrides: list[str]) -> ModelConfig:
-    config = read_config(overrides)
-    assert isinstance(config, ModelConfig)
-    return config
-
-
 def _hardware(machine: Machine) -> Iterator[tuple[str, str]]:
     versions = {**machine.versions, "driver": machine.driver}
-    yield (
-        "software",
-        ", ".join(f"{name} {version}" for name, version in versions.items() if version),
-    )
+    yield "software", ", ".join(f"{name} {own}" for name, own in versions.items() if own)
     yield "cpu", f"{machine.cpu}, {plural(machine.cores, 'core')}, {size(machine.memory_bytes)}"
     for index, gpu in enumerate(machine.gpus):
         peak = peak_tflops(gpu.name, "bfloat16", tf32=False)
@@ -61,45 +52,33 @@ def _hardware(machine: Machine) -> Iterator[tuple[str, str]]:
         yield f"gpu {index}", f"{gpu.name}, {size(gpu.memory_bytes)}, {known}"
     if not machine.gpus:
         yield "gpu", f"none: {machine.why_no_gpu}"
-    if machine.accelerators and not machine.gpus:
-        yield (
-            "other",
-            f"{len(machine.accelerators)} x {machine.accelerators[0]}: use device=accelerator",
-        )
+        if others := machine.accelerators:
+            yield "other", f"{len(others)} x {others[0]}: use device=accelerator"
     yield "slurm", shutil.which("sbatch") or "no sbatch on PATH"
 
 
 def _abilities(machine: Machine) -> Iterator[tuple[str, str]]:
     """The planner's own verdict on each option, so that the two cannot disagree."""
-    case = resolve(_model_config(["model=gpt2", "strategy=fsdp"]), Allocation.of(machine)).case
-    yield (
-        "defaults",
-        (
-            f"{plural(case.world_size, 'rank')} on {case.device}, {case.precision}, "
-            f"gpt2 at batch {case.batch_size} x {case.seq_len}"
-        ),
-    )
-    refusals = []
+
+    def planned(*overrides: str) -> Case:
+        config = read_config(overrides)
+        return kind_for(config).plan(config, Allocation.of(machine))[1].case
+
+    case, refusals = planned("model=gpt2", "strategy=fsdp"), []
+    ranks = f"{plural(case.world_size, 'rank')} on {case.device}"
+    yield "defaults", f"{ranks}, {case.precision}, gpt2 at batch {case.batch_size} x {case.seq_len}"
     for group in ("strategy", "executor", "precision"):
         usable = []
-        for name in options(group, []):
-            if (group, name) == ("executor", "file"):
-                continue
+        for name in (name for name in options(group, []) if name != "file"):
             try:
-                resolve(
-                    _model_config(["model=gpt2-tiny", f"{group}={name}"]), Allocation.of(machine)
-                )
+                planned("model=gpt2-tiny", f"{group}={name}")
                 usable.append(name)
             except RequestError as error:
                 refusals.append(str(error))
         yield group, ", ".join(usable)
-    absent = [
-        package.distribution for name, package in PACKAGES.items() if not machine.versions[name]
-    ]
-    if absent:
+    if absent := [own.distribution for name, own in PACKAGES.items() if not machine.versions[name]]:
         yield "optional", f"for more operator variants: pip install {' '.join(absent)}"
-    for text in dict.fromkeys(refusals):
-        yield "cannot run", text
+    yield from (("cannot run", text) for text in dict.fromkeys(refusals))
 
 
 DOCTOR = Command(

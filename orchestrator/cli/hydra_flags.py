@@ -39,9 +39,8 @@ def print_config_or_info(flags: argparse.Namespace) -> None:
 
 
 def _print_config(words: Sequence[str], flags: argparse.Namespace) -> None:
-    composed, choices = compose_with_choices(
-        words, flags.config_dir, flags.config_name, flags.multirun
-    )
+    sources = flags.config_dir, flags.config_name
+    composed, choices = compose_with_choices(words, *sources, flags.multirun)
     tree: Any = complete(composed)
     # As in Hydra, a config can be looked at before it is complete.
     if any(group in tree and "???" not in tree[group].values() for group in WORKLOADS):

@@ -11,8 +11,8 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from .. import __version__
+from ..benchmarks.registry import GROUPS
 from ..config.compose import compose
-from ..config.groups import GROUPS
 from ..config.overrides import with_output_folder
 from ..config.parse import complete, kind_in
 from ..display.tables import labelled, paragraphs, wrapped
@@ -58,19 +58,11 @@ FLAGS: Mapping[str, tuple[tuple[str, ...], str, dict[str, Any]]] = {
         {"type": user_path, "action": "append", "default": []},
     ),
     "--config-name": (("-cn",), "Start from this config in such a folder.", {}),
-    "--cfg": (
-        ("-c",),
-        "Print the config: job, hydra or all.",
-        {"choices": ["job", "hydra", "all"]},
-    ),
+    "--cfg": (("-c",), "Print the config: job, hydra, all.", {"choices": ["job", "hydra", "all"]}),
     "--package": (("-p",), "With --cfg, print only this part.", {}),
     "--resolve": ((), "", _SWITCH),
     "--info": (("-i",), f"Print Hydra's view: {', '.join(INFO_TOPICS)}.", {"choices": INFO_TOPICS}),
-    "--shell-completion": (
-        ("-sc",),
-        'Tab completion: eval "$(orchestrator -sc install=bash)"',
-        _SWITCH,
-    ),
+    "--shell-completion": (("-sc",), 'Set up: eval "$(orchestrator -sc install=bash)"', _SWITCH),
     "--hydra-help": ((), "How Hydra is used here.", _SWITCH),
     "--version": ((), "Print the version.", _SWITCH),
     "--help": (("-h",), "With a command or a workload, its own options.", _SWITCH),
@@ -133,9 +125,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if unknown:
         flag = unknown[0].split("=")[0]
         hint = did_you_mean(flag, FLAGS)
-        raise RequestError(
-            f"Unknown flag {flag}.{hint} Settings are written key=value; see --help."
-        )
+        raise RequestError(f"Unknown flag {flag}.{hint} Settings are key=value; see --help.")
     return flags
 
 
@@ -150,9 +140,7 @@ def _dispatch(flags: argparse.Namespace) -> int:
         completion.complete_shell(words, COMMANDS, FLAGS)
     elif flags.help and name in COMMANDS:
         _command_help(COMMANDS[name])
-    elif flags.help or not (
-        words or flags.cfg or flags.info or flags.config_name or flags.multirun
-    ):
+    elif flags.help or not any([words, flags.cfg, flags.info, flags.config_name, flags.multirun]):
         _help(flags)
         return 0 if flags.help else 2
     elif (flags.retry is not None or flags.part is not None) and name != "resume":
@@ -160,9 +148,7 @@ def _dispatch(flags: argparse.Namespace) -> int:
     elif name is not None:
         return _run_command(name, flags)
     elif flags.json:
-        raise RequestError(
-            "--json goes with list, describe or compare. A run writes results.jsonl."
-        )
+        raise RequestError("--json goes with list, describe or compare. Runs write results.jsonl.")
     elif flags.cfg or flags.info:
         hydra_flags.print_config_or_info(flags)
     elif flags.package or flags.resolve:
@@ -194,19 +180,17 @@ def _help(flags: argparse.Namespace) -> None:
     composed = compose(with_output_folder(words, False), flags.config_dir, flags.config_name)
     kind, values = kind_in(composed), complete(composed)
     if kind.group in composed:
-        print(f"Settings of {kind.noun}. `describe NAME` has those of {', '.join(kind.groups)}.\n")
-        return emit(setting_lines(kind.config, values))
+        title = f"Settings of {kind.noun}. `describe NAME` has those of {', '.join(kind.groups)}."
+        return emit([*wrapped("", title), "", *setting_lines(kind.config, values)])
     commands = [(f"  {name}", own.help.partition("\n")[0]) for name, own in COMMANDS.items()]
     shown = [(joined(f"  {n}", *o[:1], by=", "), text) for n, (o, text, _) in FLAGS.items() if text]
     groups = wrapped("  ", ", ".join([*GROUPS, "suite"]))
+    keys = wrapped("  ", ", ".join(settings_of(kind.config)))
     sections = (
         USAGE.splitlines(),
         ["Commands:", *labelled(commands)],
         ["Flags:", *labelled(shown)],
         ["Config groups, as in +GROUP=OPTION (`list` shows their options):", *groups],
-        [
-            "Settings of a model (`+model=gpt2 --help` explains them):",
-            *wrapped("  ", ", ".join(settings_of(kind.config))),
-        ],
+        ["Settings of a model (`+model=gpt2 --help` explains them):", *keys],
     )
     emit(paragraphs(sections))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ..display.text import printable
+from ..launch.blame import RankState
 from ..launch.protocol import WorkerSpec
-from ..launch.rank_state import RankState
 from ..launch.supervisor import Listener, Task
 from ..measure.heartbeat import Stage
 from ..results.files import to_json
@@ -42,12 +42,10 @@ class Progress(Listener):
         if self._remaining is not None:
             self._remaining.tick(starting=behind.stage == Stage.START_UP)
         if self._total == 1 and behind.stage != Stage.OPERATOR:
-            totals: dict[int, int | None] = {
-                Stage.WARM_UP: task.case.warmup,
-                Stage.TIMED_STEPS: task.case.steps,
-            }
+            case = task.case
+            totals = {Stage.WARM_UP.label: case.warmup, Stage.TIMED_STEPS.label: case.steps}
             if behind.stage < Stage.GATHERING:
-                self.show(stage, behind.step, 0 if compiling else totals.get(behind.stage) or 0)
+                self.show(stage, behind.step, totals.get(stage) or 0)
         else:
             self._count("" if stage == Stage.OPERATOR.label else stage)
 
@@ -93,19 +91,14 @@ class Progress(Listener):
 
     def _count(self, stage: str) -> None:
         left_s = self._remaining.left_s() if self._remaining else None
-        remarks = [
-            "" if self._remaining else f"{self._done} done",
-            f"about {_roughly(left_s)} left" if left_s else "",
-            f"{self._failed} failed" if self._failed else "",
-            stage if self._terminal else "",
-        ]
-        remark = ", ".join(filter(None, remarks))
-        self.show(
-            "done" if self._remaining else "trials",
-            self._done,
-            self._total,
-            remark and f", {remark}",
+        remarks = (
+            not self._remaining and f"{self._done} done",
+            left_s and f"about {_roughly(left_s)} left",
+            self._failed and f"{self._failed} failed",
+            self._terminal and stage,
         )
+        remark = "".join(f", {own}" for own in remarks if own)
+        self.show("done" if self._remaining else "trials", self._done, self._total, remark)
 
     def _write(self, text: str) -> None:
         # A reader that has gone away is no reason to lose the measurement.
@@ -117,7 +110,7 @@ class Remaining:
     def __init__(self, tasks: Sequence[Task], clock: Callable[[], float] = time.monotonic) -> None:
         real = [task for task in tasks if not task.point.skip]
         self._left = Counter(map(_kind, real))
-        self._starts_left = len(list(itertools.groupby(t.workers for t in real)))
+        self._all_starts = len(list(itertools.groupby(t.workers for t in real)))
         self._counts: Counter[object] = Counter()
         self._seconds: defaultdict[object, float] = defaultdict(float)
         self._workers: WorkerSpec | None = None
@@ -142,11 +135,7 @@ class Remaining:
         self._counts[kind] += 1
         self._seconds[kind], self._task_s = self._seconds[kind] + self._task_s, 0.0
         if workers != self._workers:
-            self._workers, self._starts, self._starts_left = (
-                workers,
-                self._starts + 1,
-                self._starts_left - 1,
-            )
+            self._workers, self._starts = workers, self._starts + 1
 
     def left_s(self) -> float | None:
         """None until one task has finished."""
@@ -157,7 +146,8 @@ class Remaining:
             count * (self._seconds[kind] / self._counts[kind] if self._counts[kind] else usual_s)
             for kind, count in self._left.items()
         )
-        return max(0.0, work_s - self._task_s) + self._starts_left * self._starting_s / self._starts
+        starting_s = (self._all_starts - self._starts) * self._starting_s / self._starts
+        return max(0.0, work_s - self._task_s) + starting_s
 
 
 def _roughly(seconds: float) -> str:

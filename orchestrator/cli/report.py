@@ -9,9 +9,10 @@ from typing import Literal
 
 from ..display.text import printable
 from ..errors import RequestError
-from ..results import folder, journal
+from ..results import journal
 from ..results.decode import gc_paused
 from ..results.files import save
+from ..results.folder import OWN_FILES
 from ..workloads.base import setting
 from ..workloads.userfiles import user_path
 from .command import (
@@ -25,14 +26,6 @@ from .command import (
     warnings_shown,
 )
 
-_OF_A_RUN = (
-    folder.REQUEST,
-    folder.PLAN,
-    folder.CONFIG,
-    folder.SEARCH,
-    folder.PAIRED,
-    folder.SUBMITTED,
-)
 PAGE = "report.html"
 SUFFIXES = {".csv": "csv", ".parquet": "parquet", ".json": "json", ".md": "markdown"}
 
@@ -47,7 +40,7 @@ class ExportOptions:
     format: Literal["csv", "parquet", "json", "markdown", "github"] | None = setting(
         None, "null: by the file's suffix. github is for github-action-benchmark."
     )
-    table: Literal["cases", "ranks", "samples"] = setting("cases", "What a row is.")
+    table: Literal["cases", "ranks", "samples"] = setting("cases", "A row for each of these.")
 
 
 def report(words: list[str], flags: argparse.Namespace) -> int:
@@ -60,7 +53,7 @@ def report(words: list[str], flags: argparse.Namespace) -> int:
     target = user_path(options.out or (home / PAGE if len(paths) == 1 else PAGE))
     target = target / PAGE if target.is_dir() else target
     if pages := [path for path in paths if path.suffix.lower() == ".html"]:
-        raise RequestError(f"{pages[0]} is no run. To name the report, write out={pages[0]}.")
+        raise RequestError(f"{pages[0]} is not a run. To name the report, write out={pages[0]}.")
     runs = list({run.resolve(): run for path in paths for run in runs_in(path)}.values())
     _check_target(target, runs)
     with warnings_shown(), gc_paused():
@@ -73,16 +66,11 @@ def export(words: list[str], flags: argparse.Namespace) -> int:
 
     paths, options = read_options(ExportOptions, words)
     if len(paths) != 2:
-        raise RequestError(
-            "export takes a run and a file, for example: export runs/sweep sweep.csv"
-        )
+        raise RequestError("export takes a run and a file, as in: export runs/sweep sweep.csv")
     source, target = paths
     form = "json" if flags.json else options.format or SUFFIXES.get(target.suffix.lower())
     if form is None:
-        raise RequestError(
-            f"The name {target} does not tell a format. End it in {', '.join(SUFFIXES)}, or add "
-            "format=."
-        )
+        raise RequestError(f"{target} names no format. Use {', '.join(SUFFIXES)}, or add format=.")
     if options.table != "cases" and form in exports.OF_WHOLE_CASES:
         raise RequestError(f"table={options.table} goes with CSV, Parquet or JSON.")
     _check_target(target, [source])
@@ -93,7 +81,7 @@ def export(words: list[str], flags: argparse.Namespace) -> int:
 
 def _check_target(target: Path, sources: Sequence[Path]) -> None:
     real = target.resolve()
-    of_a_run = real.name in _OF_A_RUN and any((real.parent / name).exists() for name in _OF_A_RUN)
+    of_a_run = real.name in OWN_FILES and any((real.parent / name).exists() for name in OWN_FILES)
     journals = real.suffix == ".jsonl" and (real.exists() or real.name == journal.FILE_NAME)
     if of_a_run or journals or real in (source.resolve() for source in sources):
         raise RequestError(f"{target} belongs to a run, and is not overwritten. Name another file.")

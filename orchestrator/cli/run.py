@@ -10,8 +10,7 @@ from pathlib import Path
 from ..benchmarks.profile_table import profile_lines
 from ..benchmarks.registry import KINDS, cases_of, kind_of
 from ..display.tables import paragraphs, wrapped
-from ..display.text import joined, printable
-from ..display.units import plural
+from ..display.text import joined, plural, printable
 from ..errors import RequestError
 from ..graphs.table import render_graphs
 from ..launch.context import speaks
@@ -47,9 +46,7 @@ def resume(words: list[str], flags: argparse.Namespace) -> int:
     if flags.part is not None:
         match = re.fullmatch(r"(\d+)/(\d+)", flags.part)
         if match is None or int(match[1]) >= int(match[2]) or retry or amendment.words:
-            raise RequestError(
-                "--part takes I/N, with I from 0 to N-1, and goes with nothing else."
-            )
+            raise RequestError("--part takes I/N, with I from 0 to N-1, and no other option.")
         part = RunPart(int(match[1]), int(match[2]))
     return _carry_out(lambda listener: execute.resume(path, amendment, retry, listener, part))
 

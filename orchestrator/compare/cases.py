@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..benchmarks.labels import SAMPLING, differences, unset
-from ..display.text import joined
-from ..display.units import abridged, duration, number
+from ..display.text import abridged, duration, joined, number, plural
 from ..results import stats
 from ..results.metrics import GATED, TIME
 from ..results.stats import grouped
@@ -54,16 +53,10 @@ class ComparedCase:
 
 
 def judged(
-    pairs: Sequence[Pair],
-    labels: Sequence[str],
-    policy: Policy,
-    in_rounds: bool,
-    intended: Sequence[str],
+    pairs: Sequence[Pair], labels: list[str], policy: Policy, in_rounds: bool, intended: list[str]
 ) -> list[ComparedCase]:
     """`intended` are the settings that the sides are known to differ in."""
-    measured = [
-        [change for gate in GATED for change in measure(pair, gate, in_rounds)] for pair in pairs
-    ]
+    measured = [[c for gate in GATED for c in measure(pair, gate, in_rounds)] for pair in pairs]
     p = iter(stats.corrected([c.ratio for own in measured for c in own if c.ratio is not None]))
     rows = []
     for pair, label, own in zip(pairs, labels, measured, strict=True):
@@ -121,11 +114,8 @@ def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
         one, other = (side.summary.text("forecast_step_ms_low") for side in pair)
         yield f"Compute leaves out communication. FORECAST step: base {one}, new {other}."
     before, after = (
-        [
-            *merge_launches(side.good),
-            *(f"A launch ended as {r.status}: {r.reason}" for r in side.failed),
-        ]
-        for side in pair
+        merge_launches(own.good) + [f"A launch ended as {r.status}: {r.reason}" for r in own.failed]
+        for own in pair
     )
     for text in dict.fromkeys([*before, *after]):
         yield f"{'New' if text not in before else 'Both' if text in after else 'Base'}: {text}"
@@ -159,9 +149,7 @@ def payoff(pair: Pair, time: Change) -> str | None:
         seconds = statistics.fmean(summary.compile_s or 0 for summary in summaries)
         steps = math.ceil(round(seconds * 1e3 / saved_ms, 6))
         state = f", {cache} cache" if cache else ""
-        costs.append(
-            f"{steps:,} {unit if steps == 1 else unit + 's'} ({number(seconds, 3)} s{state})"
-        )
+        costs.append(f"{plural(steps, unit)} ({number(seconds, 3)} s{state})")
     doubt = "" if clear else ", if that gain is real,"
     saving = f"{duration(saved_ms)} per {unit}"
     return f"Compiling saves {saving} and{doubt} pays after {' or '.join(costs)}."

@@ -106,9 +106,7 @@ def _measured(
     if field != other_field:
         return replace(change, remark="one is the host's memory and one the GPU's")
     one, other = ([value + shift for value in values] for values in (one, other))
-    assumed = math.hypot(
-        *(_assumed(side, gate) / n**0.5 for side, n in zip(pair, counts, strict=True))
-    )
+    assumed = math.hypot(*(_assumed(pair[side], gate) / counts[side] ** 0.5 for side in (0, 1)))
     if counts == (1, 1):
         return replace(change, ratio=stats.of_one_each(one[0], other[0], assumed))
     tick = TICK_MS / (one[0] * work) if gate == TIME.name and not shift else 0.0
@@ -125,17 +123,12 @@ def _work(pair: Pair) -> tuple[tuple[int, int], str | None]:
     cases = [side.case for side in pair]
     samples, other_samples = (case.global_batch_size or 0 for case in cases)
     length, other_length = (case.seq_len or 1 for case in cases)
-    if (
-        min(samples, other_samples, length, other_length) < 1
-        or samples * length == other_samples * other_length
-    ):
+    tokens = samples * length, other_samples * other_length
+    if min(samples, other_samples, length, other_length) < 1 or tokens[0] == tokens[1]:
         return (1, 1), None
     if length == other_length:
         return (samples, other_samples), "for each sample, as the global batch differs"
-    return (
-        samples * length,
-        other_samples * other_length,
-    ), "for each token, as their number differs"
+    return tokens, "for each token, as their number differs"
 
 
 def judge(change: Change, p: float, limits: Limits) -> Change:
@@ -163,7 +156,7 @@ def judge(change: Change, p: float, limits: Limits) -> Change:
 def _together(
     base: Sequence[Result], new: Sequence[Result], in_rounds: bool
 ) -> list[tuple[Result, Result]]:
-    """The launches that belong together: one round, or variants that took turns in one process."""
+    """The launches that belong together: one round, or variants interleaved in one process."""
 
     def launch(record: Result) -> tuple[Any, ...] | None:
         if in_rounds:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..benchmarks.cases import CaseResults
-from ..display.text import joined
-from ..display.units import MISSING, abridged, size
+from ..display.text import MISSING, abridged, joined, size
 from ..results.records import Environment, Result
 from .matching import Pair
 
@@ -30,13 +29,9 @@ def differences(pairs: Sequence[Pair]) -> list[Difference]:
         facts.update((key, _facts(record)) for key, record in own.items() if key not in facts)
         return tuple(own)
 
-    for sides in dict.fromkeys(
-        (of(base), of(new)) for base, new in pairs if base.good and new.good
-    ):
+    for sides in dict.fromkeys((of(base), of(new)) for base, new in pairs):
         for name in dict.fromkeys(name for side in sides for key in side for name in facts[key]):
-            values = [
-                dict.fromkeys(facts[key].get(name, MISSING) for key in side) for side in sides
-            ]
+            values = [dict.fromkeys(facts[key].get(name, MISSING) for key in own) for own in sides]
             if values[0].keys() != values[1].keys():
                 for seen, own in zip(found.setdefault(name, ({}, {})), values, strict=True):
                     seen |= own
@@ -48,7 +43,6 @@ def differences(pairs: Sequence[Pair]) -> list[Difference]:
 
 def _facts(record: Result) -> dict[str, str]:
     own = record.environment
-    commit = commit_of(own)
     on_gpu = record.case.device != "cpu"
     facts = {
         "device": own["device"] if on_gpu else "the CPU",
@@ -61,7 +55,7 @@ def _facts(record: Result) -> dict[str, str]:
         "host memory": size(own["memory_bytes"]),
         "driver": own["driver"],
         **own["versions"],
-        "git commit": commit,
+        "git commit": commit_of(own),
         "code fingerprint": own["code_fingerprint"],
         **own["variables"],
     }

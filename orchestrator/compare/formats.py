@@ -6,8 +6,7 @@ from typing import Any
 from ..display import markdown
 from ..display.markdown import code, text
 from ..display.tables import Footnotes, Row, labelled, paragraphs, table, wrapped
-from ..display.text import joined
-from ..display.units import MISSING, number, plural
+from ..display.text import MISSING, joined, number, plural
 from ..results.files import to_json
 from ..results.metrics import METRICS
 from ..results.stats import ALPHA
@@ -25,13 +24,9 @@ def cells(change: Change) -> list[str]:
         interval = "exact"
     elif change.interval is not None:
         interval = "-".join(map(factor, change.interval))
-    return [
-        METRICS[change.metric].unit.text(change.base),
-        METRICS[change.metric].unit.text(change.new),
-        factor(change.factor),
-        interval,
-        "/".join(map(str, dict.fromkeys(change.launches))),
-    ]
+    values = map(METRICS[change.metric].unit.text, (change.base, change.new))
+    launches = "/".join(map(str, dict.fromkeys(change.launches)))
+    return [*values, factor(change.factor), interval, launches]
 
 
 def factor(value: float | None) -> str:
@@ -77,15 +72,14 @@ def outcome(result: Comparison) -> str | None:
         return None
     if result.violations:
         return f"FAILED: {'; '.join(result.violations)}."
-    doubts = {
-        "undecided": sum(any(c.verdict == UNCLEAR for c in row.changes) for row in result.rows),
-        "of them worse by the estimate": sum(
-            any(c.suspect for c in r.changes) for r in result.rows
-        ),
+    cases = [row.changes for row in result.rows]
+    caveats = {
+        "undecided": sum(any(c.verdict == UNCLEAR for c in own) for own in cases),
+        "of them worse by the estimate": sum(any(c.suspect for c in own) for own in cases),
         "missing": len(result.missing),
-        "worse, but out of the gate": sum(any(c.worse for c in r.changes) for r in result.rows),
+        "worse, but out of the gate": sum(any(c.worse for c in own) for own in cases),
     }
-    told = (f"; {count} {what}" for what, count in doubts.items() if count)
+    told = (f"; {count} {what}" for what, count in caveats.items() if count)
     return f"PASSED: no regression found{''.join(told)}."
 
 
@@ -110,9 +104,8 @@ def render(result: Comparison) -> str:
 def _table(result: Comparison) -> list[str]:
     notes, rows = Footnotes(), []
     for case in result.rows:
-        above = wrapped(
-            "", joined(case.label, *(f"({m})" for m in case.marks), notes.marks(case.warnings))
-        )
+        marks = (f"({mark})" for mark in case.marks)
+        above = wrapped("", joined(case.label, *marks, notes.marks(case.warnings)))
         for change in case.changes:
             loud = change.worse and case.gates(change.gate.name) and result.violations is not None
             below = wrapped(" " * 11, f"({change.remark})") if change.remark else []

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..benchmarks.cases import CaseResults
+from ..benchmarks.cases import CaseResults, Cases
 from ..benchmarks.labels import SAMPLING, differences, labels
-from ..display.text import joined
-from ..display.units import plural
+from ..display.text import joined, plural
 from ..results.metrics import TIME
 from . import environments, matching
 from .cases import ComparedCase, judged
@@ -54,19 +53,11 @@ class Comparison:
         return found
 
 
-def of_two_runs(
-    base: Sequence[CaseResults], new: Sequence[CaseResults], policy: Policy, in_rounds: bool = False
-) -> Comparison:
+def of_two_runs(base: Cases, new: Cases, policy: Policy, in_rounds: bool = False) -> Comparison:
     found = matching.across(base, new, on_purpose=in_rounds)
-    loose = [
-        p
-        for p in found.pairs
-        if found.loose and p.base.id != p.new.id and p.base.good and p.new.good
-    ]
-    apart = _apart(loose) if loose else []
-    result = _compared(
-        found, policy, in_rounds, [one.name for one in apart], base[0].run, new[0].run
-    )
+    unlike = [p for p in found.pairs if p.base.id != p.new.id and p.base.good and p.new.good]
+    apart = _apart(unlike) if found.loose and unlike else []
+    result = _compared(found, policy, in_rounds, [d.name for d in apart], base[0].run, new[0].run)
     result = replace(result, differences=[*apart, *result.differences])
     violations = list(_violations(result, policy))
     if found.loose and not in_rounds:
@@ -78,7 +69,7 @@ def of_two_runs(
 
 
 def along_an_axis(
-    entries: Sequence[CaseResults], axis: str, baseline: str | None, policy: Policy | None
+    entries: Cases, axis: str, baseline: str | None, policy: Policy | None
 ) -> Comparison:
     """That one strategy is slower than another is no regression, unless a policy says so."""
     found, value = matching.along(entries, axis, baseline)
@@ -91,7 +82,7 @@ def _compared(
     found: Matching,
     policy: Policy,
     in_rounds: bool,
-    intended: Sequence[str],
+    intended: list[str],
     base: str,
     new: str,
     one_run: bool = False,
@@ -111,9 +102,8 @@ def _compared(
         elif before.good and not after.good:
             missing.append(Listed(label[after], _state(after, "")))
         elif not before.good:
-            others.append(
-                Listed(label[after], f"Base {_state(before, '')} New {_state(after, 'ok.')}")
-            )
+            states = f"Base {_state(before, '')} New {_state(after, 'ok.')}"
+            others.append(Listed(label[after], states))
     missing += [Listed(label[e], "not run") for e in found.only_base if e.good and not e.trial]
     sound = [pair for pair in found.pairs if pair.base.good and pair.new.good]
     rows = judged(sound, [label[pair.new] for pair in sound], policy, in_rounds, intended)
@@ -154,23 +144,18 @@ def _apart(pairs: Sequence[Pair]) -> list[Difference]:
 
 def _violations(result: Comparison, policy: Policy) -> Iterator[str]:
     rows = result.rows
-    unclear = sum(
-        any(c.verdict == UNCLEAR and r.gates(c.gate.name) for c in r.changes) for r in rows
+    gated = ([own for own in row.changes if row.gates(own.gate.name)] for row in rows)
+    # The key of `fail_on` that each needs, if any.
+    counts = (
+        (None, "regressed", sum(row.regressed for row in rows)),
+        (None, "newly failing", len(result.newly_failing)),
+        ("missing", "missing", len(result.missing)),
+        ("cant_tell", "undecided", sum(any(c.verdict == UNCLEAR for c in own) for own in gated)),
+        ("changed_loss", "with a changed loss", sum(r.gates("loss") for r in rows if r.loss)),
     )
-    counts = {
-        "regressed": sum(row.regressed for row in rows),
-        "newly failing": len(result.newly_failing),
-    }
-    optional = {
-        "missing": ("missing", len(result.missing)),
-        "cant_tell": ("undecided", unclear),
-        "changed_loss": (
-            "with a changed loss",
-            sum(bool(r.loss) and r.gates("loss") for r in rows),
-        ),
-    }
-    counts |= dict(count for key, count in optional.items() if key in policy.fail_on)
-    yield from (f"{plural(count, 'case')} {what}" for what, count in counts.items() if count)
+    for key, what, count in counts:
+        if count and (key is None or key in policy.fail_on):
+            yield f"{plural(count, 'case')} {what}"
     if "different_hardware" in policy.fail_on and _other_hardware(result):
         yield "the hardware differs"
     if not result.changes:
@@ -204,7 +189,7 @@ def _notes(result: Comparison, in_rounds: bool) -> Iterator[str]:
         yield "On the CPU, a model's memory includes what earlier cases left in its workers."
 
 
-def _idle_rules(policy: Policy, entries: Sequence[CaseResults]) -> Iterator[str]:
+def _idle_rules(policy: Policy, entries: Cases) -> Iterator[str]:
     for number, rule in enumerate(policy.cases, start=1):
         if not any(rule.applies(entry.id, entry.settings) for entry in entries):
             yield f"Rule {number} of the policy matches no case."

@@ -1,11 +1,11 @@
 """Which case is compared with which."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ..benchmarks.cases import CaseResults
+from ..benchmarks.cases import CaseResults, Cases
 from ..benchmarks.labels import DERIVED, SAMPLING, SWITCH_KEYS, unset, without
 from ..benchmarks.registry import WORKLOADS
 from ..errors import RequestError, suggest
@@ -27,15 +27,13 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class Matching:
     pairs: Sequence[Pair]
-    only_base: Sequence[CaseResults] = ()
-    only_new: Sequence[CaseResults] = ()
+    only_base: Cases = ()
+    only_new: Cases = ()
     # Some were paired although they differ, as all that were left over do.
     loose: bool = False
 
 
-def across(
-    base: Sequence[CaseResults], new: Sequence[CaseResults], on_purpose: bool = False
-) -> Matching:
+def across(base: Cases, new: Cases, on_purpose: bool = False) -> Matching:
     """By id, then whatever the sampling and the folder of a user's file, and then loosely.
 
     Unless the sides differ `on_purpose`, the last is only for runs with no case in common.
@@ -43,18 +41,16 @@ def across(
     found = _paired(Matching((), base, new), lambda entry: entry.id)
     found = _paired(found, lambda entry: (entry.kind.name, without(_anywhere(entry), SAMPLING)))
     if (before := len(found.pairs)) == 0 or on_purpose:
-        apart = _set_apart(found.only_base, found.only_new) - set(
-            () if on_purpose else _THE_QUESTION
-        )
+        apart = _set_apart(found.only_base, found.only_new)
+        apart -= set() if on_purpose else set(_THE_QUESTION)
         for ignored in ({*apart, *SAMPLING}, {*apart, *SAMPLING, *DERIVED}):
             found = _paired(found, _identity(ignored))
-        found = Matching(found.pairs, found.only_base, found.only_new, len(found.pairs) > before)
+        found = replace(found, loose=len(found.pairs) > before)
     place = {entry: index for index, entry in enumerate(new)}
-    pairs = sorted(found.pairs, key=lambda pair: place[pair.new])
-    return Matching(pairs, found.only_base, found.only_new, found.loose)
+    return replace(found, pairs=sorted(found.pairs, key=lambda pair: place[pair.new]))
 
 
-def along(entries: Sequence[CaseResults], axis: str, baseline: str | None) -> tuple[Matching, str]:
+def along(entries: Cases, axis: str, baseline: str | None) -> tuple[Matching, str]:
     """Each case against the nearest one with the baseline's value, and that value."""
     varying = [key for key, values in _values(entries).items() if len(values) > 1]
     if axis not in varying:
@@ -69,11 +65,8 @@ def along(entries: Sequence[CaseResults], axis: str, baseline: str | None) -> tu
         if {_at(entry, axis) for entry in family} == {unset(axis)}:
             continue
         value = baseline or _usual_baseline(family, axis)
-        for entry in family:
-            if _at(entry, axis) == value:
-                bases.append(entry)
-            else:
-                others.append(entry)
+        bases += (entry for entry in family if _at(entry, axis) == value)
+        others += (entry for entry in family if _at(entry, axis) != value)
     partners: dict[CaseResults, CaseResults] = {}
     for key in _ever_looser(axis, varying):
         candidates = grouped(bases, key)
@@ -90,7 +83,7 @@ def _at(entry: CaseResults, axis: str) -> str:
     return entry.settings.get(axis, unset(axis))
 
 
-def _nearest(entry: CaseResults, candidates: Sequence[CaseResults]) -> CaseResults:
+def _nearest(entry: CaseResults, candidates: Cases) -> CaseResults:
     def distance(other: CaseResults) -> tuple[int, int]:
         typed = other.typed.items() ^ entry.typed.items()
         return len(typed), len(other.settings.items() ^ entry.settings.items())
@@ -98,7 +91,7 @@ def _nearest(entry: CaseResults, candidates: Sequence[CaseResults]) -> CaseResul
     return min(candidates, key=distance)
 
 
-def _usual_baseline(entries: Sequence[CaseResults], axis: str) -> str:
+def _usual_baseline(entries: Cases, axis: str) -> str:
     values = [_at(entry, axis) for entry in entries]
     references = (r.summary.reference for entry in entries for r in entry.records)
     usual = next(filter(None, references), None) if axis == "variant" else _BASELINES.get(axis)
@@ -121,11 +114,7 @@ def _identity(ignored: Collection[str]) -> Callable[[CaseResults], Hashable]:
 
 
 def _question(ignored: Collection[str]) -> Callable[[CaseResults], Hashable]:
-    keys = [
-        key
-        for key in (*_THE_QUESTION, "model.path", "op.path", "dtype", "device")
-        if key not in ignored
-    ]
+    keys = {*_THE_QUESTION, "model.path", "op.path", "dtype", "device"} - set(ignored)
     return lambda entry: (entry.kind.name, *map(entry.settings.get, keys))
 
 
@@ -151,14 +140,13 @@ def _anywhere(entry: CaseResults) -> dict[str, str]:
     return {k: PurePath(v).name if k in paths else v for k, v in entry.settings.items()}
 
 
-def _values(entries: Sequence[CaseResults]) -> dict[str, set[str | None]]:
+def _values(entries: Cases) -> dict[str, set[str | None]]:
     keys = dict.fromkeys(key for entry in entries for key in entry.settings)
     return {key: {entry.settings.get(key) for entry in entries} for key in keys}
 
 
-def _set_apart(base: Sequence[CaseResults], new: Sequence[CaseResults]) -> set[str]:
+def _set_apart(base: Cases, new: Cases) -> set[str]:
     """The keys of which the sides have no value in common."""
     one, other = _values(base), _values(new)
-    return {
-        key for key in {*one, *other} if not (one.get(key, set()) & other.get(key, set())) - {None}
-    }
+    shared = {key for key in one.keys() & other.keys() if (one[key] & other[key]) - {None}}
+    return {*one, *other} - shared

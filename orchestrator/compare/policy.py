@@ -65,9 +65,7 @@ def _thresholds(node: Any, key: str) -> dict[str, float | None]:
             shares[name] = None
         # A bare 5 could be 5% or 500%.
         elif unit != "%" and (unit or amount >= 1):
-            raise RequestError(
-                f"{key}.{name} is '{value}'. Write a share such as 5% or 0.05, or off."
-            )
+            raise RequestError(f"{key}.{name} is '{value}'. Write a share, as 5% or 0.05, or off.")
         else:
             shares[name] = amount / 100 if unit else amount
     return shares
@@ -79,9 +77,7 @@ def _floors(node: Any, key: str) -> dict[str, float]:
         units = _GATES[name][1].multiples or {_GATES[name][1].symbol: 1}
         (amount, unit), scales = _amount(value) or (1.0, "?"), {k.lower(): units[k] for k in units}
         if unit not in scales and (amount or unit):
-            raise RequestError(
-                f"{key}.{name} is '{value}'. Write a number with one of {', '.join(units)}."
-            )
+            raise RequestError(f"{key}.{name} is '{value}'. Give it in one of {', '.join(units)}.")
         floors[name] = amount * scales.get(unit, 0)
     return floors
 
@@ -110,9 +106,7 @@ def _quarantine(why: Any, key: str) -> str | bool:
 def _rules(node: Any, key: str) -> tuple["Rule", ...]:
     if not isinstance(node or [], list):
         raise RequestError(f"`{key}` must be a list, with a `- match:` for each rule.")
-    rules = [
-        parse_settings(Rule, own or {}, f"rule {at}'s ") for at, own in enumerate(node or [], 1)
-    ]
+    rules = [parse_settings(Rule, own or {}, f"rule {n}'s ") for n, own in enumerate(node or [], 1)]
     for at, rule in enumerate(rules, start=1):
         if not rule.match:
             raise RequestError(f"rule {at} needs a `match`, for example `match: {{model: gpt2}}`.")

@@ -14,35 +14,39 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..benchmarks.registry import WORKLOADS
+from ..benchmarks.registry import GROUPS, WORKLOADS
 from ..errors import RequestError, suggest
 from ..executors.base import ExecutorSpec
 from ..settings.parser import settings_of
-from .groups import GROUPS
 from .overrides import for_hydra, quoted, several, split, unreadable, value_of, with_job_name
-from .sources import HYDRA_KEYS_UNUSED, SUFFIXES, config_loader, group_names, options, print_info
+from .sources import (
+    HYDRA_KEYS_UNUSED,
+    SUFFIXES,
+    Dirs,
+    config_loader,
+    group_names,
+    options,
+    print_info,
+)
 
 # Not called config, which would hide a user's config.yaml and the one that a run saves.
 PRIMARY = "orchestrator"
 # Hydra's own, which are not ours.
-_DEFAULT_FOLDERS = (
-    "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}",
-    "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",
-)
+_DEFAULT_FOLDERS = [top + "/${now:%Y-%m-%d}/${now:%H-%M-%S}" for top in ("outputs", "multirun")]
 
 
 def compose(
     overrides: Sequence[str],
-    config_dirs: Sequence[Path] = (),
-    config_name: str | None = None,
+    config_dirs: Dirs = (),
+    name: str | None = None,
     multirun: bool = False,
 ) -> dict[Any, Any]:
     """The composed config as a plain tree, not yet checked and with interpolations unresolved."""
-    return compose_with_choices(overrides, config_dirs, config_name, multirun)[0]
+    return compose_with_choices(overrides, config_dirs, name, multirun)[0]
 
 
 def compose_with_choices(
-    overrides: Sequence[str], config_dirs: Sequence[Path], config_name: str | None, multirun: bool
+    overrides: Sequence[str], config_dirs: Dirs, config_name: str | None, multirun: bool
 ) -> tuple[dict[Any, Any], dict[str, str | None]]:
     """Also the option that each group ended up with."""
     with _loading(overrides, config_dirs, config_name) as (loader, primary, words):
@@ -67,7 +71,7 @@ def compose_with_choices(
 
 
 def show_hydra_info(
-    topic: str, overrides: Sequence[str], config_dirs: Sequence[Path], config_name: str | None
+    topic: str, overrides: Sequence[str], config_dirs: Dirs, config_name: str | None
 ) -> None:
     with _loading(overrides, config_dirs, config_name) as (loader, primary, words):
         print_info(loader, topic, primary, words)
@@ -75,7 +79,7 @@ def show_hydra_info(
 
 @contextmanager
 def _loading(
-    overrides: Sequence[str], config_dirs: Sequence[Path], config_name: str | None
+    overrides: Sequence[str], config_dirs: Dirs, config_name: str | None
 ) -> Iterator[tuple[Any, str, list[str]]]:
     """Hydra's loader, the primary config and the overrides for it. Its errors become ours."""
     loader, primary = config_loader(config_dirs), config_name or PRIMARY
@@ -85,9 +89,8 @@ def _loading(
             assert loaded is not None and loaded.defaults_list is not None
             chosen: Container[str] = {getattr(item, "group", "") for item in loaded.defaults_list}
         else:
-            chosen = loader.compute_defaults_list(
-                primary, [], RunMode.MULTIRUN
-            ).overrides.known_choices
+            defaults = loader.compute_defaults_list(primary, [], RunMode.MULTIRUN)
+            chosen = defaults.overrides.known_choices
         groups = {*GROUPS, *(name for name in loader.list_groups("") if name != "hydra")}
         words = [_rewrite(text, groups, chosen, config_dirs) for text in overrides]
         added = [text[1:].partition("=")[0] for text in words if re.match(r"\+\w", text)]
@@ -99,7 +102,7 @@ def _loading(
         raise _refusal(error) from None
 
 
-def choose(group: str, value: str, config_dirs: Sequence[Path]) -> str:
+def choose(group: str, value: str, config_dirs: Dirs) -> str:
     """The option of `group` that `value` names, in any letter case."""
     names = options(group, config_dirs)
     value = value.strip().strip("'\"")
@@ -116,9 +119,7 @@ def choose(group: str, value: str, config_dirs: Sequence[Path]) -> str:
     return value if value in matches else matches[0]
 
 
-def _rewrite(
-    text: str, groups: Container[str], chosen: Container[str], config_dirs: Sequence[Path]
-) -> str:
+def _rewrite(text: str, groups: Container[str], chosen: Container[str], config_dirs: Dirs) -> str:
     """The override that Hydra needs, whether or not the user wrote a `+`.
 
     Values are force-added, so that the typed parser alone decides which keys exist. Left to
@@ -189,9 +190,7 @@ _PLAIN_KEY = re.compile(r"(?!hydra\b)([A-Za-z_]\w*\.)*(?!(name|family)$)[A-Za-z_
 class Composer:
     """Hydra composes each choice of groups once. Plain values are then set on a copy."""
 
-    def __init__(
-        self, config_dirs: Sequence[Path], config_name: str | None, multirun: bool = False
-    ) -> None:
+    def __init__(self, config_dirs: Dirs, config_name: str | None, multirun: bool = False) -> None:
         self._config_dirs, self._config_name, self._multirun = config_dirs, config_name, multirun
         self._groups = {*GROUPS, *group_names(config_dirs)}
         self._trees: dict[tuple[str, ...], dict[Any, Any]] = {}

@@ -97,9 +97,7 @@ def swept(key: str, value: str, options: Sequence[str] = ()) -> list[str]:
 
 
 def several(word: str) -> RequestError:
-    return RequestError(
-        f"{word} gives several values. Add -m for a sweep, or put a list in brackets."
-    )
+    return RequestError(f"{word} has several values. Add -m for a sweep, or brackets for a list.")
 
 
 def unreadable(word: str) -> RequestError:
@@ -135,9 +133,7 @@ def _parse(key: str, value: str) -> Override:
 
 def with_output_folder(words: Sequence[str], multirun: bool) -> list[str]:
     """With hydra.run.dir or hydra.sweep.dir as `out`. If both are given, the mode decides."""
-    keys = (
-        ("hydra.sweep.dir", "hydra.run.dir") if multirun else ("hydra.run.dir", "hydra.sweep.dir")
-    )
+    keys = ("hydra.run.dir", "hydra.sweep.dir")[:: -1 if multirun else 1]
     parts = {word: word.lstrip("+").partition("=") for word in words}
     given = {key: value for key, equals, value in parts.values() if equals}
     key = next((key for key in keys if key in given), None)

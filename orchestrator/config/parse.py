@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..benchmarks.base import BenchmarkKind
-from ..benchmarks.registry import KINDS, WORKLOADS
+from ..benchmarks.registry import GROUPS, KINDS, WORKLOADS
 from ..display.text import joined
 from ..errors import RequestError, UnknownKey, nearest, suggest
 from ..settings.common import CommonConfig
 from ..settings.parser import parse_settings, settings_of, show
-from .groups import GROUPS
 
 NO_WORKLOAD = (
     "Choose a workload, for example +model=gpt2 or +op=mm. `python -m orchestrator list` shows all."
@@ -63,26 +62,20 @@ def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
             _check_keys(composed[group], schema, f"{group}.")
             tree[group] = _defaults(schema) | composed[group]
         elif composed[group] != _UNUSED.get(group):
-            text = joined(
-                f"{group} does not apply to {kind.noun}.",
-                group in WORKLOADS and "Choose one of the two.",
-                group == "executor"
-                and "variants" in settings_of(root)
-                and "Use variants=[compile].",
-            )
-            raise UnknownKey(text, group)
+            as_variant = group == "executor" and "variants" in settings_of(root)
+            hint = "Choose one of the two." if group in WORKLOADS else ""
+            hint = "Use variants=[compile]." if as_variant else hint
+            raise UnknownKey(joined(f"{group} does not apply to {kind.noun}.", hint), group)
     tree |= _defaults(root) | {key: composed[key] for key in composed if key not in GROUPS}
     # OmegaConf takes milliseconds, which a sweep of thousands of points would feel.
     if "${" not in repr(tree):
         return tree
     try:
-        config: DictConfig = OmegaConf.create(tree)
-        resolved = OmegaConf.to_container(config, resolve=True)
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
-        raise RequestError(f"Cannot work out {error.full_key}: {cause}") from None
-    assert isinstance(resolved, dict)
-    return {str(key): value for key, value in resolved.items()}
+        raise RequestError(f"Cannot resolve {error.full_key}: {cause}") from None
+    return resolved
 
 
 def schema_for(group: str, node: Any) -> type[Any]:
@@ -147,9 +140,7 @@ def _hint(key: str, valid: list[str], prefix: str) -> str:
         return f"Did you mean {prefix}{match}?"
     if prefix:
         return f"The keys here are: {', '.join(valid)}."
-    return (
-        "--help lists the keys. For a config group of your own, add its folder with --config-dir."
-    )
+    return "--help lists the keys. For your own config group, add its folder with --config-dir."
 
 
 def to_yaml(config: CommonConfig) -> str:

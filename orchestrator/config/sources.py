@@ -6,6 +6,7 @@ import inspect
 import io
 import re
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,12 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..benchmarks.registry import KINDS
+from ..benchmarks.registry import GROUPS, KINDS
 from ..errors import RequestError
 from ..results.files import read_text
-from .groups import GROUPS
 
+# The user's own config folders.
+Dirs = Sequence[Path]
 BUILT_IN = Path(__file__).parents[1] / "conf"
 ENTRY_POINTS = "orchestrator.configs"
 HERE = "${here}"
@@ -102,7 +104,7 @@ def installed_dirs() -> tuple[Path, ...]:
     return tuple(folders)
 
 
-def config_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
+def config_loader(config_dirs: Dirs) -> ConfigLoaderImpl:
     """A Hydra loader of its own, so that a caller's Hydra application is left alone."""
     config_dirs = [*config_dirs, *installed_dirs()]
     for folder in config_dirs:
@@ -120,7 +122,7 @@ def config_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
     return ConfigLoaderImpl(search_path)
 
 
-def options(group: str, config_dirs: Sequence[Path]) -> dict[str, Path]:
+def options(group: str, config_dirs: Dirs) -> dict[str, Path]:
     """The file of each option of `group`, the built-in ones first."""
     found: dict[str, Path] = {}
     for folder in (BUILT_IN, *config_dirs, *installed_dirs()):
@@ -129,7 +131,7 @@ def options(group: str, config_dirs: Sequence[Path]) -> dict[str, Path]:
     return found
 
 
-def group_names(config_dirs: Sequence[Path]) -> set[str]:
+def group_names(config_dirs: Dirs) -> set[str]:
     folders = (BUILT_IN, *config_dirs, *installed_dirs())
     return {path.name for folder in folders for path in folder.glob("*") if path.is_dir()}
 
@@ -156,9 +158,7 @@ def _refuse_hidden(folder: Path) -> None:
         built_in = _files(BUILT_IN / group)
         for name, path in _files(folder / group).items():
             if name in built_in and read_text(path) != read_text(built_in[name]):
-                raise RequestError(
-                    f"{path} has the name of a built-in {group}, which would hide it. Rename it."
-                )
+                raise RequestError(f"{path} would be hidden by a built-in {group}. Rename it.")
 
 
 def _only_folders(tree: Any) -> bool:
@@ -173,4 +173,7 @@ def print_info(loader: ConfigLoaderImpl, topic: str, primary: str, words: list[s
     """One of the topics of Hydra's --info."""
     from hydra._internal.hydra import Hydra
 
-    Hydra("orchestrator", loader).show_info(topic, primary, words)
+    # Hydra writes through logging, which would print a traceback for each line to a closed pipe.
+    with redirect_stdout(io.StringIO()) as text:
+        Hydra("orchestrator", loader).show_info(topic, primary, words)
+    print(text.getvalue(), end="")

@@ -14,7 +14,7 @@ from ..errors import RequestError, suggest
 from ..settings.yaml_files import as_yaml, cannot_read, check_limits, read_data
 from ..workloads.userfiles import user_path
 from .overrides import MAX_POINTS, is_text, quoted
-from .sources import SUFFIXES, options, placed
+from .sources import SUFFIXES, Dirs, options, placed
 
 # Keys with their values as they would be typed on the command line.
 Words = dict[str, str]
@@ -43,24 +43,20 @@ class Suite:
         typed = [[{key: value} for value in values] for key, values in given.items()]
         axes = [axis for key, axis in self.matrix.items() if key not in given]
         crossed = bool(self.matrix or not self.include)
-        count = (math.prod(map(len, axes)) * crossed + len(self.include)) * math.prod(
-            map(len, typed)
-        )
+        listed = (math.prod(map(len, axes)) if crossed else 0) + len(self.include)
+        count = listed * math.prod(map(len, typed))
         if count > MAX_POINTS:
             size = f"{count:,}" if all(len(axis) <= MAX_POINTS for axis in typed) else "too many"
             raise RequestError(f"That is {size} points, and a sweep may have {MAX_POINTS:,}.")
-        points = [
-            point
-            for point in (_cross([[self.settings], *axes, *typed]) if crossed else ())
-            if not any(_matches(rule, point) for rule in self.exclude)
-        ]
+        grid = _cross([[self.settings], *axes, *typed]) if crossed else ()
+        points = [own for own in grid if not any(_matches(rule, own) for rule in self.exclude)]
         points += _cross([[self.settings], self.include, *typed])
         if not points:
             raise RequestError("The suite's `exclude` leaves no point to run.")
         return points
 
 
-def find_suite(name: str, config_dirs: Sequence[Path]) -> Path:
+def find_suite(name: str, config_dirs: Dirs) -> Path:
     """A built-in suite, one in a config folder, or a file."""
     known = options("suite", config_dirs)
     for option, path in known.items():

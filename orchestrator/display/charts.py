@@ -5,10 +5,10 @@ import itertools
 import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from .text import printable
+from .text import joined, printable
 
 Trace = dict[str, Any]
 MOST_VIEWS = 200
@@ -37,7 +37,7 @@ class Chart:
     id: str
     title: str
     caption: str
-    views: Sequence[View] = field(default_factory=list)
+    views: Sequence[View]
 
 
 def chart(name: str, title: str, caption: str, views: Iterable[View]) -> Chart:
@@ -48,10 +48,15 @@ def chart(name: str, title: str, caption: str, views: Iterable[View]) -> Chart:
 
 
 def _light(view: View) -> View:
-    if (traces := thinned(view.data, view.layout)) is None:
+    """With one marker for those that lie close together, if there are many."""
+    marked = [trace for trace in view.data if "markers" in trace.get("mode", "")]
+    if sum(len(trace["x"]) for trace in marked) <= MOST_MARKERS:
         return view
+    most = max(20, MOST_MARKERS // len(marked))
+    thin = {id(trace): _picked(trace, _spread_out(trace, view.layout, most)) for trace in marked}
     note = "The cases are so many that one point stands for those close to it."
-    return replace(view, data=traces, caption=f"{view.caption} {note}".strip())
+    traces = [thin.get(id(trace), trace) for trace in view.data]
+    return replace(view, data=traces, caption=joined(view.caption, note))
 
 
 def literal(words: str, width: int = 0) -> str:
@@ -94,7 +99,7 @@ class Styles:
 
 
 def points(
-    x: Sequence[Any], y: Sequence[Any], hover: Iterable[Sequence[str]], **options: Any
+    x: Sequence[Any], y: Sequence[Any], hover: Iterable[Sequence[str]], **more: Any
 ) -> Trace:
     """Joined by a line, unless two have the same x."""
     return {
@@ -104,8 +109,7 @@ def points(
         "y": list(y),
         "hovertext": ["<br>".join(literal(line, 70) for line in lines) for lines in hover],
         "hoverinfo": "text",
-        **options,
-    }
+    } | more
 
 
 def error_bars(factors: Sequence[float | None], values: Sequence[float]) -> Trace:
@@ -122,22 +126,6 @@ MOST_MARKERS = 500
 _FINEST_GRID = 256
 
 
-def thinned(
-    traces: Sequence[dict[str, Any]], layout: dict[str, Any]
-) -> list[dict[str, Any]] | None:
-    """With one point for those that lie close together. None if there are few."""
-    marked = [trace for trace in traces if "markers" in trace.get("mode", "")]
-    if sum(len(trace["x"]) for trace in marked) <= MOST_MARKERS:
-        return None
-    most = max(20, MOST_MARKERS // len(marked))
-    found = []
-    for trace in traces:
-        if "markers" in trace.get("mode", ""):
-            trace = _picked(trace, _spread_out(trace, layout, most))
-        found.append(trace)
-    return found
-
-
 def _spread_out(trace: dict[str, Any], layout: dict[str, Any], most: int) -> list[int]:
     """One point from each cell of the finest grid that leaves few enough. An outlier stays."""
     known = [at for at, both in enumerate(zip(trace["x"], trace["y"], strict=True)) if all(both)]
@@ -148,23 +136,20 @@ def _spread_out(trace: dict[str, Any], layout: dict[str, Any], most: int) -> lis
         values = [scale(trace[letter][at]) for at in known]
         low, high = min(values, default=0), max(values, default=0)
         places.append([(value - low) / (high - low or 1) for value in values])
-    grid = _FINEST_GRID
+    grid, spots = _FINEST_GRID, list(zip(known, *places, strict=True))
     while True:
-        cells = {
-            (int(x * grid), int(y * grid)): at for at, x, y in zip(known, *places, strict=True)
-        }
+        cells = {(int(x * grid), int(y * grid)): at for at, x, y in spots}
         if len(cells) <= most:
             return sorted(cells.values())
         grid //= 2
 
 
-def _picked(trace: dict[str, Any], kept: Sequence[int]) -> dict[str, Any]:
+def _picked(trace: Trace, kept: Sequence[int]) -> Trace:
     """With only these points, in every list that has an item for each."""
     lists = ("x", "y", "hovertext", "array", "arrayminus")
-    own = {key: [trace[key][at] for at in kept] for key in lists if trace.get(key)}
-    return (
-        trace | own | ({"error_y": _picked(trace["error_y"], kept)} if "error_y" in trace else {})
-    )
+    own: Trace = {key: [trace[key][at] for at in kept] for key in lists if trace.get(key)}
+    bars = {"error_y": _picked(trace["error_y"], kept)} if "error_y" in trace else {}
+    return trace | own | bars
 
 
 def batches(items: Sequence[Item], size: int) -> Iterator[tuple[str, Sequence[Item]]]:

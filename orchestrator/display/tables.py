@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .text import one_line, printable
-from .units import MISSING
+from .text import MISSING, one_line, printable
 
 WIDTH = 80
 _GAP = 2

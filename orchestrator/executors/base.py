@@ -159,9 +159,6 @@ def _uncapturable(config: TrainingConfig) -> Iterator[str]:
         yield "a backward without its forward. Use phase=forward_backward."
     if config.phase == "train" and config.optimizer == "adagrad":
         yield "torch's adagrad, which counts its steps on the host."
-    if (
-        config.phase == "train"
-        and config.numerics.loss_scaling
-        and config.optimizer_impl != "fused"
-    ):
+    scales_loss = config.phase == "train" and config.numerics.loss_scaling
+    if scales_loss and config.optimizer_impl != "fused":
         yield "loss scaling unless the optimizer is fused."

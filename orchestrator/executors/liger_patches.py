@@ -33,9 +33,7 @@ def patched(kernels: Sequence[str], base: Hooks) -> Hooks:
             for module in model.module.modules():
                 replaced.update(name for name in kernels if _PATCHES[name](module))
         if not replaced:
-            raise WorkloadError(
-                f"Liger has nothing to replace in this model among: {', '.join(kernels)}"
-            )
+            raise WorkloadError(f"Liger has nothing to replace in this model: {', '.join(kernels)}")
         if base.rewrite is not None:
             base.rewrite(model)
 
@@ -102,10 +100,7 @@ _PATCHES = {"norm": _norm, "activation": _activation, "rope": _rope, "loss": _lo
 
 
 def _patch_transformers(
-    module: nn.Module,
-    kernels: Sequence[str],
-    replaced: Counter[str],
-    undo: list[Patch],
+    module: nn.Module, kernels: Sequence[str], replaced: Counter[str], undo: list[Patch]
 ) -> bool:
     """Applies Liger's own patch, if it has one. That also changes Transformers' modules."""
     kind = getattr(getattr(module, "config", None), "model_type", None)

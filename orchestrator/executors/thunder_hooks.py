@@ -1,13 +1,13 @@
 """The worker's side of executor=thunder and executor=thunderfx."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from .. import torch_internals
 from ..parallel.materialise import materialise
@@ -77,9 +77,8 @@ def _imported() -> Any:
     try:
         import thunder
     except (ImportError, AttributeError) as error:
-        raise WorkloadError(
-            f"This Thunder does not import under torch {torch.__version__}: {error}"
-        ) from error
+        cause = f"This Thunder does not import under torch {torch.__version__}"
+        raise WorkloadError(f"{cause}: {error}") from error
     return thunder
 
 
@@ -131,8 +130,13 @@ def _sharding(model: Model, world: World, bucketing: str, strategy: Fsdp) -> lis
 
     @torch.no_grad()
     def fill(_: Any, sharded: nn.Module) -> None:
-        for name, shard in sharded.named_parameters() if model.initialise is not None else ():
-            _fill_shard(model.initialise, name, wholes[name], shard, world.rank)
+        if model.initialise is None:
+            return
+        for name, shard in sharded.named_parameters():
+            model.initialise(name, whole := torch.empty_like(wholes[name], device=shard.device))
+            own = whole[world.rank * len(shard) : (world.rank + 1) * len(shard)]
+            # The last shards are padded with zeros.
+            shard.zero_()[: len(own)].copy_(own)
 
     reshards = strategy.reshard_after_forward
     return [
@@ -145,20 +149,6 @@ def _sharding(model: Model, world: World, bucketing: str, strategy: Fsdp) -> lis
         ),
         MaterializationTransform(world.device, init=fill),
     ]
-
-
-def _fill_shard(
-    initialise: Callable[[str, Tensor], None] | None,
-    name: str,
-    meta: Tensor,
-    shard: Tensor,
-    rank: int,
-) -> None:
-    """The last shards are padded with zeros."""
-    assert initialise is not None
-    initialise(name, whole := torch.empty_like(meta, device=shard.device))
-    own = whole[rank * len(shard) : (rank + 1) * len(shard)]
-    shard.zero_()[: len(own)].copy_(own)
 
 
 def _operations(functions: Sequence[Any]) -> Iterator[str]:

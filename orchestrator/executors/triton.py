@@ -38,7 +38,7 @@ LAUNCH_NAMES = {
 @dataclass(frozen=True, kw_only=True)
 class Triton(KernelPatcher):
     kernels: tuple[OwnKernel, ...] | None = setting(
-        None, "What to replace, where the model has it. null: all that go with the case."
+        None, "What to replace, where the model has it. null: all that the case allows."
     )
 
     requires = ("triton",)
@@ -55,10 +55,8 @@ class Triton(KernelPatcher):
         yield from super().conflicts(config, strategy)
         named, excluded = set[str](self.kernels or ()), list(_kernel_conflicts(config, strategy))
         rope = ["rope"] if isinstance(config.model, DecoderSpec) else []
-        for kernel, needs in (
-            ("copies", ["linear", "optimizer"]),
-            ("attention", ["linear", *rope]),
-        ):
+        required = {"copies": ["linear", "optimizer"], "attention": ["linear", *rope]}
+        for kernel, needs in required.items():
             absent = [each for each in needs if each not in named]
             if kernel in named and kernel not in dict(excluded) and absent:
                 yield f"Add {' and '.join(absent)} to executor.kernels, which {kernel} requires."
@@ -89,9 +87,7 @@ class Triton(KernelPatcher):
             replaced.update(triton_hf.apply(model.module, own, undo))
             if not replaced and "optimizer" not in kernels:
                 among = ", ".join(kernels)
-                raise WorkloadError(
-                    f"executor=triton has nothing to replace in this model among: {among}"
-                )
+                raise WorkloadError(f"Triton has nothing to replace in this model: {among}")
             if base.rewrite is not None:
                 base.rewrite(model)
 

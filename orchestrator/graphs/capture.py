@@ -156,9 +156,8 @@ class GraphRecorder:
     def _broke(self, kind: str, explanation: str, stack: Sequence[traceback.FrameSummary]) -> None:
         frames = places.own(places.place(f.filename, f.lineno, f.name) for f in stack)
         file, line, function = frames[-1] if frames else (None, None, None)
-        found = GraphBreak(
-            file=file, line=line, function=function, reason=kind, explanation=explanation
-        )
+        where = CodePlace(file=file, line=line, function=function)
+        found: GraphBreak = {**where, "reason": kind, "explanation": explanation}
         # Dynamo meets a break once for each function that leads to it.
         if not any({**known, "explanation": explanation} == found for known in self.breaks):
             self.breaks.append(found)

@@ -1,19 +1,18 @@
 """The report's ranking of a model's graphs."""
 
-from collections.abc import Sequence
 from pathlib import PurePath
 
-from ..benchmarks.cases import CaseResults
+from ..benchmarks.cases import Cases
 from ..benchmarks.ranking import ReportCases
 from ..display import charts
 from ..display.charts import Chart, Styles, View, axis, chart
-from ..display.units import duration, plural
+from ..display.text import duration, joined, plural
 from ..results.graph_report import Graph, GraphReport
 
 _MOST_GRAPHS = 30
 
 
-def graph_ranking(cases: Sequence[CaseResults], page: ReportCases) -> Chart:
+def graph_ranking(cases: Cases, page: ReportCases) -> Chart:
     styles = Styles()
     views = (
         _graphs(page.full(case), report, styles)
@@ -53,9 +52,7 @@ def _graphs(title: str, report: GraphReport, styles: Styles) -> View:
         "margin": {"r": 70},
         "xaxis": axis(f"Share of {report['share_of']}", tickformat=".1~%", domain=[0, 0.38]),
         "yaxis": charts.rows_axis(names),
-        "xaxis2": axis(
-            "Wall ms of a call, with backward if it has one", domain=[0.48, 1], anchor="y2"
-        ),
+        "xaxis2": axis("Wall ms of a call, with its backward", domain=[0.48, 1], anchor="y2"),
         "yaxis2": charts.rows_axis(names) | {"showticklabels": False, "anchor": "x2"},
     }
     caption = f"{plural(len(report['graphs']), 'graph')}, {plural(len(report['breaks']), 'break')}."
@@ -66,6 +63,5 @@ def _graphs(title: str, report: GraphReport, styles: Styles) -> View:
 
 def _graph_name(graph: Graph) -> str:
     place = graph["place"]
-    return f"graph {graph['name']}" + (
-        f", {PurePath(place['file']).name}:{place['line']}" if place and place["file"] else ""
-    )
+    where = place and place["file"] and f"{PurePath(place['file']).name}:{place['line']}"
+    return joined(f"graph {graph['name']}", where, by=", ")

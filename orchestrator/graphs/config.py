@@ -21,7 +21,7 @@ class GraphConfig:
         None, "Back ends to compare with eager on each graph. null: the executor's own compiler."
     )
     graph_inputs: Literal["random", "saved"] = setting(
-        "random", "Whether scripts make up values in the same range, or load the real tensors."
+        "random", "Scripts draw random inputs in the real range, or load the real tensors."
     )
     graph_format: Literal["script", "pytest"] = setting("script", "How graphs are written.")
     graph_keep: Literal["all", "flagged"] = setting(

@@ -24,10 +24,11 @@ from ..settings.parser import settings_of
 from ..workloads.base import WorkloadError
 from ..workloads.usercalls import as_batch
 from ..workloads.userfiles import user_path
-from . import internals, report, scripts
+from . import internals, scripts
 from . import verdicts as verdicts
 from .capture import GraphRecorder, arguments, identify
 from .config import GraphConfig, check_executor
+from .scripts import Seen, by_name, write_out
 from .table import render_graphs
 
 GraphExecutor = str | Callable[[torch.nn.Module], Any]
@@ -67,9 +68,8 @@ def explain(
     for key, value in {"inputs": inputs, "format": format, "keep": keep}.items():
         settings_of(GraphConfig)[f"graph_{key}"].convert(value, key)
     chosen, target = _named(executors), None if out is None else user_path(out)
-    if target and (
-        target.is_file() or any((target / n).exists() for n in ("graphs", "graphs.json"))
-    ):
+    taken = target and any((target / name).exists() for name in ("graphs", "graphs.json"))
+    if target and (target.is_file() or taken):
         raise RequestError(f"out={out} is a file, or already holds graphs. Name a new folder.")
     try:
         batches = [as_batch(each, "explain") for each in (args, *more_args)]
@@ -89,7 +89,7 @@ def explain(
     with tempfile.TemporaryDirectory() if target is None else nullcontext(target) as place:
         root = Path(place)
         writer = scripts.Writer(root, name, named, as_tests=format == "pytest")
-        found = to_plain(report.write_out([report.Seen.by(recorder)], writer, 1, list(chosen)))
+        found = to_plain(write_out([Seen.by(recorder)], writer, 1, list(chosen)))
         loaded = {g["name"]: scripts.load(root / g["file"]) for g in found["graphs"] if g["file"]}
         for graph in (graph for graph in found["graphs"] if graph["file"]):
             _benchmark(graph, loaded[graph["name"]], chosen)
@@ -119,7 +119,7 @@ def _named(
     for key, each in given.items() if isinstance(given, Mapping) else ((None, e) for e in given):
         if isinstance(each, str):
             check_executor(each)
-            ((name, each),) = report.by_name([each]).items()
+            ((name, each),) = by_name([each]).items()
         elif callable(each):
             name = getattr(each, "__name__", type(each).__name__)
         else:

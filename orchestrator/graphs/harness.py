@@ -230,9 +230,7 @@ def distance(got: Tensor, want: Tensor) -> float:
 @cache
 def expected() -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Eager's results, and the same in higher precision; None if it draws random numbers."""
-    state = (
-        torch.get_rng_state if DEVICE == "cpu" else torch.get_device_module(DEVICE).get_rng_state
-    )
+    state = (torch if DEVICE == "cpu" else torch.get_device_module(DEVICE)).get_rng_state
     before, eager = state(), results(as_recorded("eager"))
     if not torch.equal(before, state()):
         return eager, None
@@ -244,7 +242,7 @@ def expected() -> tuple[dict[str, Any], dict[str, Any] | None]:
 
 
 def check(function: Callable[..., Any]) -> str | None:
-    """What is wrong. An executor may be four times as far from the truth as eager is."""
+    """What is wrong. An executor's error against higher precision may be four times eager's."""
     (eager, truth), got = expected(), results(function)
     unit = {"bfloat16": 2**-7, "float16": 2**-10}.get(RECORD["compute_dtype"], 1e-5)
     unit = max(unit, 1e-3) if RECORD["tf32"] else unit
@@ -295,25 +293,21 @@ def main() -> int:
     parser.add_argument("--device", default=DEVICE)
     parser.add_argument("--steps", type=int, default=20)
     options, failed = parser.parse_args(), False
+    steps = max(1, options.steps)
     prepare(options.device)
     print(f"Captured with torch {RECORD['versions']['torch']}; this is {torch.__version__}.")
-    print(f"Wall time on {DEVICE} in ms, the median of {max(1, options.steps)} calls.")
+    print(f"Wall time on {DEVICE} in ms, the median of {steps} calls.")
     for name in dict.fromkeys(["eager", *(options.executors or RECORD["executors"])]):
         function, checked = (as_recorded(RECORD["executors"].get(name, name)) for _ in range(2))
         try:
-            fault = None if name == "eager" else check(checked)
+            wrong = None if name == "eager" else check(checked)
             phases = {"forward": False} | ({"with backward": True} if RECORD["backward"] else {})
-            times = (
-                f"{k} {wall_ms(function, v, max(1, options.steps)):.4g}" for k, v in phases.items()
-            )
-            verdict = (
-                "agrees with eager" if expected()[1] is not None else "random, so not compared"
-            )
-            line = (
-                f"WRONG: {fault}" if fault else ", ".join([*times, *[verdict] * (name != "eager")])
-            )
+            times = (f"{k} {wall_ms(function, v, steps):.4g}" for k, v in phases.items())
+            verdict = "random, so not compared" if expected()[1] is None else "agrees with eager"
+            verdicts = [] if name == "eager" else [verdict]
+            line = f"WRONG: {wrong}" if wrong else ", ".join([*times, *verdicts])
         except Exception as error:
-            fault = line = f"FAILED: {type(error).__name__}: {error}"
+            wrong = line = f"FAILED: {type(error).__name__}: {error}"
         print(f"{name}: {line}")
-        failed |= fault is not None
+        failed |= wrong is not None
     return int(failed)

@@ -46,9 +46,8 @@ def _values(x: Tensor) -> dict[str, Any]:
         rest = x[x != lowest]
         if rest.numel() and rest.min() > (SENTINEL if x.is_floating_point() else -1):
             whole = {"low": rest.min().item(), "high": rest.max().item()}
-            return (_spread(rest) if x.is_floating_point() else whole) | _special(
-                x == lowest, lowest
-            )
+            usual = _spread(rest) if x.is_floating_point() else whole
+            return usual | _special(x == lowest, lowest)
     return _spread(x) if x.is_floating_point() else _integers(x)
 
 

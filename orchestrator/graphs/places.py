@@ -11,10 +11,9 @@ from torch.fx import Node
 from ..results.graph_report import CodePlace
 
 _TORCH = f"{Path(torch.__file__).parent}/"
-_NOBODYS = (
-    *(f"{Path(__file__).parents[1] / name}/" for name in ("runtime", "measure", "graphs")),
-    "<",
-)
+# The code that runs a model, and generated code.
+_OURS = ("benchmarks", "executors", "graphs", "measure", "parallel", "torch_internals")
+_NOBODYS = (*(str(Path(__file__).parents[1] / name) for name in _OURS), "<")
 
 
 class SourceLocation(NamedTuple):

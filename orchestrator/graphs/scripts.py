@@ -1,22 +1,27 @@
-"""Writes captured graphs as scripts, and describes them for the report."""
+"""Writes the graphs that one rank or many have captured as scripts, and starts their report."""
 
 import importlib.util
+import os
 import platform
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from .. import __version__
+from ..measure.exceptions import describe_exception
 from ..results import folder
 from ..results.files import save
-from ..results.graph_report import Graph
-from .capture import Captured
+from ..results.graph_report import Graph, GraphBreak, GraphReport, Recompile
+from ..workloads.userfiles import locate
+from . import thunder
+from .capture import Captured, GraphRecorder
 
 MOST_SHAPES = 20
 _USAGE = """
@@ -68,6 +73,7 @@ class Writer:
             "thunder": dict(self.thunder),
             "saved": saved,
         } | graph.examples[graph.usual_shapes]
+        imports = "".join(f"\nimport {module}" for module in graph.imports)
         inputs = "".join(f"        {spec!r},\n" for spec in record.pop("inputs"))
         fields = "".join(f"    {key!r}: {value!r},\n" for key, value in record.items())
         tests = (
@@ -80,9 +86,7 @@ class Writer:
                 f'"""Graph {name} of {self.stem}, as torch.compile captured it.\n',
                 _USAGE.format(needs=needs),
                 '"""\n\n',
-                start.replace(
-                    "\n\n#", "".join(f"\nimport {m}" for m in graph.imports) + "\n\n#", 1
-                ),
+                start.replace("\n\n#", f"{imports}\n\n#", 1),
                 f"DEVICE = {graph.device!r}\n",
                 f"RECORD = {{\n{fields}    'inputs': [\n{inputs}    ],\n}}\n\n\n",
                 graph.code + "\n",
@@ -102,10 +106,8 @@ def _versions() -> dict[str, str | None]:
         "orchestrator": __version__,
     }
     for package in ("triton", "lightning-thunder", "transformers"):
-        try:
+        with suppress(PackageNotFoundError):
             found[package] = version(package)
-        except PackageNotFoundError:
-            continue
     return found
 
 
@@ -149,3 +151,78 @@ def entries(
         part.step_calls, part.step_repeats = graph.step_calls, graph.step_repeats
         own = f"{name}.{number}"
         yield from entries(part, own, writer.write(part, own), writer, ranks)
+
+
+Item = TypeVar("Item")
+
+
+class Seen(NamedTuple):
+    """On one rank."""
+
+    graphs: list[Captured]
+    breaks: list[GraphBreak]
+    recompiles: list[Recompile]
+
+    @classmethod
+    def by(cls, recorder: GraphRecorder) -> "Seen":
+        return cls(list(recorder.graphs.values()), recorder.breaks, recorder.recompiles)
+
+
+def by_name(executors: Iterable[str]) -> dict[str, str]:
+    """A short name for each, and what a script knows it by in any directory."""
+    found: dict[str, str] = {}
+    for executor in executors:
+        file, function = locate(executor)
+        own = ".py" in executor
+        name = (file.stem if function == "make" else function) if own else executor
+        while name.lower() in map(str.lower, found):
+            name += "_"
+        found[name] = f"{os.path.abspath(file)}:{function}" if own else executor  # noqa: PTH100
+    return found
+
+
+def write_out(
+    ranks: Sequence[Seen],
+    writer: Writer,
+    steps: int,
+    executors: list[str],
+    tick: Callable[[], None] = lambda: None,
+) -> GraphReport:
+    """A graph that several ranks have is written once, as the first of them saw it."""
+    graphs: dict[str, tuple[Captured, list[int]]] = {}
+    for rank, seen in enumerate(ranks):
+        for graph in seen.graphs:
+            graphs.setdefault(graph.key, (graph, []))[1].append(rank)
+    described, notes = list[Graph](), []
+    for number, (graph, owners) in enumerate(graphs.values(), start=1):
+        tick()
+        file = writer.write(graph, name := str(number))
+        if file and {"thunder", "thunderfx"} & set(writer.executors.values()):
+            notes += _take_apart(graph, name, writer.root / file)
+        described += entries(graph, name, file, writer, owners)
+    return {
+        "graphs": described,
+        "breaks": _once([seen.breaks for seen in ranks]),
+        "recompiles": _once([seen.recompiles for seen in ranks]),
+        "notes": notes,
+        "steps": steps,
+        "executors": executors,
+        "share_of": "all graphs",
+        "share_under": "eager",
+    }
+
+
+def _take_apart(graph: Captured, name: str, script: Path) -> list[str]:
+    try:
+        thunder.take_apart(graph, load(script), bool(graph.tensors))
+    except Exception as error:
+        return [f"Thunder could not take graph {name} apart: {describe_exception(error).text}"]
+    return []
+
+
+def _once(ranks: Sequence[Sequence[Item]]) -> list[Item]:
+    """Rank 0's, and then what only later ranks have."""
+    found = list(ranks[0])
+    for own in ranks[1:]:
+        found += [item for item in own if item not in found]
+    return found

@@ -55,14 +55,11 @@ class Source:
         self.taken = [place for place, node in enumerate(inputs) if node not in sizes]
         self.floats = [place for place, node in enumerate(inputs) if node in self._floats]
         self.dynamic = [_dynamic_dims(example(inputs[place])) for place in self.taken]
-        lines = [
-            f"{self._spell.value(node)} = {text}" for node, text in sizes.items() if node.users
-        ]
+        lines = [f"{self._spell.value(own)} = {text}" for own, text in sizes.items() if own.users]
         lines += self._body(module, self._returning(module))
         forward = self._function("forward", ["self", *(inputs[p] for p in self.taken)], lines)
-        self.code = "\n\n\n".join(
-            [*self._helpers, _block("class Graph(torch.nn.Module):", forward)]
-        )
+        graph = _block("class Graph(torch.nn.Module):", forward)
+        self.code = "\n\n\n".join([*self._helpers, graph])
 
     @property
     def imports(self) -> list[str]:
@@ -103,7 +100,8 @@ class Source:
             if node.op in ("placeholder", "output", "get_attr") or node in skip:
                 continue
             if node.target is internals.EXIT_AUTOCAST:
-                lines += ["    " * depth + "pass"] * lines[-1].endswith(":")
+                if lines[-1].endswith(":"):
+                    lines.append("    " * depth + "pass")
                 depth -= 1
                 continue
             own = list(self._statements(module, node))
@@ -186,11 +184,10 @@ class Source:
         given, kept = dict(context.keywords), set[Any]()
         policy = context.args[0] if context.args else given.pop("policy_fn_or_list")
 
-        def noting(state: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-            choice = (
-                policy(state, target, *args, **kwargs) if callable(policy) else target in policy
-            )
-            kept.update([target] * (choice in _SAVING))
+        def noting(ctx: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+            choice = policy(ctx, target, *args, **kwargs) if callable(policy) else target in policy
+            if choice in _SAVING:
+                kept.add(target)
             return choice
 
         subgraph.meta[internals.CHECKPOINT_CONTEXT] = partial(context.func, noting, **given)

@@ -5,8 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..display.tables import Row, paragraphs, table, wrapped
-from ..display.text import joined, one_line, printable, shortened
-from ..display.units import MISSING, abridged, number, plural, ranges
+from ..display.text import (
+    MISSING,
+    abridged,
+    joined,
+    number,
+    one_line,
+    plural,
+    printable,
+    ranges,
+    shortened,
+)
 from ..results.graph_report import CodePlace, Graph, GraphReport
 from .verdicts import phases_of
 
@@ -87,17 +96,13 @@ def _table(graph: Graph) -> list[str]:
     names = shortened(graph["outcomes"], 12)
     for label, (name, outcome) in zip(names, graph["outcomes"].items(), strict=True):
         timed = [outcome[phase] if outcome["status"] == "ok" else None for phase in phases]
-        cells = [
-            number(ms, 3)
-            for t in timed
-            for ms in ((t["wall_ms"], t["kernel_ms"]) if t else (None, None))
-        ]
+        both = ((own["wall_ms"], own["kernel_ms"]) if own else (None, None) for own in timed)
+        cells = [number(ms, 3) for pair in both for ms in pair]
         peak = timed[-1]["peak_bytes"] if timed[-1] else None
         error = MISSING if outcome["error"] is None else f"{outcome['error']:.0e}"
-        verdict = ", ".join(outcome["flags"]).upper() or joined(
-            name == graph["fastest"] and "fastest"
-        )
-        verdict = verdict or joined(outcome["against"] == "nothing" and "unchecked")
+        verdict = "unchecked" if outcome["against"] == "nothing" else ""
+        verdict = "fastest" if name == graph["fastest"] else verdict
+        verdict = ", ".join(outcome["flags"]).upper() or verdict
         rows.append(Row(f"  {label}", [*cells, number(peak and peak / 2**20, 3), error], verdict))
     words = {"forward": "forward", "forward_backward": "fwd+bwd"}
     titles = [f"{words[phase]}\n{kind} ms" for phase in phases for kind in ("wall", "kernel")]

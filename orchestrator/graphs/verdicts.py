@@ -30,11 +30,8 @@ class ScriptRun(NamedTuple):
 def runs_of(graph: Graph) -> list[ScriptRun]:
     phases = phases_of(graph)
     timed = [ScriptRun("make", phase, True) for phase in phases]
-    return (
-        [ScriptRun("make_without_dropout", phases[-1], False), *timed]
-        if graph["dropout"]
-        else timed
-    )
+    untimed = ScriptRun("make_without_dropout", phases[-1], False)
+    return [untimed, *timed] if graph["dropout"] else timed
 
 
 def add(graph: Graph, run: ScriptRun, records: Sequence[Result]) -> None:
@@ -44,7 +41,7 @@ def add(graph: Graph, run: ScriptRun, records: Sequence[Result]) -> None:
     for record in records:
         case, s, check = record.case, record.summary, record.check or Check()
         own = _outcome(graph, case.variant or "eager")
-        ignored = ("alike",) if checked else ("alike", "random")
+        ignored = ("insensitive",) if checked else ("insensitive", "random")
         texts = (notice.text for notice in record.notices if notice.code not in ignored)
         own["warnings"] = list(dict.fromkeys([*own["warnings"], *texts]))
         if own["status"] != "ok":

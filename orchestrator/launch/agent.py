@@ -1,8 +1,6 @@
 """The process between the supervisor and the workers. Describes the machine, and runs torchrun."""
 
 import atexit
-import gc
-import importlib
 import os
 import shutil
 import signal
@@ -14,18 +12,10 @@ from typing import NoReturn
 
 from ..results.files import from_json, write_json
 from . import worker
+from .blame import Exit
 from .lifetime import adopt_orphans, die_with_parent, kill_descendants
 from .protocol import Scratch, TorchrunCall
-from .rank_state import Exit
 from .variables import module_command
-
-
-def preload(scratch: Scratch) -> None:
-    """Imports what the workers would, for ranks that are forked from this process."""
-    gc.disable()
-    importlib.import_module(scratch.read_job().spec.module)
-    gc.freeze()
-    gc.enable()
 
 
 def _fork_ranks(scratch: Scratch, options: Sequence[str]) -> None:
@@ -33,9 +23,7 @@ def _fork_ranks(scratch: Scratch, options: Sequence[str]) -> None:
     from torch.distributed import run as torchrun
     from torch.distributed.launcher import elastic_launch
 
-    config, _, _ = torchrun.config_from_args(
-        torchrun.parse_args([*options, "--start-method=fork", "worker"])
-    )
+    parsed = torchrun.parse_args([*options, "--start-method=fork", "worker"])
     handlers = {signum: signal.getsignal(signum) for signum in signal.valid_signals()}
 
     def rank(parent: int) -> None:
@@ -52,7 +40,7 @@ def _fork_ranks(scratch: Scratch, options: Sequence[str]) -> None:
                 os.kill(own, -code)
             os._exit(abs(code))
 
-    elastic_launch(config, rank)(os.getpid())
+    elastic_launch(torchrun.config_from_args(parsed)[0], rank)(os.getpid())
 
 
 def _run_reaper(scratch: Scratch, parent: int) -> NoReturn:
@@ -81,21 +69,15 @@ def main(scratch: Scratch, supervisor: int, functions: Sequence[str]) -> NoRetur
     die_with_parent(supervisor, signal.SIGTERM)
     adopt_orphans()
 
-    gc.disable()
-    import torch.distributed.run  # noqa: F401
-
-    from ..measure.machine import probe_machine, unknown_function
-
-    gc.freeze()
-    gc.enable()
-    refusal = unknown_function(functions)
-    write_json(scratch.machine, refusal or probe_machine())
+    worker.import_frozen("torch.distributed.run")
+    machine = worker.import_frozen("orchestrator.measure.machine")
+    write_json(scratch.machine, machine.unknown_function(functions) or machine.probe_machine())
     agent = os.getpid()
     for line in sys.stdin:
         call = from_json(line, TorchrunCall)
         workers = Scratch(Path(call.scratch))
         if call.fork:
-            preload(workers)
+            worker.import_frozen(workers.read_job().spec.module)
         if (child := os.fork()) == 0:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             die_with_parent(agent)
@@ -119,15 +101,14 @@ def _torchrun(scratch: Scratch, call: TorchrunCall) -> NoReturn:
         if call.fork:
             _fork_ranks(scratch, call.options)
         else:
-            torchrun.main(
-                [*call.options, *module_command("launch.worker", scratch.root, os.getpid())]
-            )
+            command = module_command("launch.worker", scratch.root, os.getpid())
+            torchrun.main([*call.options, *command])
         status = 0
     except ChildFailedError as error:
         # Reapers exit with 0 whatever their worker did, so this one was killed itself. The
         # others ended on torchrun's SIGTERM, with 143.
         rank, failure = min(error.failures.items(), key=lambda item: item[1].exitcode == 143)
-        write_json(scratch.exit(rank), Exit(failure.exitcode))
+        write_json(scratch.of_rank(rank, "exit"), Exit(failure.exitcode))
     except BaseException:
         traceback.print_exc()
     finally:

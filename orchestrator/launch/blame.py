@@ -1,16 +1,81 @@
-"""Finds the rank at fault. When one rank fails, the others only fail for having waited."""
+"""Observes ranks from outside, and finds the one that failed first. The others only waited."""
 
+import os
 import re
 import signal
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..display.units import plural, ranges
-from ..measure.heartbeat import HeartbeatReading, Stage
+import psutil
+
+from ..display.text import plural, ranges
+from ..measure.exceptions import Raised
+from ..measure.heartbeat import HeartbeatReading, Stage, read_heartbeat
+from ..results.files import read_json
 from ..results.records import Failure, Result
 from ..results.stats import grouped
-from .rank_state import RankState, StackDump
+from .protocol import Scratch
+
+STACK_SIGNAL = signal.SIGUSR2
+STACK_WAIT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    oom_killed: bool = False
+
+
+@dataclass(frozen=True)
+class RankState:
+    rank: int
+    reading: HeartbeatReading = field(default_factory=HeartbeatReading)
+    raised: Raised | None = None
+    exit: Exit | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.reading.stage == Stage.DONE
+
+
+@dataclass(frozen=True)
+class StackDump:
+    """The innermost-first frames of a rank's main thread, and the dump of all its threads."""
+
+    frames: Sequence[str] = ()
+    dump: str = ""
+    stopped: bool = False
+
+
+def observe(scratch: Scratch, rank: int) -> RankState:
+    # In this order, a rank seen to have exited is seen with everything that it wrote before.
+    ended = read_json(scratch.of_rank(rank, "exit"), Exit)
+    raised = read_json(scratch.of_rank(rank, "error"), Raised)
+    return RankState(rank, read_heartbeat(scratch.of_rank(rank, "heartbeat")), raised, ended)
+
+
+def capture_stack(scratch: Scratch, rank: int) -> StackDump:
+    """Asks a worker on this node where it is. It can answer even from inside a C call."""
+    state, path = observe(scratch, rank), scratch.of_rank(rank, "stack")
+    if state.exit is not None or not state.reading.pid:
+        return StackDump()
+    with suppress(psutil.Error, OSError):
+        if psutil.Process(state.reading.pid).status() == psutil.STATUS_STOPPED:
+            return StackDump(stopped=True)
+        os.kill(state.reading.pid, STACK_SIGNAL)
+        deadline, size = time.monotonic() + STACK_WAIT_S, 0
+        while time.monotonic() < deadline and (size == 0 or path.stat().st_size != size):
+            size = path.stat().st_size
+            time.sleep(0.02)
+        dump = path.read_text(errors="replace")
+        # faulthandler lists the newest thread first, so the main thread comes last.
+        main = dump.strip().split("\n\n")[-1].splitlines()
+        return StackDump([line.strip() for line in main if line.startswith("  File")], dump)
+    return StackDump()
+
 
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\S+) in (?P<function>.*)')
@@ -41,14 +106,10 @@ def any_cause(states: Sequence[RankState]) -> Failure | None:
 
 def hang(states: Sequence[RankState], stacks: Mapping[int, StackDump], limit: str) -> Failure:
     """The failure for ranks that have stopped moving. `limit` says which limit they passed."""
-    return replace(
-        _hang(states, stacks, limit),
-        stacks={rank: list(map(_unescaped, stack.frames)) for rank, stack in stacks.items()},
-        dumps={
-            rank: f"\nStacks of rank {rank} at the time limit:\n{stack.dump or 'no answer'}\n"
-            for rank, stack in stacks.items()
-        },
-    )
+    frames = {rank: list(map(_unescaped, own.frames)) for rank, own in stacks.items()}
+    title = "\nStacks of rank {} at the time limit:\n{}\n"
+    dumps = {rank: title.format(rank, own.dump or "no answer") for rank, own in stacks.items()}
+    return replace(_hang(states, stacks, limit), stacks=frames, dumps=dumps)
 
 
 def _hang(states: Sequence[RankState], stacks: Mapping[int, StackDump], limit: str) -> Failure:
@@ -70,11 +131,8 @@ def _hang(states: Sequence[RankState], stacks: Mapping[int, StackDump], limit: s
 def too_slow(states: Sequence[RankState], limit: str) -> Failure:
     """The failure for ranks that are still moving when the time is up."""
     behind = min(states, key=lambda state: state.reading.ticks)
-    return Failure(
-        "timeout",
-        f"The case was still making progress {_when(behind.reading)} ({limit}). "
-        "Raise the limit or lower steps.",
-    )
+    cause = f"The case was still making progress {_when(behind.reading)} ({limit})."
+    return Failure("timeout", f"{cause} Raise the limit or lower steps.")
 
 
 def _raised(state: RankState) -> Failure:
@@ -101,15 +159,11 @@ def _died(state: RankState) -> Failure:
 
 def _when(reading: HeartbeatReading) -> str:
     stage = Stage(reading.stage)
-    if stage == Stage.OPERATOR:
-        return "while measuring it"
-    if stage == Stage.FIRST_STEP:
-        return "in the first step"
-    if stage == Stage.WARM_UP and reading.step:
-        return f"in warm-up step {reading.step}"
-    if stage == Stage.TIMED_STEPS and reading.step:
-        return f"in timed step {reading.step}"
-    return f"during {stage.label}"
+    phrases = {Stage.OPERATOR: "while measuring it", Stage.FIRST_STEP: "in the first step"}
+    if reading.step:
+        phrases[Stage.WARM_UP] = f"in warm-up step {reading.step}"
+        phrases[Stage.TIMED_STEPS] = f"in timed step {reading.step}"
+    return phrases.get(stage, f"during {stage.label}")
 
 
 def _in_collective(stack: StackDump) -> bool:

@@ -73,19 +73,7 @@ def _started_by() -> LaunchContext | None:
             local=int(environ["LOCAL_RANK"]),
             one_each=True,
         )
-    if (step := slurm_step(environ)) is None:
-        return None
-    return LaunchContext(
-        by="srun",
-        size=step.tasks,
-        node=step.node,
-        local=step.local,
-        one_each=step.tasks > step.nodes,
-        one_node=step.nodes == 1,
-        host=step.first_node,
-        ports=step.ports,
-        token=step.name,
-    )
+    return slurm_step(environ)
 
 
 # Below the range from which the kernel hands out ports.
@@ -94,25 +82,7 @@ FIRST_PORT, PORT_RANGE, PORT_CHOICES = 20_000, 9_000, 8
 FIRST_SPECIAL_STEP = 2**32 - 16
 
 
-@dataclass(frozen=True)
-class SlurmStep:
-    """An srun of several tasks, as one of them sees it."""
-
-    name: str
-    tasks: int
-    nodes: int
-    node: int
-    local: int
-    first_node: str
-
-    @property
-    def ports(self) -> tuple[int, ...]:
-        """The same in every task, and other ones for a step beside this one."""
-        start = zlib.crc32(self.name.encode())
-        return tuple(FIRST_PORT + (start + 1013 * n) % PORT_RANGE for n in range(PORT_CHOICES))
-
-
-def slurm_step(environ: Mapping[str, str]) -> SlurmStep | None:
+def slurm_step(environ: Mapping[str, str]) -> LaunchContext | None:
     """None outside srun, for one task, and in the shell of `srun --pty`."""
     number = environ.get("SLURM_STEP_ID", "")
     if not number.isdigit() or int(number) >= FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in environ:
@@ -120,18 +90,22 @@ def slurm_step(environ: Mapping[str, str]) -> SlurmStep | None:
     try:
         if (tasks := int(environ.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
             return None
-        return SlurmStep(
-            name=f"{environ['SLURM_JOB_ID']}.{number}.{restart_count(environ)}",
-            tasks=tasks,
-            nodes=int(environ["SLURM_STEP_NUM_NODES"]),
+        name = f"{environ['SLURM_JOB_ID']}.{number}.{restart_count(environ)}"
+        # The ports are the same in every task, and other ones for a step beside this one.
+        start, nodes = zlib.crc32(name.encode()), int(environ["SLURM_STEP_NUM_NODES"])
+        return LaunchContext(
+            by="srun",
+            size=tasks,
             node=int(environ["SLURM_NODEID"]),
             local=int(environ["SLURM_LOCALID"]),
-            first_node=first_host(environ["SLURM_STEP_NODELIST"]),
+            one_each=tasks > nodes,
+            one_node=nodes == 1,
+            host=first_host(environ["SLURM_STEP_NODELIST"]),
+            ports=tuple(FIRST_PORT + (start + 1013 * n) % PORT_RANGE for n in range(PORT_CHOICES)),
+            token=name,
         )
     except (KeyError, ValueError) as error:
-        raise RequestError(
-            f"Cannot tell this task's place from Slurm's variables: {error}."
-        ) from None
+        raise RequestError(f"Slurm's variables do not give this task's rank: {error}.") from None
 
 
 def first_host(hostlist: str) -> str:

@@ -4,14 +4,14 @@ import hashlib
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
 from .. import __version__
 from ..results.case import Case
 from ..results.machine import Machine
-from ..results.records import CodeVersion, Environment, RankResult, Result
+from ..results.records import CodeVersion, Environment, Ranks, Result
 from ..results.warnings import Notice, warning
 from ..settings.env import recorded_variables
 from ..workloads.userfiles import locate
@@ -27,12 +27,8 @@ def own_files(case: Case) -> list[str]:
 def describe_code(case: Case) -> CodeVersion:
     """The user's commit and a hash of the code."""
     package = Path(__file__).parents[1]
-    files = sorted(
-        Path(folder, name)
-        for folder, _, names in os.walk(package, followlinks=True)
-        for name in names
-        if name.endswith(".py")
-    )
+    tree = os.walk(package, followlinks=True)
+    files = sorted(Path(top, own) for top, _, names in tree for own in names if own.endswith(".py"))
     home = Path.cwd()
     for file in own_files(case):
         files.append(locate(file)[0])
@@ -49,7 +45,7 @@ def describe_code(case: Case) -> CodeVersion:
 def describe(
     case: Case,
     machine: Machine,
-    ranks: Sequence[RankResult],
+    ranks: Ranks,
     code: CodeVersion,
     worker_variables: Mapping[str, str] | None,
     nodes: int = 1,
@@ -72,15 +68,13 @@ def describe(
             "ranks_per_host": dict(Counter(rank.host for rank in ranks if rank.host)) or None,
             "gpus": [asdict(gpu) for gpu in machine.gpus],
         },
-        "variables": dict(
-            worker_variables or recorded_variables({**os.environ, **(case.env or {})})
-        ),
+        "variables": dict(worker_variables or recorded_variables(os.environ | (case.env or {}))),
         **code,
         "hardware_fingerprint": _hash(repr(hardware).encode()),
     }
 
 
-class Changes:
+class EnvironmentChanges:
     """Notices when the later results of a folder come from other code or hardware."""
 
     def __init__(self, records: Iterable[Result]) -> None:
@@ -96,13 +90,9 @@ class Changes:
         case, now, found = record.case, record.environment, {}
         then = self._first.setdefault((case.device, *own_files(case)), now)
         if then["hardware_fingerprint"] != now["hardware_fingerprint"]:
-            found["hardware"] = (
-                f"The hardware has changed from {_hardware(then)} to {_hardware(now)}."
-            )
+            found["hardware"] = f"The hardware changed from {_hardware(then)} to {_hardware(now)}."
         if (nodes := self._nodes.setdefault(case.processes, record.nodes)) != record.nodes:
-            found["nodes"] = (
-                f"{case.world_size} ranks are now on {record.nodes} nodes, and not {nodes}."
-            )
+            found["nodes"] = f"{case.world_size} ranks are on {record.nodes} nodes, not {nodes}."
         before, after = ({**e["versions"], "driver": e["driver"]} for e in (then, now))
         for name, version in after.items():
             if before.get(name, version) != version:
@@ -119,9 +109,7 @@ class Changes:
 
 
 def _hardware(environment: Environment) -> str:
-    gpus = (
-        len(environment["topology"]["gpus"]) if environment["device"] != environment["cpu"] else 0
-    )
+    gpus = environment["device"] != environment["cpu"] and len(environment["topology"]["gpus"])
     cpu = f"{environment['cores']} cores of {environment['cpu']}"
     return f"{gpus} x {environment['device']} with {cpu}" if gpus else cpu
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from ..measure.heartbeat import Stage
 from ..results.records import Failure
 from . import blame
-from .rank_state import RankState, StackDump
+from .blame import RankState, StackDump
 
 POLL_S = 0.1
 # How long a failure of communication waits for its cause to show on another rank.

@@ -62,9 +62,7 @@ class Allocation:
 
     def place(self, cuda: bool, ranks: int) -> list[RankPlacement]:
         """GPUs are filled node by node. Ranks on the CPU, or beyond the GPUs, are spread evenly."""
-        owners = [
-            number for number, count in enumerate(self._counts(cuda, ranks)) for _ in range(count)
-        ]
+        owners = [at for at, count in enumerate(self._counts(cuda, ranks)) for _ in range(count)]
         members = [self.members[number] for number in owners]
         per_node = Counter(member.node for member in members)
         per_binding = Counter((member.node, member.cpus) for member in members)
@@ -87,23 +85,18 @@ class Allocation:
     def refuse_oversubscription(self, device: str, ranks: int, allowed: bool) -> None:
         cuda = device == "cuda"
         first = self.place(cuda, ranks)[0]
+        crowded = first.shared_device if cuda else first.local_ranks > self.machine.cores
         if device == "accelerator":
             refuse_without_accelerators(self.machine, first.local_ranks)
-        elif not allowed and (
-            first.shared_device if cuda else first.local_ranks > self.machine.cores
-        ):
-            devices = "GPUs" if cuda else "cores"
-            raise Infeasible(
-                f"There are too few {devices} for {ranks} ranks, and oversubscribe=false."
-            )
+        elif crowded and not allowed:
+            what = "GPUs" if cuda else "cores"
+            raise Infeasible(f"{ranks} ranks have too few {what}, and oversubscribe=false.")
 
     def _counts(self, cuda: bool, ranks: int) -> list[int]:
         size = len(self.members)
         if self.one_each and ranks > size:
-            raise Infeasible(
-                f"world_size={ranks} contradicts the {size} ranks that were started.",
-                "Leave it out.",
-            )
+            cause = f"world_size={ranks} contradicts the {size} ranks that were started."
+            raise Infeasible(cause, "Leave it out.")
         rooms = [1 if self.one_each else len(m.machine.gpus) * cuda for m in self.members]
         if ranks > sum(rooms):
             return [ranks // size + (number < ranks % size) for number in range(size)]
@@ -123,11 +116,8 @@ def refuse_without_accelerators(machine: Machine, ranks: int) -> None:
 
 
 def _gpu(member: Member, local_rank: int) -> object:
-    gpus = member.machine.gpus
-    if not gpus:
-        raise Infeasible(
-            f"device=cuda needs a GPU on {member.machine.host}, and {member.machine.why_no_gpu}.",
-            "Use device=cpu.",
-        )
+    if not (gpus := member.machine.gpus):
+        host, why = member.machine.host, member.machine.why_no_gpu
+        raise Infeasible(f"device=cuda needs a GPU on {host}, and {why}.", "Use device=cpu.")
     index = local_rank % len(gpus)
     return gpus[index].uuid or (member.node, index)

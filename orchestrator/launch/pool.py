@@ -16,16 +16,18 @@ from ..measure.heartbeat import Stage
 from ..results import folder
 from ..results.files import write_json
 from ..results.plan import CaseGroup
-from ..results.records import Failure
+from ..results.records import Failure, Outcome
+from .blame import RankState, StackDump, capture_stack, observe
 from .monitor import Timeouts, watch
 from .placement import Allocation
 from .protocol import Message, Scratch, WorkerJob, WorkerSpec
-from .rank_state import RankState, StackDump, capture_stack, observe
 
 # Of one rank's output at a time. What a worker leaves beyond it at its end is cut from the front.
 LOG_CHUNK_BYTES = 2**18
 # Takes whether every case is on the CPU, and the names of torch's that the cases call.
 OpenSite = Callable[[bool, Sequence[str]], AbstractContextManager["Site"]]
+
+Work = Callable[[OpenSite], Outcome]
 
 
 class Processes(Protocol):
@@ -98,7 +100,7 @@ class WorkerGroup:
 
     def _read_log(self, rank: int) -> bytes:
         try:
-            with self._scratch.log(rank).open("rb") as log:
+            with self._scratch.of_rank(rank, "log").open("rb") as log:
                 log.seek(self._log_offsets[rank])
                 text = log.read(LOG_CHUNK_BYTES)
         except FileNotFoundError:
@@ -107,7 +109,7 @@ class WorkerGroup:
         return text
 
     def _rest_of_log(self, rank: int) -> bytes:
-        log = self._scratch.log(rank)
+        log = self._scratch.of_rank(rank, "log")
         size = log.stat().st_size if log.exists() else 0
         cut = max(0, size - self._log_offsets[rank] - LOG_CHUNK_BYTES)
         self._log_offsets[rank] += cut

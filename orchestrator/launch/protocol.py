@@ -2,13 +2,13 @@
 
 import itertools
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import TYPE_CHECKING, Literal
 
 from ..measure.heartbeat import Heartbeat, Stage
 from ..results.case import Record
@@ -108,6 +108,9 @@ class WorkerJob:
         return None if self.folder is None or self.spec.replicate else Path(self.folder)
 
 
+RankFile = Literal["heartbeat", "error", "exit", "stack", "log"]
+
+
 @dataclass(frozen=True)
 class Scratch:
     root: Path
@@ -133,24 +136,12 @@ class Scratch:
     def assignment(self, number: int) -> Path:
         return self.root / f"assignment{number}.json"
 
-    def heartbeat(self, rank: int) -> Path:
-        return self.root / f"rank{rank}.heartbeat"
-
-    def error(self, rank: int) -> Path:
-        return self.root / f"rank{rank}.error.json"
-
-    def exit(self, rank: int) -> Path:
-        return self.root / f"rank{rank}.exit.json"
-
-    def stack(self, rank: int) -> Path:
-        return self.root / f"rank{rank}.stack"
-
-    def log(self, rank: int) -> Path:
-        return self.root / f"rank{rank}.log"
+    def of_rank(self, rank: int, what: RankFile) -> Path:
+        return self.root / f"rank{rank}.{what}"
 
     def for_job(self, job: WorkerJob) -> "Scratch":
         """A folder of their own for one set of workers."""
-        scratch = Scratch(Path(tempfile.mkdtemp(prefix="workers-", dir=self.root)))
+        scratch = Scratch(Path(mkdtemp(prefix="workers-", dir=self.root)))
         write_json(scratch.root / "job.json", job)
         scratch.stream.touch()
         return scratch
@@ -162,9 +153,7 @@ class Scratch:
 @contextmanager
 def new_scratch() -> Iterator[Scratch]:
     """A private folder on this node, removed afterwards."""
-    with tempfile.TemporaryDirectory(
-        prefix="orchestrator-", dir=local_temp(), ignore_cleanup_errors=True
-    ) as root:
+    with TemporaryDirectory("", "orchestrator-", local_temp(), ignore_cleanup_errors=True) as root:
         yield Scratch(Path(root))
 
 

@@ -17,6 +17,7 @@ from ..results.records import (
     Environment,
     Failure,
     RankResult,
+    Ranks,
     Result,
     Status,
     now,
@@ -24,11 +25,11 @@ from ..results.records import (
 )
 from ..results.warnings import Notice
 from . import environment
+from .blame import RankState
 from .monitor import Timeouts
 from .placement import Allocation, RankPlacement
 from .pool import Pool
 from .protocol import GraphsCaptured, Message, RanksMeasured, Started, Verified, WorkerSpec
-from .rank_state import RankState
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class CaseReport:
     started_at: str
     environment: Environment
     shared_device: bool = False
-    ranks: Sequence[RankResult] = ()
+    ranks: Ranks = ()
     verified: Verified | None = None
     graphs: GraphReport | None = None
     failure: Failure | None = None
@@ -102,7 +103,7 @@ class CaseReport:
         result = self._record(failure.status, ranks, Summary())
         return result.replace(reason=failure.reason, failed_rank=failure.rank)
 
-    def _record(self, status: Status, ranks: Sequence[RankResult], summary: Summary) -> Result:
+    def _record(self, status: Status, ranks: Ranks, summary: Summary) -> Result:
         case = self.task.case
         return Result(
             id=case.id,
@@ -126,7 +127,7 @@ class Supervisor:
     ) -> None:
         self.allocation, self.pool = allocation, pool
         self.recorder, self.listener = recorder, listener
-        self._changes = environment.Changes(recorder.records)
+        self._changes = environment.EnvironmentChanges(recorder.records)
         self._code: dict[tuple[Any, ...], CodeVersion] = {}
         self._said: set[str] = set()
 
@@ -180,7 +181,7 @@ class Supervisor:
             self._warn_once(f"{error} The run goes on, and keeps trying.")
 
     def describe(
-        self, case: Case, ranks: Sequence[RankResult], variables: Mapping[str, str] | None
+        self, case: Case, ranks: Ranks, variables: Mapping[str, str] | None
     ) -> Environment:
         nodes, machine = 1, self.allocation.machine
         with suppress(Infeasible):

@@ -19,6 +19,7 @@ from .monitor import START_UP_S
 from .placement import Allocation
 from .pool import WorkerGroup
 from .protocol import Scratch, TorchrunCall, WorkerJob, new_scratch
+from .variables import module_command
 
 _MachineOrRefusal: Any = Machine | str
 
@@ -84,9 +85,7 @@ class LocalSite:
         self._scratch.machine.unlink(missing_ok=True)
         with self._scratch.agent_log.open("ab") as log:
             return subprocess.Popen(
-                variables.module_command(
-                    "launch.agent", self._scratch.root, os.getpid(), *functions
-                ),
+                module_command("launch.agent", self._scratch.root, os.getpid(), *functions),
                 env=variables.for_child(self._cpu_only),
                 stdin=subprocess.PIPE,
                 stdout=log,

@@ -13,15 +13,16 @@ import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 
 from ..measure.exceptions import describe_exception
 from ..measure.heartbeat import Heartbeat
+from ..results.decode import gc_paused
 from ..results.files import write_json
 from . import variables
+from .blame import STACK_SIGNAL, Exit
 from .lifetime import adopt_orphans, die_with_parent, kill_descendants
 from .protocol import Channel, Scratch
-from .rank_state import STACK_SIGNAL, Exit
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -34,7 +35,7 @@ def fork_worker(scratch: Scratch, rank: int, parent: int) -> None:
     """
     die_with_parent(parent, signal.SIGTERM)
     adopt_orphans()
-    _redirect_output(scratch.log(rank))
+    _redirect_output(scratch.of_rank(rank, "log"))
     reaper, oom_kills = os.getpid(), _oom_kills()
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     worker = os.fork()
@@ -51,7 +52,7 @@ def fork_worker(scratch: Scratch, rank: int, parent: int) -> None:
     try:
         code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
         oom_killed = code == -signal.SIGKILL and _oom_kills() > oom_kills
-        write_json(scratch.exit(rank), Exit(code, oom_killed))
+        write_json(scratch.of_rank(rank, "exit"), Exit(code, oom_killed))
     finally:
         _stop(0, None)
 
@@ -78,12 +79,22 @@ def _oom_kills() -> int:
     return 0
 
 
+def import_frozen(name: str) -> ModuleType:
+    """Collecting garbage while torch is imported costs a tenth of the time, and finds none."""
+    with gc_paused():
+        module = importlib.import_module(name)
+        gc.freeze()
+    return module
+
+
 def main(scratch: Scratch, parent: int) -> None:
     rank, job = int(os.environ["RANK"]), scratch.read_job()
     fork_worker(scratch, rank, parent)
     faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, os.open(scratch.stack(rank), os.O_WRONLY | os.O_CREAT))
-    channel = Channel(scratch, job, Heartbeat(scratch.heartbeat(rank)), rank)
+    faulthandler.register(
+        STACK_SIGNAL, os.open(scratch.of_rank(rank, "stack"), os.O_WRONLY | os.O_CREAT)
+    )
+    channel = Channel(scratch, job, Heartbeat(scratch.of_rank(rank, "heartbeat")), rank)
     try:
         os.environ.update(variables.for_worker(job, scratch, os.environ))
         # Another node need not have the directory.
@@ -91,18 +102,13 @@ def main(scratch: Scratch, parent: int) -> None:
             os.chdir(job.home)
         # A user's file that parses its arguments at import should find none of ours.
         del sys.argv[1:]
-        # Collecting during the import of torch costs a tenth of its time, and finds nothing.
-        gc.disable()
-        serve = importlib.import_module(job.spec.module).serve
-        gc.freeze()
-        gc.enable()
-        serve(channel)
+        import_frozen(job.spec.module).serve(channel)
     # SystemExit too: a model that calls sys.exit has not finished, whatever the status.
     except BaseException as error:
         try:
             traceback.print_exc()
         finally:
-            write_json(scratch.error(rank), describe_exception(error))
+            write_json(scratch.of_rank(rank, "error"), describe_exception(error))
         # While this rank lives, the others wait for it instead of failing too.
         while True:
             signal.pause()

@@ -9,13 +9,13 @@ from torch.utils.flop_counter import conv_flop_count, flop_registry
 
 from ..torch_internals import TorchDispatchMode
 
-# Operators with matrix products inside, for which there is no formula.
+# Operators with matmuls inside, for which there is no formula.
 _OPAQUE = re.compile("rnn|lstm|gru|attention|transformer|trilinear|grouped_mm|int_mm")
 _COLLECTIVES = ("c10d", "_c10d_functional")
 
 
 class FlopCounter(TorchDispatchMode):
-    """Adds up matrix products, convolutions and attention by the built-in models' convention."""
+    """Adds up matmuls, convolutions and attention by the built-in models' convention."""
 
     def __init__(self) -> None:
         super().__init__()

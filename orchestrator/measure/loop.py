@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,19 +18,11 @@ from . import collectors
 from .heartbeat import Heartbeat, Stage
 
 
-class Clock(Protocol):
-    def mark(self) -> Any:
-        """The moment at which the device finishes what it has been given so far."""
-
-    def between_ms(self, start: Any, end: Any) -> float:
-        """The time between two marks that the device has passed."""
-
-
 class HostClock:
     def mark(self) -> int:
         return time.perf_counter_ns()
 
-    def between_ms(self, start: int, end: int) -> float:
+    def between_ms(self, start: Any, end: Any) -> float:
         return (end - start) / 1e6
 
 
@@ -40,7 +32,7 @@ class CudaClock:
         event.record()
         return event
 
-    def between_ms(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    def between_ms(self, start: Any, end: Any) -> float:
         return start.elapsed_time(end)
 
 
@@ -52,11 +44,13 @@ class WaitingClock(HostClock):
         return super().mark()
 
 
-def clock_for(device: str) -> Clock:
-    """For a case's `device`."""
-    clocks: dict[str, type[Clock]] = {"cuda": CudaClock, "cpu": HostClock}
-    return clocks.get(device, WaitingClock)()
+# `mark` is the moment at which the device finishes what it has been given so far. `between_ms`
+# takes two marks that the device has passed.
+Clock = HostClock | CudaClock
 
+
+# For each value of a case's `device`.
+CLOCKS: dict[str, Clock] = {"cuda": CudaClock(), "cpu": HostClock(), "accelerator": WaitingClock()}
 
 LAUNCH_SAMPLES = 3
 
@@ -67,6 +61,12 @@ class Step:
 
     run: Callable[[], Tensor | None]
     prepare: Callable[[], None] | None = None
+
+    def __call__(self) -> None:
+        """One whole step, for callers that do not time it."""
+        if self.prepare is not None:
+            self.prepare()
+        self.run()
 
 
 @dataclass

@@ -10,13 +10,13 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
 from ..errors import did_you_mean
 from ..results.machine import Gpu, Machine, asks_for_interpreter
+from ..results.records import RankResult
 from ..workloads.ops.packages import MODEL_PACKAGES, PACKAGES
 from ..workloads.ops.pointwise import find_function, function_names
 from . import nvml
@@ -41,10 +41,7 @@ def probe_machine() -> Machine:
             "cuda": torch.version.cuda,
             "cudnn": str(torch.backends.cudnn.version()) if gpus else None,
             "nccl": ".".join(map(str, torch.cuda.nccl.version())) if gpus else None,
-            **{
-                name: _version(*package[:2])
-                for name, package in {**PACKAGES, **MODEL_PACKAGES}.items()
-            },
+            **{name: _version(*own[:2]) for name, own in {**PACKAGES, **MODEL_PACKAGES}.items()},
             "triton": _version("triton", "triton", "pytorch-triton"),
         },
         cpp_compiler=shutil.which(os.getenv("CXX", "g++")),
@@ -68,19 +65,6 @@ def cpu_name() -> str:
             if name.strip() == "model name" and value.strip() != "unknown":
                 return value.strip()
     return platform.machine()
-
-
-def describe_device(device: torch.device) -> dict[str, Any]:
-    """Fields of a RankResult."""
-    if device.type != "cuda":
-        name = cpu_name() if device.type == "cpu" else _accelerator_name(device.index)
-        return {"device": str(device), "device_name": name}
-    properties = torch.cuda.get_device_properties(device)
-    return {
-        "device": str(device),
-        "device_name": properties.name,
-        "device_uuid": str(properties.uuid),
-    }
 
 
 def _accelerator_name(index: int) -> str:
@@ -124,9 +108,8 @@ def _version(module: str, *distributions: str) -> str | None:
 def _cores() -> int:
     """The cores that this process may use. In a container that is often fewer than it sees."""
     cores = len(os.sched_getaffinity(0))
-    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
-        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
-    )
+    version_1 = ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(*version_1)
     return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
 
 
@@ -140,3 +123,15 @@ def _cgroup_numbers(*names: str) -> list[int]:
     with suppress(OSError, ValueError):
         return [int(word) for name in names for word in (CGROUP / name).read_text().split()]
     return []
+
+
+def describe_rank(rank: int, device: torch.device) -> RankResult:
+    """Where this process runs, with nothing measured yet."""
+    uuid = None
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        name, uuid = properties.name, str(properties.uuid)
+    else:
+        name = cpu_name() if device.type == "cpu" else _accelerator_name(device.index)
+    own = RankResult(rank=rank, host=socket.gethostname(), threads=torch.get_num_threads())
+    return own.replace(device=str(device), device_name=name, device_uuid=uuid)

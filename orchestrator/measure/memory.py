@@ -3,17 +3,9 @@
 import ctypes
 import gc
 import resource
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-
-
-@dataclass(frozen=True)
-class Peaks:
-    allocated_bytes: int | None
-    reserved_bytes: int | None
-    resident_bytes: int | None
 
 
 class MemoryWatch:
@@ -28,19 +20,20 @@ class MemoryWatch:
             self.earlier_peak_bytes = _peak_resident_bytes()
         self.resident_was_reset = _reset_peak_resident()
 
-    def peaks(self) -> Peaks:
+    def peaks(self) -> dict[str, int | None]:
+        """Fields of a RankResult."""
         if self._device.type == "cpu":
-            return Peaks(None, None, _peak_resident_bytes())
-        stats = torch.accelerator.memory_stats(self._device)
-        return Peaks(
-            allocated_bytes=stats["allocated_bytes.all.peak"] + _idle_graph_bytes(self._device),
-            reserved_bytes=stats["reserved_bytes.all.peak"],
-            resident_bytes=_peak_resident_bytes() if self.resident_was_reset else None,
-        )
+            return {"peak_resident_bytes": _peak_resident_bytes()}
+        stats, idle = torch.accelerator.memory_stats(self._device), _idle_graph_bytes(self._device)
+        return {
+            "peak_allocated_bytes": stats["allocated_bytes.all.peak"] + idle,
+            "peak_reserved_bytes": stats["reserved_bytes.all.peak"],
+            "peak_resident_bytes": _peak_resident_bytes() if self.resident_was_reset else None,
+        }
 
 
 def forget_memory(device: torch.device) -> None:
-    """Keeps what has run so far out of later figures: both allocators hold on to freed memory."""
+    """Keeps what has run so far out of later peaks: both allocators hold on to freed memory."""
     gc.collect()
     if device.type != "cpu":
         torch.accelerator.empty_cache()

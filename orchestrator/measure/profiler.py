@@ -60,9 +60,8 @@ class Profiler:
         except Exception as error:
             if self._has_memory and describe_exception(error).out_of_memory:
                 with suppress(OSError):
-                    self._save(
-                        folder.out_of_memory_file(self._rank), torch_internals.memory_snapshot()
-                    )
+                    snapshot = torch_internals.memory_snapshot()
+                    self._save(folder.out_of_memory_file(self._rank), snapshot)
             raise
         finally:
             self.record_memory(False)
@@ -81,9 +80,7 @@ class Profiler:
             for number in range(1, STEPS + 1):
                 loop.heartbeat.tick()
                 with record_function(f"step {number}"), named_parts():
-                    if loop.step.prepare is not None:
-                        loop.step.prepare()
-                    loop.step.run()
+                    loop.step()
                 loop.waits.take()
             world.synchronize()
 

@@ -15,6 +15,10 @@ from .memory import forget_memory
 SPARE_BYTES = 2**16
 
 
+# Is given each model that a case builds.
+OnBuilt = Callable[[nn.Module], None]
+
+
 class Leftover(RuntimeError):
     """Something of the last case cannot be removed. The next one needs new workers."""
 
@@ -63,17 +67,14 @@ class ProcessState:
 
 def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
     """How to read and set what a model's code is apt to change. TF32 is set by every case."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda, cudnn, cpu = torch.backends.cuda, torch.backends.cudnn, torch.device("cpu")
 
     def attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
         return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 
     return [
         (torch.get_default_dtype, torch.set_default_dtype),
-        (
-            torch.get_default_device,
-            lambda d: torch.set_default_device(None if d.type == "cpu" else d),
-        ),
+        (torch.get_default_device, lambda d: torch.set_default_device(d if d != cpu else None)),
         (torch.get_num_threads, torch.set_num_threads),
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled),

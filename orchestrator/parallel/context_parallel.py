@@ -33,9 +33,7 @@ def attend_across(attentions: list[Any], mesh: DeviceMesh) -> None:
 
 def _across(attend: Callable[..., Any], mesh: DeviceMesh) -> Callable[..., Tensor]:
     def across(*tensors: Tensor) -> Tensor:
-        whole = (
-            DTensor.from_local(tensor, mesh, [Shard(2)], run_check=False) for tensor in tensors
-        )
+        whole = (DTensor.from_local(own, mesh, [Shard(2)], run_check=False) for own in tensors)
         return attend(*whole).to_local()
 
     return across

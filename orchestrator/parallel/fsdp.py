@@ -71,6 +71,4 @@ def _tied_across(module: nn.Module, units: Sequence[nn.Module]) -> set[nn.Module
         return Counter(id(p) for owner in node.modules() for p in owner.parameters(recurse=False))
 
     everywhere = uses(module)
-    return {
-        unit for unit in units if any(count != everywhere[key] for key, count in uses(unit).items())
-    }
+    return {unit for unit in units if any(n != everywhere[key] for key, n in uses(unit).items())}

@@ -34,9 +34,8 @@ def wrap(model: Model, world: World, options: Fsdp1) -> FullyShardedDataParallel
         assert model.initialise is not None
         for attribute, meta in list(owner.named_parameters(recurse=False)):
             if meta.is_meta and meta not in made:
-                made[meta] = nn.Parameter(
-                    torch.empty_like(meta, device=world.device), meta.requires_grad
-                )
+                storage = torch.empty_like(meta, device=world.device)
+                made[meta] = nn.Parameter(storage, meta.requires_grad)
                 model.initialise(names[meta], made[meta])
             setattr(owner, attribute, made.get(meta, meta))
 

@@ -30,6 +30,5 @@ def autocast(case: Case) -> torch.autocast:
 
 def loss_scaler(case: Case) -> torch.amp.GradScaler:
     """A scaler that does nothing unless the precision needs one."""
-    return torch.amp.GradScaler(
-        device_type(case.device), enabled=PRECISIONS[case.precision].loss_scaling
-    )
+    enabled = PRECISIONS[case.precision].loss_scaling
+    return torch.amp.GradScaler(device_type(case.device), enabled=enabled)

@@ -35,7 +35,7 @@ class StrategySpec(ABC):
     name: str = setting(REQUIRED, "The strategy.")
 
     communicates: ClassVar[bool] = True
-    # Whether its ranks wait at places that measure/waits.py knows, so that stragglers show.
+    # Whether its ranks wait at places that measure.loop.Waits knows, so that stragglers show.
     has_known_waits: ClassVar[bool] = True
     # Passes to run before a CUDA graph is captured, for what the strategy does only at first.
     passes_before_capture: ClassVar[int] = 1
@@ -243,10 +243,7 @@ class Fsdp(Sharded):
         if trains and name == "rprop":
             yield "torch's rprop cannot update FSDP's sharded weights. Use strategy=ddp for it."
         if trains and config.optimizer_impl == "fused" and name not in ALWAYS_FUSED:
-            yield (
-                f"torch's fused {name} cannot update FSDP's sharded weights. "
-                "Use optimizer_impl=foreach."
-            )
+            yield f"torch's fused {name} cannot update FSDP's shards. Use optimizer_impl=foreach."
 
     def meshes(self, world: World) -> Meshes:
         return replace(super().meshes(world), data=world.mesh)
@@ -340,21 +337,19 @@ class Mesh(Fsdp):
                 if getattr(self, name):
                     yield f"strategy.{name} is FSDP's, and {layout} has no ranks to shard over."
         if isinstance(model, TransformerSpec) and model.part == "whole":
-            yield from _split_conflicts(config, model, layout)
+            yield from _tp_and_cp(config, model, layout)
             if layout.pipeline > 1:
-                yield from self._pipeline_conflicts(config, layout.pipeline, model.layers)
+                yield from self._stage_conflicts(config, layout.pipeline, model.layers)
         else:
             for name in ("tensor", "context", "pipeline"):
                 if getattr(layout, name) > 1:
                     yield (
-                        f"strategy.{name} supports only the built-in transformers, whole. "
-                        "Use strategy=ddp, fsdp or hsdp for this model."
+                        f"{name.capitalize()} parallelism (strategy.{name}) supports only whole "
+                        "built-in transformers. Use strategy=ddp, fsdp or hsdp for this model."
                     )
         yield from super().conflicts(config)
 
-    def _pipeline_conflicts(
-        self, config: TrainingConfig, stages: int, layers: int
-    ) -> Iterator[str]:
+    def _stage_conflicts(self, config: TrainingConfig, stages: int, layers: int) -> Iterator[str]:
         if self.cpu_offload:
             yield "strategy.cpu_offload does not go with a pipeline."
         if layers % stages:
@@ -378,9 +373,7 @@ class Mesh(Fsdp):
             yield from super().warnings(model)
 
 
-def _split_conflicts(
-    config: TrainingConfig, model: TransformerSpec, layout: Layout
-) -> Iterator[str]:
+def _tp_and_cp(config: TrainingConfig, model: TransformerSpec, layout: Layout) -> Iterator[str]:
     if layout.tensor > 1 and isinstance(model, DecoderSpec) and model.mlp == "moe":
         yield "strategy.tensor cannot split a mixture of experts. Use another degree."
     for name in ("heads", "kv_heads", "mlp_width", "vocab_size"):

@@ -9,6 +9,7 @@ from typing import Any
 from ..config.compose import Composer, put
 from ..config.overrides import split, value_of
 from ..config.parse import complete, parse_group, to_tree
+from ..config.sources import Dirs
 from ..errors import RequestError, did_you_mean, suggest
 from ..results.records import FAILURES
 from ..settings.common import CommonConfig, Launcher
@@ -29,7 +30,7 @@ def statuses_to_retry(text: str) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class Amendment:
     words: Sequence[str] = ()
-    config_dirs: Sequence[Path] = ()
+    config_dirs: Dirs = ()
 
     def __post_init__(self) -> None:
         for key in self._given:

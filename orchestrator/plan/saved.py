@@ -16,7 +16,7 @@ from ..config.parse import parse, to_tree
 from ..errors import RequestError
 from ..results import folder
 from ..results.decode import migrate
-from ..results.files import read_text, save, to_json
+from ..results.files import save, to_json
 from ..results.plan import CaseGroup, Point
 from ..results.records import SCHEMA, SearchResult
 from ..settings.common import CommonConfig
@@ -111,9 +111,8 @@ def with_own_shape_files(request: Request, path: Path) -> Request:
         if isinstance(config, OperatorConfig) and config.shapes_file is not None:
             source = user_path(config.shapes_file)
             if source not in copies:
-                copies[source] = shutil.copyfile(
-                    source, path / f"shapes{len(copies)}-{source.name}"
-                )
+                copy = path / f"shapes{len(copies)}-{source.name}"
+                copies[source] = shutil.copyfile(source, copy)
             points[number] = replace(point, config=replace(config, shapes_file=str(copies[source])))
     return replace(request, points=tuple(points))
 
@@ -121,7 +120,7 @@ def with_own_shape_files(request: Request, path: Path) -> Request:
 @contextmanager
 def _reading(file: Path) -> Iterator[Any]:
     try:
-        data = json.loads(read_text(file))
+        data = json.loads(file.read_bytes())
         if data["schema"] > SCHEMA:
             raise ValueError("a later release wrote it, so upgrade orchestrator")
         yield data

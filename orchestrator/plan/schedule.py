@@ -83,11 +83,9 @@ def point_tasks(point: Point, replicate: int) -> list[Task]:
 
 def tasks_of(points: Sequence[Point], replicates: int) -> list[Task]:
     """Round by round, every second one backwards, so that a drift favours no case."""
-    tasks: dict[tuple[str, int], Task] = {}
+    tasks, unique = dict[tuple[str, int], Task](), distinct(points)
     for replicate in range(replicates):
-        ordered = (
-            point_tasks(p, replicate) for p in distinct(points)[:: -1 if replicate % 2 else 1]
-        )
+        ordered = (point_tasks(p, replicate) for p in unique[:: -1 if replicate % 2 else 1])
         for sharing in grouped(ordered, lambda own: own[0].workers).values():
             # The compiler stays in memory once it is loaded, where an eager case would count it.
             sharing.sort(key=lambda own: own[0].case.executor != "eager")

@@ -8,13 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from ..benchmarks.cases import CaseResults
+from ..benchmarks.cases import Cases
 from ..benchmarks.columns import headline_columns, metric_columns
 from ..benchmarks.labels import full_name, labels
 from ..benchmarks.registry import cases_of
 from ..display import markdown
-from ..display.text import joined, one_line
-from ..display.units import plural
+from ..display.text import joined, one_line, plural
 from ..results.frames import TABLES
 from ..results.records import Result
 
@@ -69,7 +68,7 @@ def _flat(frame: pd.DataFrame, guard: Callable[[str], str]) -> pd.DataFrame:
     return frame.assign(**{name: frame[name].astype(object).map(cell) for name in texts})
 
 
-def _markdown(cases: Sequence[CaseResults]) -> str:
+def _markdown(cases: Cases) -> str:
     columns, rows, remarks = [*headline_columns(cases), *metric_columns(cases)], [], []
     for index, (name, case) in enumerate(zip(labels(cases), cases, strict=True)):
         cells = (markdown.text(column.text(index)) for column in columns)
@@ -83,7 +82,7 @@ def _markdown(cases: Sequence[CaseResults]) -> str:
     return joined(title, grid, "\n".join(remarks), by="\n\n") + "\n"
 
 
-def _github(cases: Sequence[CaseResults]) -> str:
+def _github(cases: Cases) -> str:
     """For github-action-benchmark's customSmallerIsBetter. It follows a case by name and unit."""
     names = [one_line(full_name(case)).translate(_IN_CODE) for case in cases]
     counts, benches = Counter(names), list[Mapping[str, Any]]()

@@ -1,13 +1,13 @@
 """The chart of each case's time from run to run."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
-from ..benchmarks.cases import CaseResults
+from ..benchmarks.cases import CaseResults, Cases
 from ..benchmarks.ranking import ReportCases, error_bars_of
 from ..display import charts
 from ..display.charts import Chart, Styles, View, axis, chart, points
-from ..display.units import duration
+from ..display.text import duration
 from ..results.stats import grouped
 
 _MOST_LINES = 10
@@ -26,32 +26,22 @@ def _trends(shown: ReportCases, styles: Styles) -> Iterator[View]:
     timed = (entry for entry in shown.entries if entry.time)
     series = {own[-1]: own for own in grouped(timed, lambda e: e.id).values() if len(own) > 1}
     names = [charts.literal(shown.run_name[run[0].run], 24) for run in shown.runs]
+    layout = {
+        "xaxis": {"tickvals": list(range(len(names))), "ticktext": names, "zeroline": False},
+        "yaxis": axis("Time over the first run's", tickformat=".2f", rangemode="nonnegative"),
+    }
     for (_, workload), family in grouped(series, lambda e: (e.kind.name, e.case.workload)).items():
         # The largest changes come first.
         family.sort(key=lambda e: -abs(math.log(e.time / series[e][0].time)))
         for more, lasts in charts.batches(family, _MOST_LINES):
             traces = [_trend(shown, series[last], place, styles) for last in lasts]
-            layout = {
-                "xaxis": {
-                    "tickvals": list(range(len(names))),
-                    "ticktext": names,
-                    "zeroline": False,
-                },
-                "yaxis": axis(
-                    "Time over the first run's", tickformat=".2f", rangemode="nonnegative"
-                ),
-            }
             moved = any(len({entry.device for entry in series[last]}) > 1 for last in lasts)
-            yield View(
-                workload + more, traces, layout, "The device differs between runs." if moved else ""
-            )
+            caption = "The device differs between runs." if moved else ""
+            yield View(workload + more, traces, layout, caption)
 
 
 def _trend(
-    shown: ReportCases,
-    entries: Sequence[CaseResults],
-    place: Mapping[CaseResults, int],
-    styles: Styles,
+    shown: ReportCases, entries: Cases, place: Mapping[CaseResults, int], styles: Styles
 ) -> charts.Trace:
     factors = [entry.time / entries[0].time for entry in entries]
     hover = (

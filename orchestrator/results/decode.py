@@ -63,7 +63,7 @@ class LazyRanks(UserList[Any]):
         return self.data[index]
 
 
-class Decoder:
+class LineDecoder:
     """For the lines of one run. Records with equal environments share one dict."""
 
     def __init__(self) -> None:
@@ -99,25 +99,20 @@ class Decoder:
 
 def as_stored(result: Result) -> Result:
     """As a reader will find it: with lists for tuples, and None for what is not finite."""
-    return Decoder().decode(to_json(result), "a new record,")
+    return LineDecoder().decode(to_json(result), "a new record,")
 
 
 def migrate(case: Case) -> None:
     """Gives a case of the first release, which did not store it, the name of its kind."""
-    if case.kind:
-        return
-    if case.timer:
-        kind = "operator"
-    elif case.workload_args["family"] == "collective":
-        kind = "collective"
-    else:
-        kind = "emulation" if case.emulation else "model"
-    force_setattr(case, "kind", kind)
+    if not case.kind:
+        other = "collective" if case.workload_args["family"] == "collective" else "model"
+        kind = "operator" if case.timer else "emulation" if case.emulation else other
+        force_setattr(case, "kind", kind)
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """The garbage collector would walk a growing heap of records again and again."""
+    """Without the garbage collector, which would walk a growing heap again and again."""
     collecting = gc.isenabled()
     gc.disable()
     try:

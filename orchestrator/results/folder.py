@@ -28,6 +28,7 @@ DEFAULT_PARENT = Path("runs")
 
 
 SUBMITTED = "slurm.json"
+OWN_FILES = (REQUEST, PLAN, CONFIG, SEARCH, PAIRED, SUBMITTED)
 
 
 def rank_log(logs: Path, rank: int) -> Path:
@@ -87,10 +88,8 @@ def claim(out: str | None, name: str, text: str) -> Iterator[Path]:
         except (BlockingIOError, FileExistsError):
             raise RequestError(f"out={out} is in use by another run. Name a new folder.") from None
         except OSError as error:
-            raise RequestError(
-                f"Cannot create {error.filename or out}: {error.strerror}. "
-                "Name another folder with out=."
-            ) from None
+            cause = f"Cannot create {error.filename or out}: {error.strerror}."
+            raise RequestError(f"{cause} Name another folder with out=.") from None
         try:
             yield folder
         except RequestError:
@@ -115,12 +114,10 @@ def _abandon(folder: Path, first_file: str, remove: bool) -> None:
 
 def _new_dated_folder() -> Path:
     DEFAULT_PARENT.mkdir(exist_ok=True)
-    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for attempt in itertools.count(1):
-        folder = DEFAULT_PARENT / (stamp if attempt == 1 else f"{stamp}_{attempt}")
-        try:
+    folder = first = DEFAULT_PARENT / datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(2):
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        return folder
-    raise AssertionError("unreachable")
+            break
+        folder = first.with_name(f"{first.name}_{attempt}")
+    return folder

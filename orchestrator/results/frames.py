@@ -132,9 +132,8 @@ def _typed(columns: Columns, kind: type) -> Columns:
 
 def _numbers(values: list[Any], whole: bool) -> Any:
     empty = not values or (values[0] is None and values.count(None) == len(values))
-    floats = (
-        numpy.full(len(values), numpy.nan) if empty else numpy.fromiter(values, float, len(values))
-    )
+    count = len(values)
+    floats = numpy.full(count, numpy.nan) if empty else numpy.fromiter(values, float, count)
     gaps = numpy.isnan(floats)
     largest = numpy.abs(floats[~gaps]).max(initial=0)
     # The FLOPs of a step on thousands of GPUs pass 2^63.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import RequestError
-from .decode import Decoder, as_stored, gc_paused
+from .decode import LineDecoder, as_stored, gc_paused
 from .files import save, to_json
 from .records import Result
 
@@ -142,7 +142,7 @@ def _read_if_there(file: Path, warn: bool) -> Iterator[Line]:
 
 
 def _read_file(file: Path, warn: bool) -> Iterator[Line]:
-    name, decoder = str(file), Decoder()
+    name, decoder = str(file), LineDecoder()
     try:
         with file.open("rb") as raw:
             lines = io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), errors="replace")
@@ -151,17 +151,15 @@ def _read_file(file: Path, warn: bool) -> Iterator[Line]:
                 if not (text := line.strip().removeprefix("\ufeff")):
                     continue
                 try:
-                    yield decoder.decode(text, f"{name}, line {number},"), text
+                    yield decoder.decode(text, place := f"{name}, line {number},"), text
                 except RequestError:
                     raise
                 except (ValueError, RecursionError) as error:
                     if not _is_torn(line) or any(rest.strip() for rest in lines):
-                        raise RequestError(
-                            f"{name}, line {number}, is not JSON: {error}."
-                        ) from None
+                        raise RequestError(f"{place} is not JSON: {error}.") from None
                     if warn:
                         warnings.warn(
-                            f"{name} ends in a torn line, which was left out.", stacklevel=4
+                            f"{name} ends in a torn line, which is left out.", stacklevel=4
                         )
     except OSError as error:
         raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None

@@ -65,8 +65,7 @@ PEAKS = (
 
 def peak_tflops(device_name: str | None, dtype: str, tf32: bool) -> float | None:
     """One device's peak for matmuls in `dtype`, or None if it is not known."""
-    peak = _find(device_name)
-    if peak is None:
+    if (peak := _find(device_name)) is None:
         return None
     single = peak.tf32 if tf32 else peak.fp32
     by_dtype = {"float16": peak.half, "bfloat16": peak.half, "float8_e4m3fn": 2 * peak.half}

@@ -11,8 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypedDict, get_type_hints
 
 from msgspec import Meta
 
-from ..display.text import joined
-from ..display.units import MISSING, amount, duration, number, percent
+from ..display.text import MISSING, amount, duration, joined, number, percent
 from .case import Record
 
 
@@ -33,14 +32,13 @@ class Unit:
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
 _BYTES = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "kB": 1e3, "MB": 1e6, "GB": 1e9}
 MS = Unit("ms", duration, {name: seconds * 1e3 for name, seconds in _SECONDS.items()})
+_MS_FROM_ZERO = Unit("ms", lambda ms: duration(max(ms, 0)))
 SECONDS = Unit("s", lambda value: f"{number(value, 3)} s", _SECONDS)
 BYTES = Unit("B", lambda value: amount(round(value)), _BYTES)
 SHARE = Unit("", percent)
 FACTOR = Unit("x", lambda value: f"{number(value, 3)}x")
 # The label of a rate is its unit.
-PLAIN = Unit(
-    "", lambda value: "<0.001" if 0 < value < 0.001 else number(value, 2 + 2 * (value >= 1))
-)
+PLAIN = Unit("", lambda x: "<0.001" if 0 < x < 0.001 else number(x, 4 if x >= 1 else 2))
 
 
 @dataclass(frozen=True)
@@ -156,15 +154,14 @@ class Traffic(TypedDict):
     bytes: int
 
 
-def _rate(label: str, help: str = "Of the whole job") -> Metric:
-    return Metric(label, PLAIN, mean_rate, better="higher", help=help)
+def _rate(label: str, help: str = "Of the whole job", better: Any = "higher") -> Metric:
+    return Metric(label, PLAIN, mean_rate, better=better, help=help)
 
 
-def _range(
-    label: str, unit: Unit, replicates: Callable[..., Any], up_to: str, unless: str | None = None
-) -> Metric:
+def _range(label: str, unit: Unit, up_to: str, unless: str | None = None) -> Metric:
     help = "Between full overlap of communication and none; not measured"
-    return Metric(f"FORECAST {label}", unit, replicates, up_to=up_to, unless=unless, help=help)
+    mean = fmean if unit is MS else mean_rate
+    return Metric(f"FORECAST {label}", unit, mean, up_to=up_to, unless=unless, help=help)
 
 
 class Summary(RankMetrics, frozen=True, kw_only=True):
@@ -186,17 +183,11 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     tokens_per_s: Annotated[Amount, _rate("Tokens/s")] = None
     tokens_per_s_per_device: Annotated[Real, _rate("Tokens/s per device", "Of one rank")] = None
     samples_per_s: Annotated[Amount, replace(_rate("Samples/s"), unless="tokens_per_s")] = None
-    mfu: Annotated[
-        Real, Metric("MFU", SHARE, mean_rate, help="Of the device's dense peak in that precision")
-    ] = None
+    mfu: Annotated[Real, Metric("MFU", SHARE, mean_rate, help="Of the dense peak FLOP/s")] = None
     speedup: Annotated[Amount, Metric("Speed-up", FACTOR, fmean, help="Over the reference")] = None
     reference: Annotated[str | None, _FACT] = None
-    gb_per_s: Annotated[
-        Amount, Metric("GB/s", PLAIN, mean_rate, help="Memory or algorithm bandwidth")
-    ] = None
-    bus_gb_per_s: Annotated[
-        Amount, Metric("Bus GB/s", PLAIN, mean_rate, help="As nccl-tests counts it")
-    ] = None
+    gb_per_s: Annotated[Amount, _rate("GB/s", "Memory or algorithm bandwidth", None)] = None
+    bus_gb_per_s: Annotated[Amount, _rate("Bus GB/s", "As nccl-tests counts it", None)] = None
     tflops_per_s: Annotated[Amount, _rate("TFLOP/s")] = None
     tflops_per_s_per_device: Annotated[Real, Detail("TFLOP/s per device", PLAIN, mean_rate)] = None
     roofline_share: Annotated[Real, Detail("roofline", SHARE, mean_rate)] = None
@@ -217,27 +208,18 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     optimizer_ms: Annotated[Real, Detail("optimizer", MS, fmean)] = None
     bubble_ms: Annotated[Real, Detail("bubble", MS, fmean)] = None
     compute_ms: Annotated[Amount, replace(_STEP, label="compute")] = None
-    exposed_ms: Annotated[
-        Real, Metric("Exposed comm.", Unit("ms", lambda ms: duration(max(ms, 0))), fmean)
-    ] = None
+    exposed_ms: Annotated[Real, Metric("Exposed comm.", _MS_FROM_ZERO, fmean)] = None
     collectives: Annotated[dict[str, Traffic] | None, _FACT] = None
 
     forecast_communication_ms: Annotated[Real, Detail("FORECAST communication", MS, fmean)] = None
-    forecast_step_ms_low: Annotated[Real, _range("step", MS, fmean, "forecast_step_ms_high")] = None
+    forecast_step_ms_low: Annotated[Real, _range("step", MS, "forecast_step_ms_high")] = None
     forecast_step_ms_high: Annotated[Real, Detail("FORECAST step", MS, fmean)] = None
     forecast_tokens_per_s_low: Annotated[
-        Real, _range("tokens/s", PLAIN, mean_rate, "forecast_tokens_per_s_high")
+        Real, _range("tokens/s", PLAIN, "forecast_tokens_per_s_high")
     ] = None
     forecast_tokens_per_s_high: Annotated[Real, _FORECAST_RATE] = None
     forecast_samples_per_s_low: Annotated[
-        Real,
-        _range(
-            "samples/s",
-            PLAIN,
-            mean_rate,
-            "forecast_samples_per_s_high",
-            "forecast_tokens_per_s_low",
-        ),
+        Real, _range("samples/s", PLAIN, "forecast_samples_per_s_high", "forecast_tokens_per_s_low")
     ] = None
     forecast_samples_per_s_high: Annotated[Real, _FORECAST_RATE] = None
     forecast_mfu_low: Annotated[

@@ -118,6 +118,9 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
         return RankResult(**kept, interpreted=True).warned(*self.notices, NOT_TIMED)
 
 
+Ranks = Sequence[RankResult]
+
+
 class Check(TypedDict, total=False):
     """The tensor that came nearest to its tolerance, with relative errors."""
 
@@ -177,7 +180,7 @@ class Result(Warned, frozen=True, kw_only=True):
     reused_workers: bool = False
     group: Membership | None = None
     case: Case
-    ranks: Sequence[RankResult]
+    ranks: Ranks
     summary: Summary
     check: Check | None = None
     graph_report: GraphReport | None = None
@@ -260,6 +263,6 @@ class Outcome:
         return "ok" in statuses and statuses.isdisjoint(FAILURES)
 
 
-def shares_device(ranks: Sequence[RankResult]) -> bool:
+def shares_device(ranks: Ranks) -> bool:
     gpus = [rank.device_uuid for rank in ranks if rank.device_uuid]
     return len(set(gpus)) < len(gpus)

@@ -55,7 +55,7 @@ def spread(step_ms: Sequence[float]) -> dict[str, Any]:
     values = dict(zip(_PERCENTILES, values, strict=True))
     values |= {
         "mean": float(times.mean()),
-        "std": float(times.std(ddof=1)) if len(times) > 1 else None,
+        "std": float(times.std(ddof=1)) if step_ms[1:] else None,
     }
     return {f"step_ms_{name}": value for name, value in values.items()}
 

@@ -54,6 +54,6 @@ def merge_launches(launches: Sequence[Warned]) -> list[str]:
         # Two from one launch are about two things.
         if len(texts) > 1 and len({at for at, _ in alike}) == len(alike):
             often = f"{len(alike)} of {len(launches)} launches"
-            texts = [f"{texts[0]} This was so in {often}; the numbers are the first one's."]
+            texts = [f"{texts[0]} Seen in {often}; the numbers are from the first."]
         merged += texts
     return merged

@@ -1,13 +1,13 @@
 """The path that the command line and the Python interface share."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from ..launch import torchrun
 from ..launch.context import LaunchContext, find_context, unused_nodes
-from ..launch.pool import OpenSite
+from ..launch.pool import OpenSite, Work
 from ..launch.supervisor import Listener
 from ..plan import saved
 from ..plan.amend import Amendment
@@ -17,10 +17,8 @@ from ..results import folder
 from ..results.records import Outcome
 from ..settings.common import Launcher, Local, Nodes, Slurm
 from . import sbatch, slurm
-from .requeue import before_requeue, mark
 from .run import JOB_WAIT_S, Run, RunPart, held
-
-Work = Callable[[OpenSite], Outcome]
+from .slurm import before_requeue, mark
 
 
 def execute(request: Request, listener: Listener) -> Outcome:

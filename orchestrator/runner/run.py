@@ -125,28 +125,23 @@ class Run:
             return outcome
         recorder = Recorder(self.part.journal(self.path), records)
         configs = [point.config for point in self.request.points]
-        functions = {
-            name for config in configs for name in kind_for(config).torch_functions(config)
-        }
+        functions = {name for own in configs for name in kind_for(own).torch_functions(own)}
         self.listener.show(Stage.START_UP.label)
         with open_site(all(c.device == "cpu" for c in configs), sorted(functions)) as site:
             # Another job of an array may have made the plan while torch started.
-            points = (
-                points or saved.load_plan(self.path, self.request) or self._plan(site.allocation)
-            )
+            points = points or saved.load_plan(self.path, self.request) or self._plan(site)
             tasks = self.tasks(points)
             left = tasks if self.request.search else schedule.missing(tasks, recorder.records)
             _refuse_unfit(left, site.allocation)
             self.commit()
             with self._supervisor(site, recorder) as supervisor:
                 if self.request.search is not None:
-                    outcome = self._search(points, site.allocation, supervisor)
+                    outcome = self._search(points, supervisor)
                 else:
                     self.listener.planned(left, len(tasks) - len(left))
                     run_tasks(left, supervisor)
-                    outcome = self.outcome(
-                        points, recorder.records, idle_note(points, site.allocation)
-                    )
+                    notes = idle_note(points, site.allocation)
+                    outcome = self.outcome(points, recorder.records, notes)
         return replace(outcome, unwritten=recorder.unwritten, write_error=recorder.write_error)
 
     def tasks(self, points: Sequence[Point]) -> list[Task]:
@@ -159,22 +154,15 @@ class Run:
         notes = [*dict.fromkeys(note for point in points for note in point.notes), *notes]
         if repeats := len(points) - len(schedule.distinct(points)):
             notes.append(f"{repeats} of the {len(points)} points came to the same case as another.")
-        configs = (
-            point.config
-            for point in self.request.points
-            if isinstance(point.config, OperatorConfig)
-        )
-        return Outcome(
-            folder=self.shown,
-            records=schedule.in_plan_order(points, records),
-            notes=notes,
-            columns=next((config.metrics for config in configs), None),
-        )
+        configs = (point.config for point in self.request.points)
+        columns = next((own.metrics for own in configs if isinstance(own, OperatorConfig)), None)
+        records = schedule.in_plan_order(points, records)
+        return Outcome(folder=self.shown, records=records, notes=notes, columns=columns)
 
-    def _plan(self, allocation: Allocation) -> list[Point]:
-        points = plan_points(self.request, allocation)
+    def _plan(self, site: Site) -> list[Point]:
+        points = plan_points(self.request, site.allocation)
         if len(points) == 1 and self.request.search is None:
-            config, _ = kind_for(self.request.shared).plan(self.request.shared, allocation)
+            config, _ = kind_for(self.request.shared).plan(self.request.shared, site.allocation)
             save(self.path / folder.CONFIG, to_yaml(config))
         return saved.keep_plan(self.path, self.request, points)
 
@@ -185,11 +173,9 @@ class Run:
         retried = journal.to_retry(journal.gather(self.path), self.retry)
         return bool(retried) or before != self.request.shared.replicates
 
-    def _search(
-        self, points: Sequence[Point], allocation: Allocation, supervisor: Supervisor
-    ) -> Outcome:
+    def _search(self, points: Sequence[Point], supervisor: Supervisor) -> Outcome:
 
-        verdict = search(Trials(self.request, points, allocation, supervisor))
+        verdict = search(Trials(self.request, points, supervisor))
         # The verdict follows from the records, so a full disk costs only its file.
         with suppress(OSError):
             if not supervisor.recorder.unwritten:
@@ -221,7 +207,5 @@ def _refuse_unfit(tasks: Sequence[Task], allocation: Allocation) -> None:
             if allocation.place(cuda, ranks)[0].shared_device and not shared:
                 raise Infeasible(f"Its {ranks} ranks would have to share GPUs.")
         except Infeasible as refusal:
-            cause = refusal.cause
-            raise RequestError(
-                f"This run was planned for other hardware. {cause} Resume it on nodes like those."
-            ) from None
+            cause = f"This run was planned for other hardware. {refusal.cause}"
+            raise RequestError(f"{cause} Resume it on nodes like those.") from None

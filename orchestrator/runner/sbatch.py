@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..display.units import ranges
+from ..display.text import ranges
 from ..errors import RequestError
 from ..launch.variables import uninstalled_root
 from ..plan.request import Request
@@ -61,11 +61,7 @@ def _options(
         "--open-mode": "append",
     }
     yield from ((name, value) for name, value in valued.items() if value is not None)
-    yield from (
-        (flag, None)
-        for flag in (("--requeue", "--exclusive") if slurm.exclusive else ("--requeue",))
-    )
-    for word in slurm.sbatch_args:
+    for word in ("--requeue", *(["--exclusive"] if slurm.exclusive else []), *slurm.sbatch_args):
         name, equals, value = word.partition("=")
         yield name, value if equals else None
 

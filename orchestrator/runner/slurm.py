@@ -1,16 +1,22 @@
-"""Submits a run, and waits for it."""
+"""A run as a Slurm job: submits it, waits for it, and finds its folder again after a requeue."""
 
+import os
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from ..errors import RequestError
+from ..launch.context import restart_count
 from ..plan import saved, schedule
 from ..plan.request import Request
 from ..results import folder, journal
-from ..results.files import read_json, save, to_json
+from ..results.files import read_json, save, to_json, write_json
 from ..results.records import Outcome
 from ..settings.common import Slurm
 from . import sbatch
@@ -41,9 +47,7 @@ class SlurmJob:
 
 def check() -> None:
     if shutil.which("sbatch") is None:
-        raise RequestError(
-            "launcher=slurm needs sbatch, which is not on PATH. dry_run=true shows the job script."
-        )
+        raise RequestError("launcher=slurm needs sbatch on PATH. dry_run=true shows the script.")
 
 
 def parts_of(request: Request) -> int:
@@ -58,9 +62,7 @@ def refuse_while_queued(path: Path) -> None:
     except ValueError:
         return
     if job and job.states():
-        raise RequestError(
-            f"Slurm still has job {job.id} of this run. Wait for it, or: scancel {job.id}"
-        )
+        raise RequestError(f"Slurm still has job {job.id} of this run. Wait, or: scancel {job.id}")
 
 
 def submit(run: Run) -> SlurmJob | None:
@@ -79,10 +81,8 @@ def submit(run: Run) -> SlurmJob | None:
     ]
     slurm, logs, script = run.request.shared.launcher, run.path / folder.LOGS, run.path / SCRIPT
     assert isinstance(slurm, Slurm)
-    asks_for_gpus = slurm.gpus_per_node or any(
-        w.startswith(("--gres", "--gpus")) for w in slurm.sbatch_args
-    )
-    if run.request.shared.device != "cpu" and not asks_for_gpus:
+    by_hand = any(word.startswith(("--gres", "--gpus")) for word in slurm.sbatch_args)
+    if run.request.shared.device != "cpu" and not (slurm.gpus_per_node or by_hand):
         run.listener.warn("launcher.gpus_per_node is not set, so the job may get no GPU.")
     save(script, sbatch.script(run.request, run.path, numbers, parts))
     first_time = not logs.exists()
@@ -90,9 +90,7 @@ def submit(run: Run) -> SlurmJob | None:
     try:
         done = _call(["sbatch", "--parsable", str(script)])
     except subprocess.TimeoutExpired:
-        raise TimeoutError(
-            f"sbatch did not answer. See squeue, and `resume {run.shown}`."
-        ) from None
+        raise TimeoutError(f"sbatch timed out. See squeue, and `resume {run.shown}`.") from None
     if done.returncode:
         if first_time:
             script.unlink()
@@ -137,12 +135,8 @@ def _wait(run: Run, job: SlurmJob) -> None:
         silent = silent + 1 if states is None else 0
         if silent > PATIENCE:
             raise ConnectionError(f"squeue does not answer. Job {job.id} may still be running.")
-        if (
-            tasks is None
-            and not run.request.search
-            and (points := saved.load_plan(run.path, run.request))
-        ):
-            tasks = run.tasks(points)
+        if not tasks and not run.request.search:
+            tasks = run.tasks(saved.load_plan(run.path, run.request) or ())
         done = len(tasks) - len(schedule.missing(tasks, journal.gather(run.path))) if tasks else 0
         if states:
             counts = (f"{states.count(state)} {state.lower()}" for state in sorted(set(states)))
@@ -162,3 +156,24 @@ def _last_words(path: Path, job: SlurmJob) -> str:
 
 def _call(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
+
+
+def mark(path: Path) -> None:
+    """Notes which job a folder is of, so that the job finds it again after a requeue."""
+    if job := os.getenv("SLURM_JOB_ID"):
+        write_json(path / folder.OWN_JOB, {"job": job, "restarts": restart_count(os.environ)})
+
+
+def before_requeue(request: Request) -> Path | None:
+    """The folder in which this very job has started on this very request."""
+    job, restarts, out = os.getenv("SLURM_JOB_ID"), restart_count(os.environ), request.shared.out
+    if job is None or not restarts:
+        return None
+    for path in sorted(folder.DEFAULT_PARENT.glob("*")) if out is None else [Path(out)]:
+        with suppress(OSError, ValueError, msgspec.ValidationError):
+            own = read_json(path / folder.OWN_JOB, dict[str, Any])
+            mine = own is not None and own["job"] == job and own["restarts"] < restarts
+            if mine and saved.load_request(path) == request:
+                mark(path)
+                return path
+    return None

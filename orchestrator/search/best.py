@@ -75,9 +75,7 @@ class _Space:
             for c in candidates
         }
         self.distributions: dict[str, BaseDistribution] = {
-            key: CategoricalDistribution(
-                list(dict.fromkeys(p[key] for p in self.parameters.values()))
-            )
+            key: CategoricalDistribution([*dict.fromkeys(p[key] for p in self.parameters.values())])
             for key in keys
         }
         self.distributions[BATCH] = IntDistribution(0, len(ladder) - 1)
@@ -89,9 +87,8 @@ class _Space:
     def distance(self, one: Candidate, other: Candidate) -> int:
         """A changed setting counts as much as one step of the batch."""
         a, b = self.parameters[one], self.parameters[other]
-        return sum(a[key] != b[key] for key in a if key != BATCH) + abs(
-            int(a[BATCH]) - int(b[BATCH])
-        )
+        steps = abs(int(a[BATCH]) - int(b[BATCH]))
+        return steps + sum(a[key] != b[key] for key in a if key != BATCH)
 
 
 @contextmanager

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from ..benchmarks.model.config import Best, ModelConfig
 from ..benchmarks.registry import kind_of, run_tasks
-from ..display.units import size
+from ..display.text import size
 from ..errors import RequestError
-from ..launch.placement import Allocation
 from ..launch.supervisor import Supervisor
 from ..plan.request import Request, RequestedPoint
 from ..plan.schedule import plan_point, point_tasks
@@ -16,7 +15,6 @@ from ..results.metrics import METRICS
 from ..results.plan import Point
 from ..results.records import Result
 from ..settings.parser import with_arguments
-from ..settings.training import PrecisionName
 
 # A doubled batch then still fits the host, which the kernel would otherwise defend.
 HOST_SHARE = 0.4
@@ -71,31 +69,22 @@ class Trial:
 
 
 def _pinned(requested: RequestedPoint, point: Point) -> RequestedPoint:
-    case = point.case
-    settled: dict[str, Any] = {"device": case.device, "world_size": case.world_size}
-    assert isinstance(requested.config, ModelConfig)
-    settled["precision"] = replace(
-        requested.config.precision, name=cast(PrecisionName, case.precision)
-    )
-    return replace(requested, config=replace(requested.config, **settled))
+    config: Any = requested.config
+    config = replace(config, device=point.case.device, world_size=point.case.world_size)
+    precision = replace(config.precision, name=point.case.precision)
+    return replace(requested, config=replace(config, precision=precision))
 
 
 class Trials:
     """A trial that has a record is not run again, so a resumed search retraces its steps."""
 
-    def __init__(
-        self,
-        request: Request,
-        points: Sequence[Point],
-        allocation: Allocation,
-        supervisor: Supervisor,
-    ) -> None:
+    def __init__(self, request: Request, points: Sequence[Point], supervisor: Supervisor) -> None:
         """`points` are the request's as first planned, so that `auto` never means anything else."""
         assert request.search is not None
         pinned = tuple(map(_pinned, request.points, points))
         self.request, self.settings = replace(request, points=pinned), request.search
         self.done: dict[tuple[str, int], Trial] = {}
-        self._allocation, self._supervisor = allocation, supervisor
+        self._allocation, self._supervisor = supervisor.allocation, supervisor
 
     def plan(self, requested: RequestedPoint, batch_size: int | None) -> Point:
         if batch_size is not None:

@@ -1,19 +1,18 @@
 """Carries out either kind of search, and says what it found."""
 
+import bisect
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..benchmarks.model.config import Best, ModelConfig
-from ..display.text import joined
-from ..display.units import number, plural, size
+from ..display.text import joined, number, plural, size
 from ..plan.request import RequestedPoint
 from ..results.metrics import METRICS
 from ..results.plan import Point
 from ..results.records import SearchResult, Winner
 from ..results.stats import differ, mean_interval
 from ..settings.parser import given
-from .largest import find_largest
 from .trials import Trial, Trials, metric_of
 
 MAX_BATCH_SIZE = 4096
@@ -95,16 +94,12 @@ def _best(trials: Trials, settings: Best) -> tuple[list[Winner], list[str]]:
         if point.skip:
             return Score(None, ran=False)
         value = value_of(trial := trials.run(point))
-        return Score(
-            None if value is None else sign * value, trial.too_large, len(trials.done) > before
-        )
+        return Score(value and sign * value, trial.too_large, ran=len(trials.done) > before)
 
     shared = trials.request.shared
     values = explore(list(choices), score, settings.trials, shared.seed) if choices else {}
     notes = [f"{len(trials.done)} of {plural(len(choices), 'configuration')} were run."]
-    ranked = [
-        trials.plan(*choices[c]) for c in sorted(values, key=values.__getitem__, reverse=True)
-    ]
+    ranked = [trials.plan(*choices[own]) for own in sorted(values, key=lambda own: -values[own])]
     ranked = list({point.case.id: point for point in ranked}.values())
 
     # The best of many noisy trials was also lucky, so only launches after the choice count.
@@ -170,3 +165,28 @@ def _rivals(settings: Best, point: Point, trials: Trials) -> str:
     close = sum(a <= high and b >= low for id_, (a, b) in others.items() if id_ != point.case.id)
     overlap = f", which overlaps {plural(close, 'other forecast')}" if close else ""
     return f" It is ranked by the middle of that range{overlap}."
+
+
+# So many failures in a row that are not about memory end the climb.
+PATIENCE = 2
+
+
+def find_largest(
+    sizes: Sequence[int], first: int, attempt: Callable[[int], Trial]
+) -> tuple[int | None, int | None]:
+    """By doubling and bisecting: the largest of `sizes` that fits, and the next one, if any."""
+    low, high, failures = -1, len(sizes), 0
+    index = min(bisect.bisect_left(sizes, first), len(sizes) - 1)
+    while index >= 0:
+        result = attempt(sizes[index])
+        if result.fits:
+            low, high, failures = index, len(sizes), 0
+        else:
+            high, failures = min(high, index), failures + 1
+        if result.too_large or failures == PATIENCE or index == len(sizes) - 1:
+            break
+        index = max(index + 1, bisect.bisect_right(sizes, 2 * sizes[index]) - 1)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if attempt(sizes[middle]).fits else (low, middle)
+    return sizes[low] if low >= 0 else None, sizes[high] if high < len(sizes) else None

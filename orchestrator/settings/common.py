@@ -95,15 +95,11 @@ class CommonConfig:
     )
     seed: int = setting(0, "Seed of the weights and the data.", minimum=0, maximum=2**32 - 1)
     timeout_s: float | None = setting(
-        None,
-        "Time limit of a case, less start-up and compilation. null: 300 s without progress.",
-        above=0,
+        None, "Limit of a case, without start-up and compilation. null: a 300 s stall.", above=0
     )
     compile_timeout_s: float = setting(3600.0, "Time limit of compilation.", above=0)
     peak_tflops: float | None = setting(
-        None,
-        "One device's peak TFLOP/s, for MFU and the roofline. null: the data sheet's, if known.",
-        above=0,
+        None, "One device's peak TFLOP/s, for MFU and rooflines. null: the data sheet's.", above=0
     )
     env: dict[str, str] | None = setting(
         None,

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
-from types import MappingProxyType, NoneType, UnionType
+from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ..errors import RequestError, UnknownKey, suggest
@@ -86,9 +86,8 @@ class Setting:
         if converted is not _NO_VALUE and self._in_range(converted):
             return converted
         if self.scalar is None:
-            raise RequestError(
-                f"{key}={show(value)} is unknown. {suggest(show(value), self._words)}"
-            )
+            hint = suggest(show(value), self._words)
+            raise RequestError(f"{key}={show(value)} is unknown. {hint}")
         raise RequestError(f"{key}={show(value)} is not valid: {key} takes {self.accepts}.")
 
     @property
@@ -118,7 +117,7 @@ def _settings_of(schema: Any) -> Mapping[str, Setting]:
             many=bool(lists),
             **declared,
         )
-    return MappingProxyType(found)
+    return found
 
 
 def parse_settings(schema: type[T], node: Any, prefix: str = "", **parts: Any) -> T:

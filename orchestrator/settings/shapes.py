@@ -9,14 +9,13 @@ from .parser import show
 
 MAX_DIMENSIONS = 16
 MAX_SIZE = 2**62
+_WHOLE_NUMBER = re.compile(r"\s*\+?\d+(\.0{1,2}|(\.\d+)?[eE]\+?\d\d?)?\s*")
 _SEPARATORS = re.compile(r"\s*[,x\N{MULTIPLICATION SIGN}*]\s*|\s+", re.IGNORECASE)
 
 
 def as_size(value: Any) -> int:
     """Raises ValueError for anything but a whole number from 1."""
-    if isinstance(value, str) and re.fullmatch(
-        r"\s*\+?\d+(\.0{1,2}|(\.\d+)?[eE]\+?\d\d?)?\s*", value
-    ):
+    if isinstance(value, str) and _WHOLE_NUMBER.fullmatch(value):
         value = float(value) if re.search("[.eE]", value) else int(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -56,5 +55,5 @@ def as_shapes(value: Any, key: str) -> tuple[Shape, ...]:
         try:
             shapes.append(as_shape(item))
         except ValueError as error:
-            raise RequestError(f"{key} has {show(item)}, which is no shape: {error}.") from None
+            raise RequestError(f"{key} has {show(item)}, which is not a shape: {error}.") from None
     return tuple(shapes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Literal, get_args
 
 from ..results.case import Case
@@ -36,17 +35,15 @@ class Numerics:
 
 
 # A name means the same under every strategy and executor.
-PRECISIONS: Mapping[str, Numerics] = MappingProxyType(
-    {
-        "fp32": Numerics(),
-        "tf32": Numerics(tf32=True),
-        "bf16-mixed": Numerics(autocast="bfloat16"),
-        "fp16-mixed": Numerics(autocast="float16", loss_scaling=True),
-        "bf16": Numerics(weights="bfloat16"),
-        # What parallel/fp8.py does not convert is as under bf16-mixed.
-        "fp8": Numerics(autocast="bfloat16"),
-    }
-)
+PRECISIONS: Mapping[str, Numerics] = {
+    "fp32": Numerics(),
+    "tf32": Numerics(tf32=True),
+    "bf16-mixed": Numerics(autocast="bfloat16"),
+    "fp16-mixed": Numerics(autocast="float16", loss_scaling=True),
+    "bf16": Numerics(weights="bfloat16"),
+    # What parallel/fp8.py does not convert is as under bf16-mixed.
+    "fp8": Numerics(autocast="bfloat16"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import RequestError, nearest, suggest
@@ -14,28 +13,23 @@ from ..workloads.userfiles import locate
 OFFERED = ("device", "dtype", "shape", "batch_size", "seq_len")
 
 
-@dataclass(frozen=True)
-class ModelSizes:
-    """The sizes that a model takes, each with the default that its own code gives it, if any."""
-
-    sizes: Mapping[str, int | None]
-
-
-ANY_SIZES = ModelSizes({"batch_size": None, "seq_len": None})
+# The sizes that a model takes, each with the default that its own code gives it, if any.
+ModelSizes = Mapping[str, int | None]
+ANY_SIZES: ModelSizes = {"batch_size": None, "seq_len": None}
 
 
 def sizes_of(spec: ModelSpec) -> ModelSizes:
     """What the model takes. Where only running the user's file could tell, every size."""
     if not isinstance(spec, FileSpec):
-        return ModelSizes(dict.fromkeys(spec.sizes))
+        return dict.fromkeys(spec.sizes)
     defaults = _parameters(spec.path, OFFERED)
     if defaults is None:
         return ANY_SIZES
-    sizes = dict(ANY_SIZES.sizes) if "shape" in defaults else {}
-    for name in ANY_SIZES.sizes.keys() & defaults.keys():
+    sizes = dict(ANY_SIZES) if "shape" in defaults else {}
+    for name in ANY_SIZES.keys() & defaults.keys():
         value = getattr(defaults[name], "value", None)
         sizes[name] = value if type(value) is int and value > 0 else None
-    return ModelSizes(sizes)
+    return sizes
 
 
 def op_parameters(spec: FileOpSpec) -> dict[str, bool]:
@@ -79,9 +73,8 @@ def _syntax_tree(path: Path) -> ast.Module:
     try:
         return ast.parse(source, filename=str(path))
     except SyntaxError as error:
-        raise RequestError(
-            f"{path}, line {error.lineno}, is not valid Python: {error.msg}."
-        ) from None
+        where = f"{path}, line {error.lineno},"
+        raise RequestError(f"{where} is not valid Python: {error.msg}.") from None
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:
@@ -110,8 +103,6 @@ def _defaults(
     found = {a.arg: d for a, d in zip([*positional, *spec.kwonlyargs], defaults, strict=True)}
     for name, default in found.items():
         if name not in offered and default is None:
-            raise RequestError(
-                f"{function.name}() in {file} needs `{name}`, which it cannot be given. "
-                + suggest(name, offered)
-            )
+            cause = f"{function.name}() in {file} needs `{name}`, which it cannot be given."
+            raise RequestError(f"{cause} {suggest(name, offered)}")
     return found

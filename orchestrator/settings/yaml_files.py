@@ -23,7 +23,7 @@ def read_data(path: Path, key: str) -> str:
             raise RequestError(f"{key} {path} is not a file.")
         if path.stat().st_size > MAX_BYTES:
             raise RequestError(
-                f"{path} is larger than the {MAX_BYTES // 2**20} MiB that a {key} may be."
+                f"{path} is larger than the {MAX_BYTES >> 20} MiB that a {key} may be."
             )
         # Fences come along when a file is pasted from a page or a chat.
         text = re.sub("(?m)^```.*", "", read_text(path))
@@ -65,9 +65,8 @@ def check_limits(text: str, numbers: bool) -> None:
         assert event.start_mark is not None
         line = f"line {event.start_mark.line + 1}"
         if isinstance(event, yaml.CollectionStartEvent):
-            stack.append(
-                _Open(event.anchor, set() if isinstance(event, yaml.MappingStartEvent) else None)
-            )
+            mapping = isinstance(event, yaml.MappingStartEvent)
+            stack.append(_Open(event.anchor, set() if mapping else None))
             if len(stack) > MAX_DEPTH + 1:
                 raise ValueError(f"{line} is nested more than {MAX_DEPTH} deep")
             continue

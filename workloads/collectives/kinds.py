@@ -35,8 +35,8 @@ class Buffers:
         return torch.zeros(self.elements // parts, dtype=self.dtype, device=self.device)
 
     def tiled(self, period: Tensor, start: int, count: int) -> Tensor:
-        turned = period.roll(-(start % len(period))).to(self.device, self.dtype)
-        return turned.repeat(-(-count // len(period)))[:count]
+        rolled = period.roll(-(start % len(period))).to(self.device, self.dtype)
+        return rolled.repeat(-(-count // len(period)))[:count]
 
 
 def make_exchange(kind: str, buffers: Buffers, group: dist.ProcessGroup | None) -> Exchange:
@@ -146,8 +146,8 @@ def _matmul(buffers: Buffers) -> Exchange:
 
     def wrong() -> int:
         rows = slice(None, None, max(1, side // CHECKED_ROWS))
-        truth = left[rows].double() @ right.double()
-        close = product[rows].double().isclose(truth, MATMUL_TOLERANCE, MATMUL_TOLERANCE)
+        reference = left[rows].double() @ right.double()
+        close = product[rows].double().isclose(reference, MATMUL_TOLERANCE, MATMUL_TOLERANCE)
         return int((~close).sum())
 
     return Exchange(fill, lambda: torch.mm(left, right, out=product), wrong)

@@ -17,9 +17,9 @@ DEVICE_TESTS = ("matmul", "copy")
 class CollectiveSpec:
     family: Literal["collective"] = setting("collective", "The kind of workload.")
     name: str | None = setting(None, "The name in results; by default that of the config file.")
-    kind: Kind = setting(REQUIRED, "What the ranks do.")
+    kind: Kind = setting(REQUIRED, "The collective, or the test of each device.")
     span: Literal["world", "node", "across"] = setting(
         "world",
-        "Who talks: all ranks; those of each node; or those with the same place in every node. "
-        "All such groups run at once.",
+        "The process groups: all ranks; the ranks of each node; or the same local rank across "
+        "nodes. All groups run at once.",
     )

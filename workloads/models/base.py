@@ -1,6 +1,9 @@
 """What every model's spec tells the planner, and the arithmetic that the transformers share."""
 
+import importlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import ClassVar, Literal
 
 from ..base import BuildRequest, Flops, Model, setting
@@ -52,21 +55,25 @@ class ModelSpec:
     def longest(self) -> int | None:
         return None
 
-    def fault(self) -> str | None:
+    def conflicts(self) -> Iterator[str]:
         """Why these arguments do not go together."""
-        return None
+        yield from ()
 
     def training_bytes(self, rows: int, seq_len: int) -> int | None:
         """A rough size of an eager, unsharded step under autocast, to choose a default batch."""
         return None
 
     def build(self, request: BuildRequest) -> Model:
-        raise NotImplementedError
+        return self.code().build(self, request)
+
+    def code(self) -> ModuleType:
+        """The module that has its family's name. It imports torch."""
+        return importlib.import_module(f"{__package__}.{self.family}")
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """The parameters in matrix products that one token passes: of one block, and of the head."""
+    """The parameters in the matmuls that one token passes: of one block, and of the head."""
 
     layers: int
     qkv: int

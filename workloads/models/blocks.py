@@ -30,15 +30,11 @@ def is_callable_unit(module: nn.Module) -> bool:
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        if (
-            isinstance(module, CONTAINERS)
-            and is_callable_unit(child)
-            and not _is_stack(child, module)
-        ):
-            if next(child.parameters(), None) is not None:
-                yield child
-        else:
+        member = isinstance(module, CONTAINERS) and is_callable_unit(child)
+        if not member or _is_stack(child, module):
             yield from _members(child)
+        elif next(child.parameters(), None) is not None:
+            yield child
 
 
 def _is_stack(member: nn.Module, container: nn.Module) -> bool:

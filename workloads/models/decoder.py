@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base import BuildRequest, Model, Splits
+from .language import mean_cross_entropy
 from .mlps import make_mlp
 from .parts import ROLES, Piece, as_model
 from .specs import DecoderSpec
-from .tokens import mean_cross_entropy
 
 Rotation = tuple[Tensor, Tensor]
 # Llama 3.1 stretches wavelengths above this many positions, and blends those down to a quarter.
@@ -118,7 +118,7 @@ class Decoder(nn.Module):
         return x * math.sqrt(self.spec.width) if self.spec.scale_embedding else x
 
     def place(self, tokens: Tensor) -> Tensor:
-        """The positions of the tokens. A rank that has only some of a row replaces this."""
+        """The positions of the tokens. A rank that has part of a sequence replaces this."""
         return torch.arange(tokens.shape[1], device=tokens.device)
 
     def context(self, tokens: Tensor) -> tuple[Tensor, ...]:

@@ -53,14 +53,9 @@ def adopt(
     module.to(request.device)
     if cast:
         cast_floating((*module.parameters(), *module.buffers()), request.dtype)
-    return Model(
-        module=module,
-        batches=(placed(batch, request.device, request.dtype if cast else None),)
-        * request.micro_batches,
-        structure=Structure(blocks=find_blocks(module, blocks)),
-        rows=rows,
-        seq_len=seq_len,
-    )
+    batch = placed(batch, request.device, request.dtype if cast else None)
+    structure = Structure(find_blocks(module, blocks))
+    return Model(module, (batch,) * request.micro_batches, structure, rows, seq_len)
 
 
 def _unpack(made: Any, name: str) -> tuple[nn.Module, Batch]:
@@ -73,7 +68,5 @@ def _unpack(made: Any, name: str) -> tuple[nn.Module, Batch]:
     if any(parameter.is_meta for parameter in module.parameters()):
         raise WorkloadError(f"{name}() left weights on the meta device; give them values")
     if any(map(nn.parameter.is_lazy, module.parameters())):
-        raise WorkloadError(
-            f"{name}() left lazy layers without a shape; call the module once in it"
-        )
+        raise WorkloadError(f"{name}() left lazy layers without a shape; call the module once")
     return module, as_batch(inputs, name)

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base import BuildRequest, Model, Splits
+from .language import mean_cross_entropy
 from .parts import ROLES, Piece, as_model
 from .specs import Gpt2Spec
-from .tokens import mean_cross_entropy
 
 
 class Attention(nn.Module):
@@ -82,7 +82,7 @@ class Gpt2(nn.Module):
         return self.drop(self.tokens(tokens) + self.positions(self.place(tokens)))
 
     def place(self, tokens: Tensor) -> Tensor:
-        """The positions of the tokens. A rank that has only some of a row replaces this."""
+        """The positions of the tokens. A rank that has part of a sequence replaces this."""
         return torch.arange(tokens.shape[1], device=tokens.device)
 
     def context(self, tokens: Tensor) -> tuple[Tensor, ...]:

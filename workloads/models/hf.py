@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from ..base import Batch, BuildRequest, Flops, Model, Structure, WorkloadError
 from ..userfiles import user_path
 from .blocks import find_blocks
-from .foreign import check_length, count_flops
+from .language import check_length, count_flops, token_batches
 from .specs import HfSpec
-from .tokens import token_batches
 from .weights import cast_parameters, initialise, weightless
 
 
@@ -29,16 +28,14 @@ def build(spec: HfSpec, request: BuildRequest) -> Model:
     if spec.pretrained:
         fill = partial(_copy, _checkpoint(spec, module.config), fill)
     kinds = set(module._no_split_modules or ())
-    blocks = tuple(m for m in module.modules() if type(m).__name__ in kinds) or find_blocks(
-        module, None
-    )
+    declared = tuple(m for m in module.modules() if type(m).__name__ in kinds)
     return Model(
         module=module,
         batches=tuple(
             Batch(kwargs={"input_ids": batch.args[0], "labels": batch.args[0]})
             for batch in token_batches(request, config.vocab_size)
         ),
-        structure=Structure(blocks=blocks),
+        structure=Structure(blocks=declared or find_blocks(module, None)),
         rows=request.batch_size,
         seq_len=request.seq_len,
         flops=_flops(module, config, request.batch_size, request.seq_len),
@@ -50,9 +47,7 @@ def skeleton(spec: HfSpec) -> nn.Module:
     """The model with its parameters on the meta device."""
     config = _config(spec)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise WorkloadError(
-            f"{spec.id} is a {config.model_type}, which is no causal language model"
-        )
+        raise WorkloadError(f"{spec.id} is a {config.model_type}, not a causal language model")
     options = {"attn_implementation": spec.attention} if spec.attention else {}
     with weightless():
         module = transformers.AutoModelForCausalLM.from_config(
@@ -118,16 +113,10 @@ def _copy(
 
 def _flops(module: nn.Module, config: Any, rows: int, seq_len: int) -> Flops | None:
     """None for a model that mixes positions by something other than plain attention."""
-    heads, kinds = (
-        getattr(config, "num_attention_heads", None),
-        getattr(config, "layer_types", None),
-    )
+    heads, kinds = (getattr(config, name, None) for name in ("num_attention_heads", "layer_types"))
     plain = all(kind in ("full_attention", "sliding_attention") for kind in kinds or ())
-    if (
-        not heads
-        or not plain
-        or any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in module.modules())
-    ):
+    convolves = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in module.modules())
+    if not heads or not plain or convolves:
         return None
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     size = (getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size)) / 2

@@ -8,9 +8,8 @@ import litgpt
 from torch import Tensor, nn
 
 from ..base import BuildRequest, Model, Structure, WorkloadError
-from .foreign import check_length, count_flops
+from .language import check_length, count_flops, mean_cross_entropy, token_batches
 from .specs import LitGptSpec
-from .tokens import mean_cross_entropy, token_batches
 from .weights import cast_parameters, initialise, weightless
 
 

@@ -46,9 +46,7 @@ class Grouped(nn.Module):
         """The rows are sorted by expert. A tensor holds where each one's end, a list how many."""
         if isinstance(sizes, Tensor):
             return F.grouped_mm(x.bfloat16(), self.weight.bfloat16().mT, offs=sizes)
-        return torch.cat(
-            [F.linear(*pair) for pair in zip(x.split(sizes), self.weight, strict=True)]
-        )
+        return torch.cat([F.linear(*own) for own in zip(x.split(sizes), self.weight, strict=True)])
 
 
 class Experts(nn.Module):
@@ -70,7 +68,7 @@ class Experts(nn.Module):
         owners, order = chosen.flatten().sort(stable=True)
         numbers = torch.arange(self.experts, device=x.device)
         counts = (owners[:, None] == numbers).sum(0)
-        # Without torch's grouped product, the host has to wait for the counts.
+        # Without torch's grouped matmul, the host has to wait for the counts.
         fused = x.is_cuda and scores.dtype == torch.bfloat16 and self.aligned
         sizes = counts.cumsum(0, dtype=torch.int32) if fused else counts.tolist()
         routed = tokens.to(scores.dtype)[order // self.top_k]
@@ -84,4 +82,4 @@ class Experts(nn.Module):
 
 
 def make_mlp(spec: DecoderSpec) -> nn.Module:
-    return {"neox": Plain, "moe": Experts}.get(spec.mlp, Gated)(spec)
+    return {"swiglu": Gated, "geglu": Gated, "neox": Plain, "moe": Experts}[spec.mlp](spec)

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base import Batch, BuildRequest, Model, Splits, Structure
-from ..seeds import derive_seed
+from ..base import Batch, BuildRequest, Model, Splits, Structure, derive_seed
+from .language import token_batches
 from .specs import TransformerSpec
-from .tokens import token_batches
 from .weights import initialise
 
 
@@ -29,6 +28,7 @@ class Piece:
     widths: tuple[int, ...] = ()
 
 
+Pieces = Mapping[str, Piece]
 _WHOLE_MODULES = {
     "norm": "blocks.0.attention_norm",
     "attention": "blocks.0.attention",
@@ -76,11 +76,7 @@ class _Onward(torch.autograd.Function):
 
 
 def as_model(
-    whole: Any,
-    spec: TransformerSpec,
-    request: BuildRequest,
-    own: Mapping[str, Piece],
-    splits: Splits,
+    whole: Any, spec: TransformerSpec, request: BuildRequest, own: Pieces, splits: Splits
 ) -> Model:
     """`own` describes the pieces that differ from family to family."""
     assert request.batch_size is not None and request.seq_len is not None
@@ -91,10 +87,7 @@ def as_model(
         pieces["embedding"] = Piece("", "embed", splits.entry)
         pieces["loss"] = Piece("", "loss", splits.exit)
         piece = {**pieces, **own}.get(part)
-        batches = tuple(
-            _inputs(whole, spec, request, piece, batch, number)
-            for number, batch in enumerate(batches)
-        )
+        batches = tuple(_inputs(whole, spec, request, piece, b, n) for n, b in enumerate(batches))
         module = Stack(blocks) if piece is None else _cut_out(whole, piece)
     return Model(
         module=module,
@@ -117,12 +110,7 @@ def _cut_out(whole: nn.Module, piece: Piece) -> nn.Module:
 
 
 def _inputs(
-    whole: Any,
-    spec: TransformerSpec,
-    request: BuildRequest,
-    piece: Piece | None,
-    batch: Batch,
-    number: int,
+    whole: Any, spec: TransformerSpec, request: BuildRequest, piece: Any, batch: Batch, number: int
 ) -> Batch:
     tokens, targets = batch.args
     seed = derive_seed(request.seed, f"inputs {request.rank} {number}")
@@ -134,7 +122,7 @@ def _inputs(
 
     if spec.part == "embedding":
         return Batch((tokens,))
-    # These come out of matrix products, so autocast has had its say.
+    # These are the outputs of matmuls, so they have autocast's dtype.
     computed = request.compute_dtype or request.dtype
     if piece is not None and piece.heads:
         size = spec.anatomy.attention_width // spec.heads
@@ -143,9 +131,8 @@ def _inputs(
         leaves = [random(computed, width) for width in piece.widths]
     else:
         leaves = [random(request.dtype, spec.width)]
-    others = (
-        whole.context(tokens) if spec.part in _WITH_CONTEXT else (targets,) * (spec.part == "loss")
-    )
+    context = whole.context(tokens) if spec.part in _WITH_CONTEXT else ()
+    others = (targets,) if spec.part == "loss" else context
     return Batch((*(leaf.requires_grad_() for leaf in leaves), *others))
 
 

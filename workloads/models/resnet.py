@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Batch, BuildRequest, Model, Structure
-from ..seeds import derive_seed
+from ..base import Batch, BuildRequest, Model, Structure, derive_seed
 from .specs import ResNetSpec
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import ClassVar, Literal
 
-from ..base import REQUIRED, BuildRequest, Model, setting
+from ..base import REQUIRED, setting
 from .base import PARTS_WITHOUT_WEIGHTS, Anatomy, ModelSpec, Part
 
 _FAMILY = "The code that builds the model."
@@ -17,10 +16,10 @@ _LAYERS = "null keeps the model's own number of blocks."
 @dataclass(frozen=True, kw_only=True)
 class TransformerSpec(ModelSpec):
     layers: int = setting(12, "Transformer blocks.", minimum=1)
-    width: int = setting(768, "Size of the residual stream.", minimum=1)
+    width: int = setting(768, "Hidden size.", minimum=1)
     heads: int = setting(12, "Attention heads.", minimum=1)
     vocab_size: int = setting(50304, "Tokens in the vocabulary.", minimum=2)
-    max_seq_len: int = setting(1024, "The longest row.", minimum=1)
+    max_seq_len: int = setting(1024, "The longest sequence.", minimum=1)
     dropout: float = setting(0.0, "Dropout probability.", minimum=0, maximum=1)
     part: Part = setting("whole", "Measure only this piece, at the model's own sizes.")
 
@@ -60,19 +59,13 @@ class Gpt2Spec(TransformerSpec):
         rows = 12 * self.layers * self.width + self.vocab_size + self.max_seq_len + vectors
         return rows * self.width
 
-    def fault(self) -> str | None:
-        if self.width % self.heads:
-            return f"model.heads={self.heads} does not divide model.width={self.width}."
-        return None
-
     def training_bytes(self, rows: int, seq_len: int) -> int:
         per_token = 40 * self.layers * self.width + 12 * self.vocab_size
         return 18 * self.parameters + rows * seq_len * per_token
 
-    def build(self, request: BuildRequest) -> Model:
-        from . import gpt2
-
-        return gpt2.build(self, request)
+    def conflicts(self) -> Iterator[str]:
+        if self.width % self.heads:
+            yield f"model.heads={self.heads} does not divide model.width={self.width}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,23 +73,23 @@ class DecoderSpec(TransformerSpec):
     """The decoder of Llama and its relatives: rotary positions and grouped queries."""
 
     family: Literal["decoder"] = setting("decoder", _FAMILY)
-    kv_heads: int | None = setting(None, "Heads of keys and values. null: all.", minimum=1)
+    kv_heads: int | None = setting(None, "Key-value heads, for GQA. null: all.", minimum=1)
     head_dim: int | None = setting(None, "Size of a head. null: width / heads.", minimum=2)
     mlp: Literal["swiglu", "geglu", "neox", "moe"] = setting(
         "swiglu", "neox has no gate; moe routes each token to top_k SwiGLU experts."
     )
     mlp_width: int = setting(REQUIRED, "Hidden size of the MLP, or of one expert.", minimum=1)
-    experts: int = setting(8, "Under mlp=moe.", minimum=1)
-    top_k: int = setting(2, "Under mlp=moe.", minimum=1)
+    experts: int = setting(8, "Experts, under mlp=moe.", minimum=1)
+    top_k: int = setting(2, "Experts per token, under mlp=moe.", minimum=1)
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm.")
-    norm_eps: float = setting(1e-5, "Its epsilon.", above=0)
+    norm_eps: float = setting(1e-5, "The norm's epsilon.", above=0)
     bias: bool = setting(False, "Biases in LayerNorm and a block's linear layers, but for experts.")
-    tied: bool = setting(False, "The head shares the embedding's weights.")
+    tied: bool = setting(False, "Tie the LM head's weights to the embedding's.")
     parallel_block: bool = setting(False, "Attention and MLP both read the block's input.")
     scale_embedding: bool = setting(False, "Multiply embeddings by the root of the width.")
-    rope_theta: float = setting(10_000.0, "Base of the rotary frequencies.", above=0)
-    rope_share: float = setting(1.0, "The share of a head that is rotated.", above=0, maximum=1)
-    rope_stretch: float = setting(1.0, "Llama 3.1's factor for long wavelengths.", minimum=1)
+    rope_theta: float = setting(10_000.0, "Base of RoPE's frequencies.", above=0)
+    rope_share: float = setting(1.0, "The share of a head under RoPE.", above=0, maximum=1)
+    rope_stretch: float = setting(1.0, "Llama 3.1's RoPE scaling factor.", minimum=1)
 
     @property
     def head_size(self) -> int:
@@ -132,26 +125,20 @@ class DecoderSpec(TransformerSpec):
             block += (1 if self.mlp == "neox" else 2) * self.mlp_width + self.width
         return self.layers * block + norm + own.head * (1 if self.tied else 2)
 
-    def fault(self) -> str | None:
-        if self.head_dim is None and self.width % self.heads:
-            return f"model.heads={self.heads} does not divide model.width={self.width}."
-        if self.heads % (self.kv_heads or 1):
-            return f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}."
-        if self.rotated % 2 or not self.rotated:
-            return f"Rotation needs pairs, and a head has {self.rotated} elements to rotate."
-        if self.mlp == "moe" and self.top_k > self.experts:
-            return f"model.top_k={self.top_k} is more than model.experts={self.experts}."
-        return None
-
     def training_bytes(self, rows: int, seq_len: int) -> int:
         hidden = self.mlp_width * (self.top_k if self.mlp == "moe" else 1)
         per_token = self.layers * (32 * self.width + 6 * hidden) + 12 * self.vocab_size
         return 18 * self.parameters + rows * seq_len * per_token
 
-    def build(self, request: BuildRequest) -> Model:
-        from . import decoder
-
-        return decoder.build(self, request)
+    def conflicts(self) -> Iterator[str]:
+        if self.head_dim is None and self.width % self.heads:
+            yield f"model.heads={self.heads} does not divide model.width={self.width}."
+        if self.heads % (self.kv_heads or 1):
+            yield f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}."
+        if self.rotated % 2 or not self.rotated:
+            yield f"RoPE rotates pairs, and a head has {self.rotated} elements to rotate."
+        if self.mlp == "moe" and self.top_k > self.experts:
+            yield f"model.top_k={self.top_k} is more than model.experts={self.experts}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +148,7 @@ class ResNetSpec(ModelSpec):
     family: Literal["resnet"] = setting("resnet", _FAMILY)
     stages: tuple[int, ...] = setting((3, 4, 6, 3), "Blocks in each stage.", minimum=1)
     width: int = setting(64, "Channels of the stem.", minimum=1)
-    classes: int = setting(1000, "Outputs.", minimum=2)
+    classes: int = setting(1000, "Output classes.", minimum=2)
     image_size: int = setting(224, "Pixels on each side.", minimum=32)
     channels_last: bool = setting(True, "The memory format that tensor cores prefer.")
 
@@ -182,11 +169,6 @@ class ResNetSpec(ModelSpec):
     def training_bytes(self, rows: int, seq_len: int) -> int:
         return 18 * self.parameters + rows * self.image_size**2 * self.width * sum(self.stages)
 
-    def build(self, request: BuildRequest) -> Model:
-        from . import resnet
-
-        return resnet.build(self, request)
-
 
 @dataclass(frozen=True, kw_only=True)
 class HfSpec(ModelSpec):
@@ -206,22 +188,12 @@ class HfSpec(ModelSpec):
     def packages(self) -> tuple[str, ...]:
         return ("transformers", "peft") if self.lora_rank else ("transformers",)
 
-    def fault(self) -> str | None:
-        return (
-            "model.lora_targets needs model.lora_rank."
-            if self.lora_targets and not self.lora_rank
-            else None
-        )
-
     def count_parameters(self) -> int:
-        from . import hf
+        return sum(parameter.numel() for parameter in self.code().skeleton(self).parameters())
 
-        return sum(parameter.numel() for parameter in hf.skeleton(self).parameters())
-
-    def build(self, request: BuildRequest) -> Model:
-        from . import hf
-
-        return hf.build(self, request)
+    def conflicts(self) -> Iterator[str]:
+        if self.lora_targets and not self.lora_rank:
+            yield "model.lora_targets needs model.lora_rank."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,14 +210,7 @@ class LitGptSpec(ModelSpec):
         return ("litgpt",)
 
     def count_parameters(self) -> int:
-        from . import litgpt
-
-        return sum(parameter.numel() for parameter in litgpt.skeleton(self).parameters())
-
-    def build(self, request: BuildRequest) -> Model:
-        from . import litgpt
-
-        return litgpt.build(self, request)
+        return sum(parameter.numel() for parameter in self.code().skeleton(self).parameters())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,11 +226,6 @@ class TorchBenchSpec(ModelSpec):
     @property
     def packages(self) -> tuple[str, ...]:
         return ("torchbench",)
-
-    def build(self, request: BuildRequest) -> Model:
-        from . import torchbench
-
-        return torchbench.build(self, request)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,23 +244,8 @@ class FileSpec(ModelSpec):
         "members of the outermost ModuleList, ModuleDict or Sequential containers.",
     )
 
-    def build(self, request: BuildRequest) -> Model:
-        from . import file
 
-        return file.build(self, request)
-
-
-FAMILIES: Mapping[str, type[ModelSpec]] = MappingProxyType(
-    {
-        spec.family: spec
-        for spec in (
-            Gpt2Spec,
-            DecoderSpec,
-            ResNetSpec,
-            HfSpec,
-            LitGptSpec,
-            TorchBenchSpec,
-            FileSpec,
-        )
-    }
-)
+FAMILIES: Mapping[str, type[ModelSpec]] = {
+    spec.family: spec
+    for spec in (Gpt2Spec, DecoderSpec, ResNetSpec, HfSpec, LitGptSpec, TorchBenchSpec, FileSpec)
+}

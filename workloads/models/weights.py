@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ..seeds import derive_seed
+from ..base import derive_seed
 
 
 def initialise(seed: int, layers: int, name: str, tensor: Tensor) -> None:

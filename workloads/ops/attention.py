@@ -70,17 +70,13 @@ def build(spec: AttentionSpec, request: OpRequest) -> Operator:
         blocks = None
         if causal or spec.varied_lengths:
             blocks = create_block_mask(visible, rows, None, queries, keys, device=make.device)
-        variant = compiled(
-            Variant(with_casts(partial(flex_attention, block_mask=blocks, enable_gqa=grouped)))
-        )
-        return replace(variant, differentiable=make.device.type == "cuda")
+        plain = Variant(with_casts(partial(flex_attention, block_mask=blocks, enable_gqa=grouped)))
+        return replace(compiled(plain), differentiable=make.device.type == "cuda")
 
     def by_flashinfer() -> Variant:
         api = load("flashinfer")
         if rows > 1 or size not in (64, 128, 256) or v_size != size or (causal and queries != keys):
-            raise Unsupported(
-                "FlashInfer is run with B=1, D of 64, 128 or 256, and Sq=Skv if causal"
-            )
+            raise Unsupported("FlashInfer needs B=1, D of 64, 128 or 256, and Sq=Skv if causal")
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if queries == 1:

@@ -1,9 +1,9 @@
 """An operator from the user's own file, or from callables in this process."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -27,20 +27,15 @@ def build(spec: FileOpSpec, request: OpRequest) -> Operator:
         raise WorkloadError(f"{name}() must return (function, args), not {type(made).__name__}")
     work = made[2] if len(made) == 3 else {}
     if not isinstance(work, Mapping) or not work.keys() <= set(DECLARED):
-        raise WorkloadError(
-            f"The third thing that {name}() returns is a dict of {', '.join(DECLARED)}"
-        )
+        raise WorkloadError(f"The third result of {name}() is a dict of {', '.join(DECLARED)}")
     # A function that takes `dtype` has made its own choices.
-    inputs = placed(
-        as_batch(made[1], name), request.device, None if "dtype" in named else request.dtype
-    )
+    dtype = None if "dtype" in named else request.dtype
+    inputs = placed(as_batch(made[1], name), request.device, dtype)
     computed = work.get("compute_dtype")
     if computed not in (None, torch.bfloat16, torch.float16, torch.float32):
         raise WorkloadError("compute_dtype is torch.bfloat16, torch.float16 or torch.float32")
-    operator = from_callables(
-        made[0], inputs, work.get("flops"), work.get("bytes"), work.get("fixed", ())
-    )
-    return replace(operator, compute_dtype=computed)
+    declared = work.get("flops"), work.get("bytes"), work.get("fixed", ())
+    return replace(from_callables(made[0], inputs, *declared), compute_dtype=computed)
 
 
 def from_callables(
@@ -56,20 +51,13 @@ def from_callables(
         raise WorkloadError("An operator is a function, or a dict of names and functions")
     if len({name.lower() for name in variants}) < len(variants):
         raise WorkloadError(f"Two variants differ only in letter case: {', '.join(variants)}")
-    if any(
-        not isinstance(n, int | float) or not 0 < n < math.inf
-        for n in (flops, moved)
-        if n is not None
-    ):
+    if not all(n is None or (isinstance(n, int | float) and 0 < n < inf) for n in (flops, moved)):
         raise WorkloadError("flops and bytes are numbers above 0")
-    makers: dict[str, Callable[[], Variant]] = {
-        name: partial(variants.__getitem__, name) for name in variants
-    }
     return Operator(
-        variants=makers,
+        variants={name: partial(variants.__getitem__, name) for name in variants},
         inputs=inputs,
         flops=None if flops is None else Flops(int(flops), None),
-        # The highest peak that the FLOPs could be held against.
+        # The highest peak that the FLOPs could be compared with.
         matrix_dtype="auto",
         forward_bytes=None if moved is None else int(moved),
         bytes_known=moved is not None,
@@ -82,8 +70,6 @@ def from_callables(
 def describe_inputs(inputs: Batch) -> tuple[Shape | None, str]:
     """The shape and dtype of the first floating tensor, or else of the first tensor."""
     first = min(tensors_in(inputs), key=lambda tensor: not tensor.is_floating_point(), default=None)
-    return (
-        (None, "none")
-        if first is None
-        else (tuple(first.shape), str(first.dtype).removeprefix("torch."))
-    )
+    if first is None:
+        return None, "none"
+    return tuple(first.shape), str(first.dtype).removeprefix("torch.")

@@ -21,9 +21,8 @@ def build(spec: GluSpec, request: OpRequest) -> Operator:
     make, silu = Maker(request), spec.gate == "silu"
     gate = partial(F.gelu, approximate="tanh") if spec.gate == "gelu" else getattr(F, spec.gate)
     *rows, width = make.shape
-    args = (
-        [make.normal(*rows, 2 * width)] if spec.packed else [make.normal(*make.shape) for _ in "ab"]
-    )
+    shapes = [(*rows, 2 * width)] if spec.packed else [make.shape] * 2
+    args = [make.normal(*shape) for shape in shapes]
 
     def adapted(function: Pair) -> Callable[..., Tensor]:
         return (lambda x: function(*x.chunk(2, dim=-1))) if spec.packed else function
@@ -49,14 +48,9 @@ def build(spec: GluSpec, request: OpRequest) -> Operator:
         api = load("flashinfer")
         return flashinfer_variant(api.silu_and_mul if silu else api.gelu_tanh_and_mul, make.dtype)
 
+    others = {"liger": by_liger, "flaggems": by_flaggems, "flashinfer": by_flashinfer}
     return Operator(
-        variants=eager_and_compiled(adapted(lambda a, b: gate(a) * b))
-        | {
-            "triton": by_triton,
-            "liger": by_liger,
-            "flaggems": by_flaggems,
-            "flashinfer": by_flashinfer,
-        },
+        variants=eager_and_compiled(adapted(lambda a, b: gate(a) * b), triton=by_triton, **others),
         inputs=Batch(tuple(args)),
         flops=Flops(FLOPS_PER_ELEMENT[spec.gate] * math.prod(make.shape), None),
     )

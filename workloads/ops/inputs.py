@@ -19,9 +19,7 @@ class Maker:
         self.device, self.dtype, self.shape = request.device, request.dtype, request.shape
         self.dtype_name = str(self.dtype).removeprefix("torch.")
         self.meta = self.device.type == "meta"
-        self._generator = (
-            None if self.meta else torch.Generator(self.device).manual_seed(request.seed)
-        )
+        self._random = None if self.meta else torch.Generator(self.device).manual_seed(request.seed)
 
     def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
         """Integers are from 1 to 7 instead, which no operator refuses."""
@@ -29,25 +27,25 @@ class Maker:
         if self.meta:
             return tensor
         if self.dtype == torch.bool:
-            return tensor.random_(generator=self._generator)
+            return tensor.random_(generator=self._random)
         if not (tensor.is_floating_point() or tensor.is_complex()):
-            return tensor.random_(1, 8, generator=self._generator)
-        return tensor.normal_(mean, std, generator=self._generator)
+            return tensor.random_(1, 8, generator=self._random)
+        return tensor.normal_(mean, std, generator=self._random)
 
     def positive(self, *shape: int) -> Tensor:
         """Floats between 0.1 and 0.9, the domain of log, sqrt and acos alike."""
         if self.meta or not self.dtype.is_floating_point:
             return self.normal(*shape)
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
-        return tensor.uniform_(0.1, 0.9, generator=self._generator)
+        return tensor.uniform_(0.1, 0.9, generator=self._random)
 
     def weight(self, *shape: int) -> Tensor:
-        """Scaled so that a product with it keeps the size of its input."""
+        """Scaled so that a matmul with it keeps the size of its input."""
         return self.normal(*shape, std=1 / math.sqrt(shape[-1]))
 
     def indices(self, count: int, below: int) -> Tensor:
         tensor = torch.empty(count, dtype=torch.long, device=self.device)
-        return tensor if self.meta else tensor.random_(below, generator=self._generator)
+        return tensor if self.meta else tensor.random_(below, generator=self._random)
 
 
 def compiled(variant: Variant) -> Managed:
@@ -66,12 +64,12 @@ def compiled(variant: Variant) -> Managed:
 
 
 def eager_and_compiled(
-    function: Callable[..., Any], consumes_inputs: bool = False
+    function: Callable[..., Any], consumes_inputs: bool = False, /, **more: Callable[[], Variant]
 ) -> dict[str, Callable[[], Variant]]:
     eager = Variant(function, consumes_inputs=consumes_inputs)
-    return {"eager": lambda: eager, "compile": lambda: compiled(eager)}
+    return {"eager": lambda: eager, "compile": lambda: compiled(eager), **more}
 
 
 def matmul_flops(forward: int) -> Flops:
-    """Backward repeats a product once for each of its two operands."""
+    """Backward repeats a matmul once for each of its two operands."""
     return Flops(forward, 2 * forward)

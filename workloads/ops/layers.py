@@ -1,6 +1,7 @@
 """Whole layers, as functions of their inputs and weights."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -30,9 +31,9 @@ def _embedding(spec: LayerSpec, make: Maker) -> Operator:
     ids, table = make.indices(tokens, vocabulary), make.normal(vocabulary, width)
     # A row that is looked up again comes from the cache.
     rows = tokens if make.meta else ids.unique().numel()
+    by_flaggems = partial(under_flaggems, F.embedding, "embedding")
     return Operator(
-        variants=eager_and_compiled(F.embedding)
-        | {"flaggems": lambda: under_flaggems(F.embedding, "embedding")},
+        variants=eager_and_compiled(F.embedding, flaggems=by_flaggems),
         inputs=Batch((ids, table)),
         forward_bytes=ids.nbytes + (rows + tokens) * width * table.itemsize,
     )
@@ -49,15 +50,9 @@ def _lora_linear(spec: LayerSpec, make: Maker) -> Operator:
 
     def by_peft() -> Variant:
         peft = load("peft")
-        config = peft.LoraConfig(
-            r=spec.rank, lora_alpha=LORA_SCALE * spec.rank, target_modules=["0"]
-        )
-        layer = peft.inject_adapter_in_model(config, nn.Sequential(base()), low_cpu_mem_usage=True)[
-            0
-        ]
-        return _with_given_weights(
-            layer, (layer.base_layer, layer.lora_A.default, layer.lora_B.default)
-        )
+        lora = peft.LoraConfig(r=spec.rank, lora_alpha=LORA_SCALE * spec.rank, target_modules=["0"])
+        own = peft.inject_adapter_in_model(lora, nn.Sequential(base()), low_cpu_mem_usage=True)[0]
+        return _with_given_weights(own, (own.base_layer, own.lora_A.default, own.lora_B.default))
 
     def by_nemo() -> Variant:
         adapter = load("nemo", ".components._peft.lora").LinearLoRA
@@ -67,7 +62,7 @@ def _lora_linear(spec: LayerSpec, make: Maker) -> Operator:
     weights = make.weight(out, width), make.weight(spec.rank, width), make.weight(out, spec.rank)
     frozen, adapter = 2 * tokens * width * out, 2 * tokens * spec.rank * (width + out)
     return Operator(
-        variants=eager_and_compiled(lora) | {"peft": by_peft, "nemo": by_nemo},
+        variants=eager_and_compiled(lora, peft=by_peft, nemo=by_nemo),
         inputs=Batch((make.normal(tokens, width), *weights)),
         differentiable=(0, 2, 3),
         flops=Flops(frozen + adapter, frozen + 2 * adapter),

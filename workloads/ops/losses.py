@@ -62,19 +62,11 @@ def _linear_cross_entropy(make: Maker) -> Operator:
     def by_liger() -> Variant:
         return Variant(liger().liger_fused_linear_cross_entropy, gradients_in_forward=True)
 
-    args = (
-        make.normal(tokens, width, std=3.0),
-        make.weight(vocabulary, width),
-        make.indices(tokens, vocabulary),
-    )
+    x, weight = make.normal(tokens, width, std=3.0), make.weight(vocabulary, width)
+    by_fp32 = partial(by_triton, fp32_accumulation=True)
     return Operator(
-        variants=eager_and_compiled(loss)
-        | {
-            "triton": by_triton,
-            "triton_fp32": partial(by_triton, fp32_accumulation=True),
-            "liger": by_liger,
-        },
-        inputs=Batch(args),
+        variants=eager_and_compiled(loss, triton=by_triton, triton_fp32=by_fp32, liger=by_liger),
+        inputs=Batch((x, weight, make.indices(tokens, vocabulary))),
         flops=matmul_flops(2 * tokens * width * vocabulary),
         matrix_dtype=make.dtype_name,
     )
@@ -84,13 +76,12 @@ def _margin_ranking(make: Maker) -> Operator:
     first, second = make.normal(*make.shape), make.normal(*make.shape)
     signs = torch.sign(make.normal(*make.shape))
     loss = F.margin_ranking_loss
+
+    def by_flaggems() -> Variant:
+        return replace(under_flaggems(loss, "margin_ranking_loss"), differentiable=False)
+
     return Operator(
-        variants=eager_and_compiled(loss)
-        | {
-            "flaggems": lambda: replace(
-                under_flaggems(loss, "margin_ranking_loss"), differentiable=False
-            )
-        },
+        variants=eager_and_compiled(loss, flaggems=by_flaggems),
         inputs=Batch((first, second, signs)),
         differentiable=(0, 1),
         fixed=(2,),

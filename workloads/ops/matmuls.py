@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 import math
 from collections.abc import Callable
@@ -35,10 +35,8 @@ def build(spec: MatmulSpec, request: OpRequest) -> Operator:
         left, right = operands.split(",")
         args = [make.normal(*map(sizes.__getitem__, left)), second(*map(sizes.__getitem__, right))]
         function = partial(torch.einsum, spec.equation)
-        # A letter that only one operand has is summed out first, and costs no product.
-        kept = (
-            letter for letter in sizes if letter in result or (letter in left and letter in right)
-        )
+        # A letter that only one operand has is summed out first, and costs no matmul.
+        kept = set(result) | (set(left) & set(right))
         product = product // math.prod(make.shape) * math.prod(map(sizes.__getitem__, kept))
         flops = Flops(product, 2 * product)
     elif kind == "mv":
@@ -50,8 +48,7 @@ def build(spec: MatmulSpec, request: OpRequest) -> Operator:
             args.insert(0, make.normal(m, n))
             flops = Flops(product + m * n, 2 * product)
     return Operator(
-        variants=eager_and_compiled(function)
-        | {"flaggems": lambda: under_flaggems(function, kind)},
+        variants=eager_and_compiled(function, flaggems=lambda: under_flaggems(function, kind)),
         inputs=Batch(tuple(args)),
         flops=flops,
         matrix_dtype=make.dtype_name,

@@ -25,13 +25,12 @@ def build(spec: NormSpec, request: OpRequest) -> Operator:
         args.append(make.normal(width, std=0.25))
     # BatchNorm's running statistics: written by each call, and of no effect on its result.
     dtypes = (make.dtype, torch.float32, torch.float64) if kind == "batch_norm" else ()
-    running = {d: [torch.ones(width, dtype=d, device=make.device) for _ in "mv"] for d in dtypes}
+    ones = partial(torch.ones, width, device=make.device)
+    running = {dtype: (ones(dtype=dtype), ones(dtype=dtype)) for dtype in dtypes}
     functions: dict[str, Callable[..., Any]] = {
         "layer_norm": lambda x, w, b: F.layer_norm(x, (width,), w, b, eps),
         "rms_norm": lambda x, w: F.rms_norm(x, (width,), w, eps),
-        "batch_norm": lambda x, w, b: F.batch_norm(
-            x, running[x.dtype][0], running[x.dtype][1], w, b, True, eps=eps
-        ),
+        "batch_norm": lambda x, w, b: F.batch_norm(x, *running[x.dtype], w, b, True, eps=eps),
         "group_norm": lambda x, w, b: F.group_norm(x, groups, w, b, eps),
     }
 
@@ -67,14 +66,11 @@ def build(spec: NormSpec, request: OpRequest) -> Operator:
             lambda x, w: rmsnorm(x.view(-1, width), w, eps).view(x.shape), make.dtype
         )
 
+    others = {"liger": by_liger, "flaggems": by_flaggems, "flashinfer": by_flashinfer}
     return Operator(
-        variants=eager_and_compiled(of_sum if added else functions[kind])
-        | {
-            "triton": by_triton,
-            "liger": by_liger,
-            "flaggems": by_flaggems,
-            "flashinfer": by_flashinfer,
-        },
+        variants=eager_and_compiled(
+            of_sum if added else functions[kind], triton=by_triton, **others
+        ),
         inputs=Batch(tuple(args)),
         flops=Flops((4 + 3 * centred + added) * args[0].numel(), None),
     )

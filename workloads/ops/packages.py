@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from .base import Managed, Unsupported, Variant
@@ -16,30 +15,26 @@ class Package(NamedTuple):
     needs_gpu: bool = True
 
 
-PACKAGES: Mapping[str, Package] = MappingProxyType(
-    {
-        "triton": Package("triton", "triton"),
-        "liger": Package("liger_kernel", "liger-kernel"),
-        "flaggems": Package("flag_gems", "flag-gems"),
-        "flashinfer": Package("flashinfer", "flashinfer-python"),
-        "peft": Package("peft", "peft", needs_gpu=False),
-        "nemo": Package("nemo_automodel", "nemo-automodel", needs_gpu=False),
-    }
-)
+PACKAGES: Mapping[str, Package] = {
+    "triton": Package("triton", "triton"),
+    "liger": Package("liger_kernel", "liger-kernel"),
+    "flaggems": Package("flag_gems", "flag-gems"),
+    "flashinfer": Package("flashinfer", "flashinfer-python"),
+    "peft": Package("peft", "peft", needs_gpu=False),
+    "nemo": Package("nemo_automodel", "nemo-automodel", needs_gpu=False),
+}
 # Those that no operator takes by default.
-MODEL_PACKAGES: Mapping[str, Package] = MappingProxyType(
-    {
-        "transformers": Package("transformers", "transformers", needs_gpu=False),
-        "litgpt": Package("litgpt", "litgpt", needs_gpu=False),
-        "torchbench": Package("torchbenchmark", "torchbench", needs_gpu=False),
-        "torchao": Package("torchao", "torchao"),
-        "thunder": Package("thunder", "lightning-thunder", needs_gpu=False),
-        "cudnn_frontend": Package("cudnn", "nvidia-cudnn-frontend"),
-        "nvfuser": Package("nvfuser", "nvfuser"),
-        "apex": Package("apex", "apex"),
-        "transformer_engine": Package("transformer_engine", "transformer-engine"),
-    }
-)
+MODEL_PACKAGES: Mapping[str, Package] = {
+    "transformers": Package("transformers", "transformers", needs_gpu=False),
+    "litgpt": Package("litgpt", "litgpt", needs_gpu=False),
+    "torchbench": Package("torchbenchmark", "torchbench", needs_gpu=False),
+    "torchao": Package("torchao", "torchao"),
+    "thunder": Package("thunder", "lightning-thunder", needs_gpu=False),
+    "cudnn_frontend": Package("cudnn", "nvidia-cudnn-frontend"),
+    "nvfuser": Package("nvfuser", "nvfuser"),
+    "apex": Package("apex", "apex"),
+    "transformer_engine": Package("transformer_engine", "transformer-engine"),
+}
 
 
 def package_of(variant: str) -> str:
@@ -65,7 +60,7 @@ def load(variant: str, submodule: str = "") -> Any:
         return importlib.import_module(package.module + submodule)
     except (ImportError, AttributeError) as error:
         raise Unsupported(
-            f"{package.distribution} is installed but does not import: {error}"
+            f"the installed {package.distribution} does not import: {error}"
         ) from None
 
 

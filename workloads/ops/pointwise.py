@@ -55,8 +55,9 @@ def build(spec: PointwiseSpec, request: OpRequest) -> Operator:
     stem = _FLAGGEMS_NAMES.get(spec.stem, spec.stem)
     per_element = spec.flops_per_element
     return Operator(
-        variants=eager_and_compiled(call, writes)
-        | {"flaggems": lambda: under_flaggems(call, stem, writes)},
+        variants=eager_and_compiled(
+            call, writes, flaggems=lambda: under_flaggems(call, stem, writes)
+        ),
         inputs=Batch(tuple(args)),
         differentiable=() if writes else None,
         flops=None if per_element is None else Flops(per_element * math.prod(make.shape), None),

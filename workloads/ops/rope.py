@@ -36,9 +36,7 @@ def build(spec: RopeSpec, request: OpRequest) -> Operator:
 
     def by_liger() -> Variant:
         rope = liger().liger_rope
-        return Variant(
-            lambda q, k, cos, sin: rope(q, k, cos[None], sin[None]), consumes_inputs=True
-        )
+        return Variant(lambda q, k, c, s: rope(q, k, c[None], s[None]), consumes_inputs=True)
 
     def by_flashinfer() -> Variant:
         rope, ids = load("flashinfer").apply_rope_pos_ids, positions.repeat(rows).int()

@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from types import MappingProxyType
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from ..base import REQUIRED, setting
@@ -115,9 +114,7 @@ class NormSpec(OpSpec):
 @dataclass(frozen=True, kw_only=True)
 class MatmulSpec(OpSpec):
     module = "matmuls"
-    kind: Literal["mm", "addmm", "bmm", "mv", "einsum", "fp8_mm"] = setting(
-        REQUIRED, "The product."
-    )
+    kind: Literal["mm", "addmm", "bmm", "mv", "einsum", "fp8_mm"] = setting(REQUIRED, "The matmul.")
     second: Literal["row_major", "column_major"] = setting(
         "row_major", "Layout of the second matrix. nn.Linear's is column_major, as is fp8_mm's."
     )
@@ -134,19 +131,17 @@ class MatmulSpec(OpSpec):
         if self.kind != "einsum":
             return LAYOUTS[self.kind]
         sizes = [(size,) * len(self.letters) for size in (8, 16, 32, 64)]
-        named = (
+        own = (
             LAYOUTS["bmm"] if len(self.letters) == 4 else ShapeLayout("", (), sizes[:2], sizes[2:])
         )
-        return ShapeLayout(", ".join(self.letters), named.entries, named.core, named.more)
+        return replace(own, dims=", ".join(self.letters))
 
     @property
     def differentiable(self) -> bool:
         return self.kind != "fp8_mm"
 
     def misfit(self, shape: Shape) -> str | None:
-        if self.kind == "einsum" and not re.fullmatch(
-            "[a-zA-Z]+,[a-zA-Z]+->[a-zA-Z]*", self.equation
-        ):
+        if self.kind == "einsum" and not re.fullmatch("(?ai)[a-z]+,[a-z]+->[a-z]*", self.equation):
             return f"op.equation={self.equation} is not of the form ab,bc->ac"
         if self.kind == "fp8_mm" and (shape[1] % 16 or shape[2] % 16):
             return "N and K must be multiples of 16"
@@ -173,9 +168,7 @@ FloatName = Literal["float32", "float16", "bfloat16"]
 
 @dataclass(frozen=True, kw_only=True)
 class HeadsSpec(OpSpec):
-    kv_heads: int | None = setting(
-        None, "Heads of the keys, for GQA; null: as many as H.", minimum=1
-    )
+    kv_heads: int | None = setting(None, "Key-value heads, for GQA; null: H.", minimum=1)
 
     def misfit(self, shape: Shape) -> str | None:
         fits = shape[1] % (self.kv_heads or 1) == 0
@@ -185,7 +178,7 @@ class HeadsSpec(OpSpec):
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(HeadsSpec):
     module = "attention"
-    kind: Literal["attention", "decode"] = setting("attention", "decode has one query a sequence.")
+    kind: Literal["attention", "decode"] = setting("attention", "decode: one query per sequence.")
     backends: tuple[str, ...] = setting(
         ("flash", "efficient", "cudnn", "math", "flex"), "torch's implementations, as variants."
     )
@@ -195,7 +188,7 @@ class AttentionSpec(HeadsSpec):
     kv_dtype: FloatName | Literal["float8_e4m3fn"] | None = setting(
         None, "How keys and values are stored; null: as the queries."
     )
-    out_dtype: FloatName | None = setting(None, "Of the output; null: as the queries.")
+    out_dtype: FloatName | None = setting(None, "The output's dtype; null: the queries'.")
 
     @property
     def variants(self) -> tuple[str, ...]:
@@ -243,10 +236,10 @@ class LayerSpec(OpSpec):
     kind: Literal["embedding", "lora_linear", "routed_experts", "bart_attention"] = setting(
         REQUIRED, "The layer."
     )
-    rank: int = setting(16, "Of the adapter, for lora_linear.", minimum=1)
-    experts: int = setting(16, "For routed_experts, beside one shared expert.", minimum=1)
+    rank: int = setting(16, "LoRA's rank, for lora_linear.", minimum=1)
+    experts: int = setting(16, "Routed experts, beside one shared expert.", minimum=1)
     top_k: int = setting(4, "Experts for each token.", minimum=1)
-    heads: int = setting(16, "For bart_attention.", minimum=1)
+    heads: int = setting(16, "Attention heads, for bart_attention.", minimum=1)
 
     def misfit(self, shape: Shape) -> str | None:
         if self.kind == "bart_attention" and shape[2] % self.heads:
@@ -260,7 +253,7 @@ class LayerSpec(OpSpec):
 class ChainSpec(OpSpec):
     module = "chains"
     link: Literal["add", "reshape", "view"] = setting(REQUIRED, "The operation that is repeated.")
-    depth: int = setting(100, "How many times.", minimum=1)
+    depth: int = setting(100, "How often it is repeated.", minimum=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -294,11 +287,9 @@ class FileOpSpec(OpSpec):
         return ()
 
 
-FAMILIES: Mapping[str, type[OpSpec]] = MappingProxyType(
-    {
-        "pointwise": PointwiseSpec, "reduction": ReductionSpec, "norm": NormSpec,
-        "matmul": MatmulSpec, "glu": GluSpec, "loss": LossSpec, "attention": AttentionSpec,
-        "rope": RopeSpec, "quantisation": QuantSpec, "layer": LayerSpec, "chain": ChainSpec,
-        "optimizer": OptimizerSpec, "file": FileOpSpec,
-    }
-)  # fmt: skip
+FAMILIES: Mapping[str, type[OpSpec]] = {
+    "pointwise": PointwiseSpec, "reduction": ReductionSpec, "norm": NormSpec, "matmul": MatmulSpec,
+    "glu": GluSpec, "loss": LossSpec, "attention": AttentionSpec, "rope": RopeSpec,
+    "quantisation": QuantSpec, "layer": LayerSpec, "chain": ChainSpec, "optimizer": OptimizerSpec,
+    "file": FileOpSpec,
+}  # fmt: skip

@@ -1,23 +1,21 @@
 """Collective benchmarks as a BenchmarkKind."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from ...display.charts import Chart
 from ...display.tables import paragraphs
-from ...display.text import joined
-from ...display.units import amount
+from ...display.text import amount, joined
 from ...launch.placement import Allocation
 from ...launch.protocol import WorkerSpec
 from ...launch.supervisor import CaseReport
 from ...results.case import Case
-from ...results.plan import Point
 from ...results.records import Result
 from ...settings.parser import env_arguments
 from ...workloads.collectives.specs import CollectiveSpec
-from ..base import BenchmarkKind, ConfigGroup
-from ..cases import CaseResults
+from ..base import BenchmarkKind, ConfigGroup, Planned
+from ..cases import Cases
 from ..columns import differing_in
 from ..ranking import Ranking, ReportCases
 from . import plan
@@ -31,9 +29,7 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
     noun = "a collective"
     config = CollectiveConfig
     group = "collective"
-    groups: ClassVar[Mapping[str, ConfigGroup]] = {
-        "collective": ConfigGroup("family", {"collective": CollectiveSpec})
-    }
+    groups = {"collective": ConfigGroup("family", {"collective": CollectiveSpec})}
     worker = f"{__package__}.worker"
     time_metric = "step_ms_mean"
     label_keys = ("size", "dtype")
@@ -52,9 +48,7 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
         ]
         return lines, []
 
-    def plan(
-        self, config: CollectiveConfig, allocation: Allocation
-    ) -> tuple[CollectiveConfig, Point]:
+    def plan(self, config: CollectiveConfig, allocation: Allocation) -> Planned[CollectiveConfig]:
         return plan.plan_collective(config, allocation)
 
     def skipped_case(self, config: CollectiveConfig, allocation: Allocation) -> Case:
@@ -76,11 +70,11 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
         size = {"size": amount(size_bytes(case)).replace(" ", "")} if size_bytes(case) else {}
         return super().settings(case) | size
 
-    def table(self, cases: Sequence[CaseResults], columns: Sequence[str] | None) -> list[str]:
+    def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
         return paragraphs(map(collective_table, differing_in(cases, "size", "dtype")))
 
-    def rankings(self, cases: Sequence[CaseResults]) -> Iterable[Ranking]:
+    def rankings(self, cases: Cases) -> Iterable[Ranking]:
         return best_bandwidths(cases)
 
-    def charts(self, cases: Sequence[CaseResults], page: ReportCases) -> Iterable[Chart]:
+    def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
         return [bus_bandwidth(cases)]

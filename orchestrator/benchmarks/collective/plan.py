@@ -55,7 +55,9 @@ def as_bytes(text: str) -> int:
         amount = float(match[1]) * base ** " kmg".index((match[2] or " ").lower())
         if 1 <= amount <= MAX_BYTES:
             return round(amount)
-    raise RequestError(f"sizes has {text}, which is no size from 1 byte to 1024GiB. Write 64MiB.")
+    raise RequestError(
+        f"sizes has {text}, which is not a size from 1 byte to 1024GiB. Write 64MiB."
+    )
 
 
 def plan_collective(
@@ -66,7 +68,7 @@ def plan_collective(
     spec, sizes = config.collective, [as_bytes(text) for text in config.sizes or ()]
     alone = spec.kind in DEVICE_TESTS
     if alone and spec.span != "world":
-        raise Infeasible(f"collective.span does not apply to {spec.name}, which is no collective.")
+        raise Infeasible(f"collective.span does not apply to {spec.name}, which is a device test.")
     if not alone and config.world_size == 1:
         raise Infeasible("A collective needs two ranks or more, not world_size=1.")
     template, ranks, shared = blank_case(config), 1, False

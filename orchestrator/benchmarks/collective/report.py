@@ -2,16 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from ...display.charts import Chart, Styles, Trace, View, axis, chart, log_axis, points
+from ...display.charts import Chart, Styles, Trace, View, axis, batches, chart, log_axis, points
 from ...display.tables import Row, table, wrapped
-from ...display.text import joined
-from ...display.units import amount, duration, microseconds, number, plural
+from ...display.text import amount, duration, joined, microseconds, number, plural
 from ...results.metrics import SHARE
 from ...results.stats import grouped
 from ...workloads.collectives.specs import DEVICE_TESTS
-from ..cases import CaseResults
+from ..cases import CaseResults, Cases
 from ..columns import MAX_RANK_ROWS, failure_lines, metric_columns, ranks_on_device
 from ..ranking import Headline, Ranking, error_bars_of, families
 from .plan import size_bytes
@@ -21,7 +20,7 @@ _OVER_SIZES = ("size", "warmup", "steps")
 _MOST_LINES = 8
 
 
-def collective_table(cases: Sequence[CaseResults]) -> list[str]:
+def collective_table(cases: Cases) -> list[str]:
     """`cases` differ only in size and dtype."""
     first, case = cases[0].first, cases[0].case
     own = case.workload_args
@@ -43,7 +42,7 @@ def collective_table(cases: Sequence[CaseResults]) -> list[str]:
     return lines
 
 
-def _sizes(cases: Sequence[CaseResults]) -> list[str]:
+def _sizes(cases: Cases) -> list[str]:
     others, rows = metric_columns(cases, but=("gb_per_s", "bus_gb_per_s")), []
     for index, case in enumerate(cases):
         label, s = f"{amount(size_bytes(case.case)):>10} {case.case.dtype}", case.summary
@@ -58,7 +57,7 @@ def _sizes(cases: Sequence[CaseResults]) -> list[str]:
     return table(titles + [column.title for column in others], rows)
 
 
-def _devices(cases: Sequence[CaseResults]) -> Iterator[str]:
+def _devices(cases: Cases) -> Iterator[str]:
     for each in cases:
         case, s = each.case, each.summary
         matmul, side = case.workload_args["kind"] == "matmul", math.isqrt((case.shape or [0])[0])
@@ -84,7 +83,7 @@ def _devices(cases: Sequence[CaseResults]) -> Iterator[str]:
             yield f"  and {plural(rest, 'faster rank')}, up to {number(max(rates.values()))} {unit}"
 
 
-def best_bandwidths(cases: Sequence[CaseResults]) -> Iterator[Ranking]:
+def best_bandwidths(cases: Cases) -> Iterator[Ranking]:
     for title, family in families(_sending(cases), _OVER_SIZES).items():
         best = max((case.summary for case in family), key=lambda s: s.bus_gb_per_s or 0)
         remark = f"{duration(min(case.time for case in family))} for the quickest message."
@@ -92,31 +91,29 @@ def best_bandwidths(cases: Sequence[CaseResults]) -> Iterator[Ranking]:
         yield Ranking(title, [Headline("Best bus bandwidth", where, value, remark)])
 
 
-def bus_bandwidth(cases: Sequence[CaseResults]) -> Chart:
+def bus_bandwidth(cases: Cases) -> Chart:
     caption = "As nccl-tests counts it. Between nodes it is not the speed of one link."
     return chart("bandwidth", "Bus bandwidth against size", caption, _views(cases, Styles()))
 
 
-def _sending(cases: Sequence[CaseResults]) -> list[CaseResults]:
+def _sending(cases: Cases) -> list[CaseResults]:
     return [case for case in cases if case.summary.bus_gb_per_s and case.summary.bytes_per_step]
 
 
-def _views(cases: Sequence[CaseResults], styles: Styles) -> Iterator[View]:
+def _views(cases: Cases, styles: Styles) -> Iterator[View]:
     for (device, marks), family in grouped(_sending(cases), lambda c: (c.device, c.marks)).items():
-        lines = list(families(family, _OVER_SIZES).items())
-        for start in range(0, len(lines), _MOST_LINES):
-            traces = [_line(*line, styles) for line in lines[start : start + _MOST_LINES]]
+        for more, lines in batches(list(families(family, _OVER_SIZES).items()), _MOST_LINES):
+            traces = [_line(*line, styles) for line in lines]
             sizes = sorted({size for trace in traces for size in trace["x"]})
             ticks = sizes[:: math.ceil(len(sizes) / 10)]
             layout = {
                 "xaxis": log_axis("Buffer", tickvals=ticks, ticktext=list(map(amount, ticks))),
                 "yaxis": axis("Bus GB/s", rangemode="tozero"),
             }
-            more = start and f"({start // _MOST_LINES + 1})"
-            yield View(joined(device, *marks, more), traces, layout)
+            yield View(joined(device, *marks) + more, traces, layout)
 
 
-def _line(name: str, cases: Sequence[CaseResults], styles: Styles) -> Trace:
+def _line(name: str, cases: Cases, styles: Styles) -> Trace:
     own = sorted(cases, key=lambda case: case.summary.bytes_per_step or 0)
     x, y = ([case.summary.value(key) for case in own] for key in ("bytes_per_step", "bus_gb_per_s"))
     hover = (

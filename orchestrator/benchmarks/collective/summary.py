@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from ...display.units import abridged, ranges
+from ...display.text import abridged, ranges
 from ...results.case import Case
 from ...results.machine import peak_gb_per_s, peak_tflops
 from ...results.metrics import Summary, combine_ranks
-from ...results.records import RankResult, shares_device
+from ...results.records import Ranks, shares_device
 from ...results.stats import grouped, spread
 from ...results.warnings import Notice, warning
 from ...workloads.collectives.specs import DEVICE_TESTS
@@ -24,9 +24,7 @@ LOW_SHARE = {"matmul": 0.5, "copy": 0.7}
 FULL_SPEED_BYTES = {"matmul": 2**27, "copy": 2**29}
 
 
-def summarise_collective(
-    case: Case, ranks: Sequence[RankResult], given_peak_tflops: float | None
-) -> Summary:
+def summarise_collective(case: Case, ranks: Ranks, given_peak_tflops: float | None) -> Summary:
     """As for a model, the times are those of the rank with the longest window."""
     assert case.shape is not None
     kind, pace = case.workload_args["kind"], max(ranks, key=lambda rank: sum(rank.step_ms))
@@ -56,7 +54,7 @@ def summarise_collective(
     return summary.replace(bus_gb_per_s=rate * bus_factor(kind, case.workload_args["ranks"]))
 
 
-def group_ms(ranks: Sequence[RankResult]) -> dict[int | None, float]:
+def group_ms(ranks: Ranks) -> dict[int | None, float]:
     """For each group, the median time of its slowest rank."""
     times: dict[int | None, float] = {}
     for rank in ranks:
@@ -64,36 +62,29 @@ def group_ms(ranks: Sequence[RankResult]) -> dict[int | None, float]:
     return times
 
 
-def _slow(case: Case, ranks: Sequence[RankResult]) -> list[int] | None:
+def _slow(case: Case, ranks: Ranks) -> list[int] | None:
     """None where there is nothing to compare with, or where latency is all that was measured."""
     times = group_ms(ranks)
-    if len(times) < 2 or (
-        case.workload_args["kind"] not in DEVICE_TESTS and size_bytes(case) < 2**24
-    ):
+    small = case.workload_args["kind"] not in DEVICE_TESTS and size_bytes(case) < 2**24
+    if len(times) < 2 or small:
         return None
     bar = SLOW if case.device == "cuda" and not shares_device(ranks) else SLOW_IF_SHARED
     usual = statistics.median_low(times.values())
     return [rank.rank for rank in ranks if times[rank.group] > (1 + bar) * usual]
 
 
-def collective_warnings(
-    case: Case, ranks: Sequence[RankResult], summary: Summary, cores: int
-) -> Iterator[Notice]:
+def collective_warnings(case: Case, ranks: Ranks, summary: Summary, cores: int) -> Iterator[Notice]:
     own, shared = case.workload_args, shares_device(ranks)
     yield from hardware_warnings(case, ranks, cores)
     ours = Counter(rank.device_uuid for rank in ranks)
     if crowded := [r for r in ranks if (r.gpu_processes or 0) > ours[r.device_uuid]]:
         yield _about("gpu_in_use", "Another process is using the GPU of {}.", crowded)
     if sockets := [rank for rank in ranks if "NET/Socket" in (rank.transports or ())]:
+        advice = "Check NCCL_IB_DISABLE, NCCL_IB_HCA, the network plugin and NCCL's log."
         cause = (
-            "as it must for ranks that share a GPU"
-            if shared
-            else "instead of NVLink or RDMA. Check NCCL_IB_DISABLE, NCCL_IB_HCA and the network "
-            "plugin; the logs have NCCL's account"
+            "as it must for ranks that share a GPU." if shared else f"not RDMA or NVLink. {advice}"
         )
-        yield _about(
-            "nccl_sockets", "NCCL fell back to TCP sockets for {}, " + f"{cause}.", sockets
-        )
+        yield _about("nccl_sockets", "NCCL fell back to TCP sockets for {}, " + cause, sockets)
     if own["ranks"] > own["nodes"] > 1:
         yield warning(
             "mostly_within_nodes",
@@ -112,7 +103,7 @@ def collective_warnings(
             yield warning("above_peak", text, share=share)
 
 
-def _about(code: str, text: str, ranks: Sequence[RankResult]) -> Notice:
+def _about(code: str, text: str, ranks: Ranks) -> Notice:
     names = [
         f"{'ranks' if len(own) > 1 else 'rank'} {ranges([rank.rank for rank in own])} on {host}"
         for host, own in grouped(ranks, lambda rank: rank.host).items()

@@ -2,13 +2,11 @@
 
 import os
 import re
-import socket
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,8 +16,8 @@ from ...display.text import joined
 from ...launch.protocol import Channel, RanksMeasured, Verified
 from ...measure import nvml
 from ...measure.heartbeat import Heartbeat, Stage
-from ...measure.loop import Loop, Step, Waits, clock_for, collecting
-from ...measure.machine import describe_device
+from ...measure.loop import CLOCKS, Loop, Step, Waits, collecting
+from ...measure.machine import describe_rank
 from ...measure.memory import forget_memory
 from ...parallel.mesh import NO_TIMEOUT, World
 from ...results.case import Case
@@ -43,7 +41,7 @@ class Subgroup:
 def serve(channel: Channel) -> None:
     world, heartbeat = channel.join_ranks(), channel.heartbeat
     subgroups: dict[str, Subgroup] = {}
-    log, read = channel.scratch.log(world.rank), 0
+    log, read = channel.scratch.of_rank(world.rank, "log"), 0
     for (group,) in channel.assignments():
         case, own = group.case, group.case.workload_args
         print(f"==== case {case.id}, replicate {channel.job.spec.replicate}")
@@ -52,18 +50,11 @@ def serve(channel: Channel) -> None:
         if span not in subgroups:
             subgroups[span] = _subgroup(span, world)
         subgroup = subgroups[span]
-        metrics, mismatch = _measure(case, subgroup, world, heartbeat)
+        result, mismatch = _measure(case, subgroup, world, heartbeat)
         printed, read = _since(log, read)
         subgroup.transports.update(_TRANSPORT.findall(printed))
-        result = RankResult(
-            rank=world.rank,
-            host=socket.gethostname(),
-            threads=torch.get_num_threads(),
-            group=subgroup.number,
-            transports=sorted(subgroup.transports) or None,
-            **describe_device(world.device),
-            **metrics,
-        )
+        transports = sorted(subgroup.transports) or None
+        result = result.replace(group=subgroup.number, transports=transports)
         heartbeat.enter(Stage.GATHERING)
         if (found := world.gather((result, mismatch))) is not None:
             channel.send(RanksMeasured([rank for rank, _ in found]))
@@ -87,9 +78,7 @@ def _subgroup(span: str, world: World) -> Subgroup:
     if span == "world":
         return Subgroup(0, dist.group.WORLD)
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-    numbers = [
-        rank // per_node if span == "node" else rank % per_node for rank in range(world.size)
-    ]
+    numbers = [r // per_node if span == "node" else r % per_node for r in range(world.size)]
     members = [[r for r, n in enumerate(numbers) if n == own] for own in sorted(set(numbers))]
     group, _ = dist.new_subgroups_by_enumeration(members, timeout=NO_TIMEOUT)
     return Subgroup(numbers[world.rank], group)
@@ -97,8 +86,8 @@ def _subgroup(span: str, world: World) -> Subgroup:
 
 def _measure(
     case: Case, subgroup: Subgroup, world: World, heartbeat: Heartbeat
-) -> tuple[dict[str, Any], str | None]:
-    """Fields of a RankResult, and what was wrong with the values."""
+) -> tuple[RankResult, str | None]:
+    """Also what was wrong with the values."""
     assert case.shape is not None and case.warmup is not None and case.steps is not None
     buffers = Buffers(case.shape[0], getattr(torch, case.dtype), world.device)
     exchange = make_exchange(case.workload_args["kind"], buffers, subgroup.group)
@@ -108,7 +97,7 @@ def _measure(
     def run() -> None:
         exchange.run()
 
-    clock = clock_for(case.device)
+    clock = CLOCKS[case.device]
     loop = Loop(Step(run), clock, Waits(clock, heartbeat), heartbeat)
     world.barrier()
     began = time.perf_counter()
@@ -125,12 +114,13 @@ def _measure(
         window = loop.run(Stage.TIMED_STEPS, case.steps)
         world.barrier()
     metrics |= {"step_ms": window.step_ms(), "host_ms": window.host_ms}
+    result = describe_rank(world.rank, world.device)
     if cuda:
-        gpu = nvml.Device(describe_device(world.device)["device_uuid"])
+        gpu = nvml.Device(str(result.device_uuid))
         metrics |= gpu.clocks() | {"gpu_processes": gpu.processes()}
     heartbeat.enter(Stage.CHECK)
     mismatches.append(_mismatch(exchange, case.seed + 2, "after"))
-    return metrics, next(filter(None, mismatches), None)
+    return result.replace(**metrics), next(filter(None, mismatches), None)
 
 
 def _mismatch(exchange: Exchange, salt: int, when: str) -> str | None:

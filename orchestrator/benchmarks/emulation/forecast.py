@@ -8,7 +8,7 @@ from ...launch.supervisor import CaseReport
 from ...parallel.strategies import layout_of
 from ...results.case import Case
 from ...results.metrics import Summary
-from ...results.records import CollectiveCount, RankResult, Result
+from ...results.records import CollectiveCount, Ranks, Result
 from ...workloads.formulas import bus_factor
 from ..model.summary import (
     compute_ms_of,
@@ -62,7 +62,7 @@ def lanes_ms(messages: Sequence[CollectiveCount], links: Links) -> list[float]:
 
 
 def with_forecast(
-    summary: Summary, case: Case, stages: Sequence[RankResult], peak_tflops: float | None
+    summary: Summary, case: Case, stages: Ranks, peak_tflops: float | None
 ) -> Summary:
     """From full overlap to none. `stages` are the ranks that were emulated."""
     assert case.emulation is not None

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...display.charts import Chart
-from ...display.text import joined
-from ...display.units import MISSING, number, plural
+from ...display.text import MISSING, joined, number, plural
 from ...errors import RequestError, refuse
 from ...launch.placement import Allocation
 from ...launch.supervisor import CaseReport
@@ -14,7 +13,7 @@ from ...results.metrics import METRICS
 from ...results.plan import CaseGroup, Point
 from ...results.records import Result
 from ...settings.parser import given
-from ..cases import CaseResults
+from ..cases import CaseResults, Cases
 from ..model.config import Best, ModelConfig
 from ..model.kind import ModelBenchmark
 from ..model.plan import StepCounts
@@ -75,17 +74,17 @@ class EmulatedBenchmark(ModelBenchmark):
 
         return emulated_result(report)
 
-    def table(self, cases: Sequence[CaseResults], columns: Sequence[str] | None) -> list[str]:
+    def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
         about = "ranks   EMULATED on one device. Compute and memory are measured."
         return [about, *super().table(cases, columns)]
 
     def lone_table(self, case: CaseResults, columns: Sequence[str] | None) -> list[str]:
         return model_table(case.first, _rows)
 
-    def rankings(self, cases: Sequence[CaseResults]) -> Iterable[Ranking]:
+    def rankings(self, cases: Cases) -> Iterable[Ranking]:
         return rank_models(cases, _fastest_forecast)
 
-    def charts(self, cases: Sequence[CaseResults], page: ReportCases) -> Iterable[Chart]:
+    def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
         from ..model import charts
 
         forecast = [case for case in cases if case.summary.forecast_step_ms_low]
@@ -95,7 +94,7 @@ class EmulatedBenchmark(ModelBenchmark):
 
 def _conflicts(config: ModelConfig) -> Iterator[str]:
     if config.profile or config.graphs:
-        yield "profile=true and graphs=true look into real ranks. Leave out emulate=true."
+        yield "profile=true and graphs=true need real ranks. Leave out emulate=true."
     if not config.strategy.communicates:
         yield "emulate=true runs one rank of many. Add +strategy=fsdp, or another strategy."
     if config.strategy.known_layout(config.world_size) is None:
@@ -114,16 +113,13 @@ def _rows(record: Result) -> Iterator[tuple[str, str]]:
         yield "FORECAST", f"{MISSING} ({needs})"
         return
     rate = f"forecast_{'tokens' if s.forecast_tokens_per_s_low else 'samples'}_per_s_low"
-    yield (
-        "FORECAST",
-        joined(
-            f"{s.text('forecast_step_ms_low')} per step, from full overlap to none",
-            s.value(rate) and f"{s.text(rate)} {unit_of(rate)}",
-            s.forecast_mfu_low and f"MFU {s.text('forecast_mfu_low')} of {peak_of(record)}",
-            f"{number(s.forecast_communication_ms)} ms of communication",
-            by="\n",
-        ),
+    lines = (
+        f"{s.text('forecast_step_ms_low')} per step, from full overlap to none",
+        s.value(rate) and f"{s.text(rate)} {unit_of(rate)}",
+        s.forecast_mfu_low and f"MFU {s.text('forecast_mfu_low')} of {peak_of(record)}",
+        f"{number(s.forecast_communication_ms)} ms of communication",
     )
+    yield "FORECAST", joined(*lines, by="\n")
     links = network.links_of(emulation)
     speeds = (
         f"{number(link.gb_per_s, 3)} GB/s {where}, {number(link.latency_us, 2)} us per hop"
@@ -131,10 +127,8 @@ def _rows(record: Result) -> Iterator[tuple[str, str]]:
         if link
     )
     measured = links.curves and "measured times for groups of the same shape"
-    yield (
-        "network",
-        joined(f"{emulation['ranks_per_node']} ranks per node", *speeds, measured, by="\n"),
-    )
+    per_node = f"{emulation['ranks_per_node']} ranks per node"
+    yield "network", joined(per_node, *speeds, measured, by="\n")
 
 
 def _fastest_forecast(names: Mapping[CaseResults, str]) -> Iterator[Headline]:

@@ -67,11 +67,8 @@ def is_described(network: Network) -> bool:
 def describe(network: Network, device: str, world_size: int | None) -> dict[str, Any]:
     """A case's `emulation`. Its `network` is None if the user has described none."""
     curves, per_node = _measured(network.results, device) if network.results else ([], None)
-    if None not in (per_node, network.ranks_per_node) and per_node != network.ranks_per_node:
-        # Links carry over to other nodes, but the time of a whole group does not.
-        kept: Sequence[Curve] = ()
-    else:
-        kept = curves
+    # Links carry over to nodes of another size, but the time of a whole group does not.
+    kept = curves if network.ranks_per_node in (None, per_node) else []
     per_node = network.ranks_per_node or per_node or RANKS_PER_NODE
     links: dict[str, Link | None] = {}
     for name, crosses in (("intra", False), ("inter", True)):
@@ -118,9 +115,7 @@ def _measured(results: str, device: str) -> tuple[list[Curve], int | None]:
     if not (usable := [record for record in usable if device in ("auto", record.case.device)]):
         raise Infeasible(f"network.results={results} was not measured on device={device}.")
     if len({repr(record.case.env) for record in usable}) > 1:
-        raise RequestError(
-            f"network.results={results} mixes runs with different `env`. Keep the lines of one."
-        )
+        raise RequestError(f"network.results={results} mixes runs with different `env`. Keep one.")
     times: dict[tuple[str, int, int], dict[Any, list[Any]]] = defaultdict(dict)
     try:
         for record in usable:
@@ -128,10 +123,8 @@ def _measured(results: str, device: str) -> tuple[list[Curve], int | None]:
             sizes = times[own["kind"], own["ranks"], own["nodes"]]
             sizes.setdefault(summary.bytes_per_step, []).append(summary.step_ms_mean)
         curves = [
-            Curve(
-                *key, tuple(sorted(sizes)), tuple(statistics.fmean(sizes[s]) for s in sorted(sizes))
-            )
-            for key, sizes in sorted(times.items())
+            Curve(*key, tuple(sorted(own)), tuple(statistics.fmean(own[s]) for s in sorted(own)))
+            for key, own in sorted(times.items())
         ]
     except (LookupError, TypeError) as error:
         raise RequestError(f"network.results={results} has a damaged record: {error!r}.") from None
@@ -158,19 +151,14 @@ def _fit(curves: Sequence[Curve], intra: Link | None) -> Link | None:
     if not rings:
         return None
     # Between nodes, a group with one rank on each shows the port and nothing else.
-    curve = min(
-        rings,
-        key=lambda c: (c.nodes > 1 and c.ranks > c.nodes, -c.bytes[-1], _RINGS.index(c.kind)),
-    )
+    curve = min(rings, key=lambda c: (c.ranks > c.nodes > 1, -c.bytes[-1], _RINGS.index(c.kind)))
     ring = curve.kind != "send_recv"
     factor, rounds = bus_factor(curve.kind, curve.ranks), 1 + (curve.kind == "all_reduce")
     extra_ms, extra_bytes = curve.ms[-1] - curve.ms[0], curve.bytes[-1] - curve.bytes[0]
     # With sizes too close for a slope, all of the time is put down to bandwidth.
     sloped = extra_ms > curve.ms[0]
     ms_per_byte = extra_ms / extra_bytes if sloped else curve.ms[-1] / curve.bytes[-1]
-    round_us = (
-        max(0.0, curve.ms[0] - curve.bytes[0] * ms_per_byte) * 1e3 / rounds if sloped else 0.0
-    )
+    round_us = max(0.0, curve.ms[0] - curve.bytes[0] * ms_per_byte) * 1e3 / rounds if sloped else 0
     ports = curve.ranks / curve.nodes if ring and curve.nodes > 1 else 1
     hops = curve.ranks - 1 if ring else 1
     if ring and curve.nodes > 1 and intra is not None:

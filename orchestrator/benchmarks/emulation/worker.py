@@ -9,7 +9,7 @@ from ...results.warnings import warning
 from ...workloads.userfiles import load_function
 from ..model.measure import measure_rank
 
-LEFTOVER = warning("leftover", "The stage before left memory behind, which this peak includes.")
+LEFTOVER = warning("memory_left_over", "This peak includes memory that the previous stage left.")
 
 
 def serve(channel: Channel) -> None:

@@ -119,11 +119,8 @@ class _MemoryTracker:
 
     def metrics(self) -> dict[str, Any]:
         optimizer, case = self._passes.optimizer, self._passes.case
-        states = (
-            [value for state in optimizer.state.values() for value in state.values()]
-            if optimizer
-            else []
-        )
+        own = optimizer.state.values() if optimizer else ()
+        states = [value for state in own for value in state.values()]
         known = self._kept and case.phase != "inference"
         return {
             "parameter_bytes": sum(self._at_rest.values()),

@@ -12,8 +12,7 @@ from ...parallel.mesh import World
 from ...parallel.strategies import layout_of
 from ...results.case import Case
 from ...settings.training import model_spec_of
-from ...workloads.base import BuildRequest, Model
-from ...workloads.seeds import derive_seed
+from ...workloads.base import BuildRequest, Model, derive_seed
 
 
 def build_model(case: Case, world: World) -> Model:
@@ -50,9 +49,7 @@ def as_loss(output: Any) -> Tensor | None:
     scalar = next((tensor for tensor in tensors if tensor.ndim == 0), None)
     if scalar is not None:
         return scalar
-    means = [
-        tensor.mean(dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors
-    ]
+    means = [own.mean(dtype=torch.promote_types(own.dtype, torch.float32)) for own in tensors]
     return sum(means[1:], means[0]) if means else None
 
 

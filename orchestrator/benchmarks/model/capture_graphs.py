@@ -1,19 +1,16 @@
 """graphs=true in a worker: a few steps of a model that is built anew, with its graphs captured."""
 
-from collections.abc import Callable
 from pathlib import Path
-
-from torch import nn
 
 from ...executors.base import SWITCHES
 from ...executors.compile import Compile
 from ...executors.registry import executor_of
 from ...executors.thunder import ThunderFx
-from ...graphs import report
 from ...graphs.capture import GraphRecorder
-from ...graphs.scripts import Writer
+from ...graphs.scripts import Seen, Writer, by_name, write_out
 from ...measure.compilation import CompileWatch
 from ...measure.heartbeat import Heartbeat
+from ...measure.reset import OnBuilt
 from ...parallel.mesh import World
 from ...results import folder
 from ...results.case import Case
@@ -27,9 +24,7 @@ from .phases import Passes, make_step
 STEPS = 3
 
 
-def capture(
-    case: Case, world: World, heartbeat: Heartbeat, on_built: Callable[[nn.Module], None]
-) -> report.Seen:
+def capture(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -> Seen:
     case = _compiling(case)
     recorder = GraphRecorder((case.graph_options or {})["inputs"] == "saved")
     CompileWatch(heartbeat)
@@ -41,14 +36,12 @@ def capture(
         for _ in range(STEPS):
             heartbeat.tick()
             recorder.start_step()
-            if step.prepare is not None:
-                step.prepare()
-            step.run()
-    return report.Seen.by(recorder)
+            step()
+    return Seen.by(recorder)
 
 
 def write(
-    case: Case, seen: report.Seen, world: World, heartbeat: Heartbeat, root: Path
+    case: Case, seen: Seen, world: World, heartbeat: Heartbeat, root: Path
 ) -> GraphReport | None:
     """On rank 0, the report before any graph is timed."""
     earlier = world.share([graph.key for graph in seen.graphs])[: world.rank]
@@ -58,12 +51,12 @@ def write(
     ranks, options = world.gather(seen), case.graph_options or {}
     if ranks is None:
         return None
-    executors = report.by_name(options["executors"])
+    executors = by_name(options["executors"])
     spec = executor_of(case)
     thunder = spec.jit_options if isinstance(spec, ThunderFx) else {}
     writer = Writer(root, folder.stem_of(case), executors, options["format"] == "pytest", thunder)
     with CompileWatch(heartbeat).unseen():
-        return report.write_out(ranks, writer, STEPS, list(executors), heartbeat.tick)
+        return write_out(ranks, writer, STEPS, list(executors), heartbeat.tick)
 
 
 def _compiling(case: Case) -> Case:

@@ -8,12 +8,11 @@ import numpy
 
 from ...display import charts
 from ...display.charts import Chart, Styles, Trace, View, axis, chart, literal, points
-from ...display.text import joined
-from ...display.units import amount, duration, number
+from ...display.text import amount, duration, joined, number
 from ...results.metrics import METRICS
-from ...results.records import RankResult
+from ...results.records import Ranks
 from ...results.stats import grouped
-from ..cases import CaseResults, Mark
+from ..cases import CaseResults, Cases, Mark
 from ..labels import SAMPLING, labels, without
 from ..ranking import ReportCases, error_bars_of, families, short_labels
 from .ranking import CONFIGURATION, rate_metric, unit_of
@@ -31,7 +30,7 @@ _MEMORY_PARTS = {
 _MOST_RANKS, _MOST_STEPS, _MOST_CELLS = 256, 400, 400_000
 
 
-def trade_off(cases: Sequence[CaseResults]) -> Chart:
+def trade_off(cases: Cases) -> Chart:
     sized, styles = [entry for entry in cases if entry.memory], Styles()
     views = (
         _trade_off(title, own, field, styles)
@@ -45,8 +44,8 @@ def trade_off(cases: Sequence[CaseResults]) -> Chart:
     return chart("trade-off", "Throughput against memory", caption, views)
 
 
-def _trade_off(title: str, entries: Sequence[CaseResults], field: str, styles: Styles) -> View:
-    name = dict(zip(entries, short_labels(entries), strict=True))
+def _trade_off(title: str, entries: Cases, field: str, styles: Styles) -> View:
+    name, unit = dict(zip(entries, short_labels(entries), strict=True)), unit_of(field)
     place = {e: ((e.memory or 0) / 2**30, e.summary.value(field)) for e in entries}
     front: list[tuple[float, float]] = []
     for gib, rate in sorted(place.values(), key=lambda at: (at[0], -at[1])):
@@ -59,20 +58,18 @@ def _trade_off(title: str, entries: Sequence[CaseResults], field: str, styles: S
     kinds = grouped(entries, lambda e: name[e] if few else f"{e.case.strategy} {e.case.executor}")
     for kind, own in kinds.items():
         x, y = zip(*map(place.__getitem__, own), strict=True)
-        hover = (
-            [name[e], f"{number(place[e][1])} {unit_of(field)}", amount(e.memory or 0)] for e in own
-        )
+        hover = ([name[e], f"{number(place[e][1])} {unit}", amount(e.memory or 0)] for e in own)
         style = styles.of(kind, 12 if few else 7)
         traces.append(points(x, y, hover, mode="markers", **style, **error_bars_of(own, y)))
     where = "host" if entries[0].case.device == "cpu" else "GPU"
     layout = {
         "xaxis": axis(f"Peak {where} memory of a rank, GiB"),
-        "yaxis": axis(f"{unit_of(field).capitalize()} of the whole job", rangemode="nonnegative"),
+        "yaxis": axis(f"{unit.capitalize()} of the whole job", rangemode="nonnegative"),
     }
     return View(title, traces, layout)
 
 
-def scaling(cases: Sequence[CaseResults], rates: str = "{}_per_s") -> Chart:
+def scaling(cases: Cases, rates: str = "{}_per_s") -> Chart:
     caption = (
         "Efficiency is the throughput of a rank over that in the smallest job of its line, and "
         "dashes show perfect scaling. Ranks that shared a GPU are left out."
@@ -80,7 +77,7 @@ def scaling(cases: Sequence[CaseResults], rates: str = "{}_per_s") -> Chart:
     return chart("scaling", "Scaling", caption, _scaling_views(cases, rates, Styles()))
 
 
-def _scaling_views(cases: Sequence[CaseResults], rates: str, styles: Styles) -> Iterator[View]:
+def _scaling_views(cases: Cases, rates: str, styles: Styles) -> Iterator[View]:
     apart = [e for e in cases if Mark.SHARED_GPU not in e.marks]
     for title, family in families(apart, CONFIGURATION).items():
         if not (field := rate_metric(family, rates)):
@@ -88,13 +85,11 @@ def _scaling_views(cases: Sequence[CaseResults], rates: str, styles: Styles) -> 
         for manner, lines in grouped(_lines(family), _manner).items():
             hidden = ("model", "model.path", "model.id", "world_size", *SAMPLING)
             names = labels([line[0] for line in lines], hidden)
-            for start in range(0, len(lines), _MOST_LINES):
-                own = list(zip(names, lines, strict=True))[start : start + _MOST_LINES]
-                more = f" ({start // _MOST_LINES + 1})" if start else ""
+            for more, own in charts.batches(list(zip(names, lines, strict=True)), _MOST_LINES):
                 yield _scaling(f"{title}, {manner}{more}", own, field, styles)
 
 
-def _lines(entries: Sequence[CaseResults]) -> list[list[CaseResults]]:
+def _lines(entries: Cases) -> list[list[CaseResults]]:
     """Jobs whose commands differ only in their size. Much else follows from that by itself."""
 
     def command(entry: CaseResults) -> Any:
@@ -117,14 +112,12 @@ def _lines(entries: Sequence[CaseResults]) -> list[list[CaseResults]]:
     return lines
 
 
-def _manner(line: Sequence[CaseResults]) -> str:
+def _manner(line: Cases) -> str:
     strong = len({entry.case.global_batch_size for entry in line}) == 1
     return "the same global batch" if strong else "a global batch that grows"
 
 
-def _scaling(
-    title: str, lines: Sequence[tuple[str, Sequence[CaseResults]]], field: str, styles: Styles
-) -> View:
+def _scaling(title: str, lines: Sequence[tuple[str, Cases]], field: str, styles: Styles) -> View:
     forecast, unit = METRICS[field].up_to, unit_of(field)
     traces: list[Trace] = []
     for name, own in lines:
@@ -148,29 +141,20 @@ def _scaling(
             points(ranks, shares, hover, **style, xaxis="x2", yaxis="y2", showlegend=False),
         ]
     sizes = sorted({entry.case.world_size for _, own in lines for entry in own})
-    prefix = "FORECAST " if forecast else ""
+    efficiency = "FORECAST efficiency" if forecast else "Efficiency"
     layout = {
         "xaxis": charts.log_axis("Ranks", tickvals=sizes, domain=[0, 0.45]),
-        "yaxis": charts.log_axis(
-            f"{prefix}{unit if forecast else unit.capitalize()} of the whole job"
-        ),
+        "yaxis": charts.log_axis(f"{METRICS[field].label} of the whole job"),
         "xaxis2": charts.log_axis("Ranks", tickvals=sizes, domain=[0.57, 1], anchor="y2"),
-        "yaxis2": axis(
-            "FORECAST efficiency" if forecast else "Efficiency",
-            tickformat=".0%",
-            rangemode="tozero",
-            anchor="x2",
-        ),
+        "yaxis2": axis(efficiency, tickformat=".0%", rangemode="tozero", anchor="x2"),
     }
-    caption = (
-        "FORECAST, not measured: bars run from no overlap to full overlap." if forecast else ""
-    )
+    caption = "FORECAST, not measured: bars span no overlap to full overlap." if forecast else ""
     if lines[0][1][0].case.device == "cpu" and not forecast:
         caption = "On the CPU, the ranks of a node divide its cores among them."
     return View(title, traces, layout, caption)
 
 
-def time_breakdown(cases: Sequence[CaseResults]) -> Chart:
+def time_breakdown(cases: Cases) -> Chart:
     caption = (
         "Of the rank that works longest. Waits for collectives lie inside the parts; the cross "
         "marks the step without communication."
@@ -179,7 +163,7 @@ def time_breakdown(cases: Sequence[CaseResults]) -> Chart:
     return chart("time-breakdown", "Where the time goes", caption, views)
 
 
-def memory_breakdown(cases: Sequence[CaseResults]) -> Chart:
+def memory_breakdown(cases: Cases) -> Chart:
     caption = (
         "The parts peak at different moments and leave out temporaries, so they do not add up to "
         "the peak. On the CPU the peak is the whole process, and is not drawn."
@@ -188,56 +172,39 @@ def memory_breakdown(cases: Sequence[CaseResults]) -> Chart:
     return chart("memory-breakdown", "Where the memory goes", caption, views)
 
 
-def _stacks(models: Sequence[CaseResults], parts: Mapping[str, str], metric: str) -> Iterator[View]:
+def _stacks(models: Cases, parts: Mapping[str, str], metric: str) -> Iterator[View]:
     known = [entry for entry in models if any(entry.summary.value(name) for name in parts.values())]
     for title, family in families(known, CONFIGURATION).items():
         for more, own in charts.batches(family, _MOST_BARS):
             yield _stack(title + more, own, parts, metric)
 
 
-def _stack(
-    title: str, entries: Sequence[CaseResults], parts: Mapping[str, str], metric: str
-) -> View:
+def _stack(title: str, entries: Cases, parts: Mapping[str, str], metric: str) -> View:
     largest = max(entry.summary.value(name) or 0 for entry in entries for name in parts.values())
-    scale, unit = (
-        (1, "ms") if metric == "time" else (2**30, "GiB") if largest > 2**30 else (2**20, "MiB")
-    )
+    in_bytes = (2**30, "GiB") if largest > 2**30 else (2**20, "MiB")
+    scale, unit = (1, "ms") if metric == "time" else in_bytes
     rows = list(range(len(entries)))
 
     def trace(name: str, values: Sequence[float | None], **options: object) -> Trace:
         told = (duration(v) if metric == "time" else amount(round(v or 0)) for v in values)
         scaled = [None if value is None else value / scale for value in values]
-        return points(
-            scaled, rows, ([f"{name}: {text}"] for text in told), name=literal(name), **options
-        )
+        return points(scaled, rows, ([f"{name}: {t}"] for t in told), name=literal(name), **options)
 
     traces = []
     for (name, field), colour in zip(parts.items(), charts.COLOURS, strict=False):
         values = [entry.summary.value(field) for entry in entries]
         if any(values):
-            traces.append(
-                trace(name, values, type="bar", orientation="h", marker={"color": colour})
-            )
+            traces += [trace(name, values, type="bar", orientation="h", marker={"color": colour})]
             del traces[-1]["mode"]
-    marks: dict[tuple[str, str], list[Any]]
+    marks: list[Any] = [("peak", "diamond", [e.summary.peak_allocated_bytes for e in entries])]
     if metric == "time":
-        marks = {
-            ("whole step", "diamond"): [e.summary.step_ms_mean for e in entries],
-            ("without communication", "x"): [
-                e.summary.compute_ms if e.case.world_size > 1 else None for e in entries
-            ],
-        }
-    else:
-        marks = {("peak", "diamond"): [e.summary.peak_allocated_bytes for e in entries]}
-    for (name, symbol), values in marks.items():
-        marker = {
-            "color": "#222",
-            "symbol": symbol,
-            "size": 10,
-            "line": {"color": "#fff", "width": 1},
-        }
+        marks = [("whole step", "diamond", [e.summary.step_ms_mean for e in entries])]
+        alone = [e.summary.compute_ms if e.case.world_size > 1 else None for e in entries]
+        marks.append(("without communication", "x", alone))
+    marker = {"color": "#222", "size": 10, "line": {"color": "#fff", "width": 1}}
+    for name, symbol, values in marks:
         if any(values):
-            traces.append(trace(name, values, mode="markers", marker=marker))
+            traces.append(trace(name, values, mode="markers", marker=marker | {"symbol": symbol}))
     layout = {
         "barmode": "stack",
         "height": charts.rows_height(len(entries)),
@@ -247,12 +214,12 @@ def _stack(
     return View(title, traces, layout)
 
 
-def heat_maps(cases: Sequence[CaseResults], page: ReportCases) -> Chart:
+def heat_maps(cases: Cases, page: ReportCases) -> Chart:
     caption = "One launch of each case, those with a straggler first."
     return chart("ranks", "Ranks by steps", caption, _heat_maps(cases, page))
 
 
-def _heat_maps(cases: Sequence[CaseResults], page: ReportCases) -> Iterator[View]:
+def _heat_maps(cases: Cases, page: ReportCases) -> Iterator[View]:
     launches = {c: min(c.good, key=lambda r: r.summary.straggler_rank is None) for c in cases}
     stragglers = {case: launches[case].summary.straggler_rank for case in cases}
     cells = 0
@@ -265,7 +232,7 @@ def _heat_maps(cases: Sequence[CaseResults], page: ReportCases) -> Iterator[View
             yield _heat_map(page.full(case), ranks, stragglers[case])
 
 
-def _heat_map(title: str, ranks: Sequence[RankResult], straggler: int | None) -> View:
+def _heat_map(title: str, ranks: Ranks, straggler: int | None) -> View:
     times = numpy.array([rank.step_ms for rank in ranks])
     if len(ranks) == 1 and times.size <= _MOST_STEPS:
         return _one_rank(title, times[0].tolist())
@@ -285,7 +252,7 @@ def _heat_map(title: str, ranks: Sequence[RankResult], straggler: int | None) ->
         worst.shape != times.shape and "A cell has the longest of its neighbours.",
         straggler is not None and f"Rank {straggler} is a straggler.",
     )
-    # A scale that hugged the data would paint a spread of 0.1% as a drama.
+    # A colour scale fitted to the data would make a spread of 0.1% look large.
     middle = float(numpy.median(times))
     trace = {
         "type": "heatmap",

@@ -1,36 +1,148 @@
 """Compares an executor's loss and gradients with eager's. docs/executors.md gives the rule."""
 
+import logging
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ...executors.registry import executor_of
 from ...launch.protocol import Verified
 from ...measure.heartbeat import Heartbeat
+from ...measure.loop import Step, on_host
+from ...measure.reset import OnBuilt
 from ...parallel.mesh import World
 from ...parallel.tensor_parallel import own_part
 from ...results.case import Case
 from ...results.records import Check
 from ...results.warnings import warning
-from ...workloads.seeds import derive_seed
-from .build import build_model
-from .parallelise import parallelise
-from .phases import Passes, make_step
-from .saved_steps import (
-    SavedSteps,
-    TensorSample,
-    checked_steps,
-    has_loss,
-    named_weights,
-    saving_first_steps,
-    weight_sizes,
-)
+from ...settings.training import model_spec_of
+from ...workloads.base import derive_seed
+from .build import build_model, floating_tensors
+from .parallelise import Parallel, parallelise
+from .phases import Passes, StepPart, make_step
+
+SAMPLE_ELEMENTS = 16_384
+MOST_STEPS = 11
+# What wrappers put into the names of parameters.
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_model")
+
+
+@dataclass(frozen=True)
+class TensorSample:
+    """Evenly spaced elements of a tensor, and the norm of all its `elements`."""
+
+    values: Tensor
+    norm: float
+    elements: int
+    is_output: bool = False
+
+    @property
+    def size(self) -> float:
+        return self.norm / math.sqrt(self.elements)
+
+
+@dataclass
+class SavedSteps:
+    """The loss of each step, and from the first one its gradients, or else its outputs."""
+
+    losses: list[Tensor] = field(default_factory=list)
+    samples: dict[str, TensorSample] = field(default_factory=dict)
+
+
+def checked_steps(case: Case) -> int:
+    """The first step and some of the warm-up, so that the timed steps stay as they are."""
+    return min(1 + (case.warmup or 0), MOST_STEPS if case.phase == "train" else 2)
+
+
+def has_loss(case: Case) -> bool:
+    return model_spec_of(case).has_loss and not case.emulation
+
+
+def weight_sizes(module: nn.Module) -> dict[str, int]:
+    """Before the model is divided, so that every kind of shard is sampled at the same places."""
+    return {name: parameter.numel() for name, parameter in module.named_parameters()}
+
+
+def named_weights(parallel: Parallel) -> dict[str, nn.Parameter]:
+    """Those that run, under the names that the plain model has for them."""
+    names = {id(weight): name for name, weight in parallel.plain.named_parameters()}
+    outer = parallel.module
+    own = outer.module if isinstance(outer, DistributedDataParallel) else outer
+    return {
+        ".".join(p for p in names.get(id(weight), name).split(".") if p not in _WRAPPERS): weight
+        for name, weight in own.named_parameters()
+    }
+
+
+def saving_first_steps(
+    step: Step, passes: Passes, sizes: Mapping[str, int]
+) -> tuple[Step, SavedSteps]:
+    saved, case, to_loss = SavedSteps(), passes.case, passes.to_loss
+    left = [checked_steps(case)]
+
+    def keep_gradients(part: StepPart) -> None:
+        if part == "gradients" and not saved.samples:
+            inputs = {f"input {n}": leaf for n, leaf in enumerate(passes.inputs_with_gradients)}
+            for name, leaf in {**named_weights(passes.parallel), **inputs}.items():
+                if leaf.grad is not None:
+                    stride = sizes.get(name, leaf.numel()) // case.world_size // SAMPLE_ELEMENTS
+                    _keep(saved, f"the gradient of {name}", leaf.grad, stride)
+
+    def keep_outputs(output: Any) -> Tensor | None:
+        passes.to_loss = to_loss
+        for number, tensor in enumerate(floating_tensors(output)):
+            name = f"output {number} of shape {list(tensor.shape)}"
+            if tensor.ndim:
+                _keep(saved, name, tensor, tensor.numel() // SAMPLE_ELEMENTS, output=True)
+        return to_loss(output)
+
+    def run() -> Tensor | None:
+        loss = step.run()
+        if left[0]:
+            left[0] -= 1
+            if keep_gradients in passes.observers:
+                passes.observers.remove(keep_gradients)
+            if loss is not None and has_loss(case):
+                saved.losses.append(on_host(loss))
+        return loss
+
+    if case.phase in ("forward", "inference"):
+        passes.to_loss = keep_outputs
+    else:
+        passes.observers.append(keep_gradients)
+    return replace(step, run=run), saved
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """FlagGems' log says which of its kernels the model ran, and ours are not the model's."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.DEBUG))
+    yield
+    logging.disable(before)
+
+
+@torch.no_grad()
+@_unlogged()
+def _keep(saved: SavedSteps, name: str, tensor: Tensor, stride: int, output: bool = False) -> None:
+    tensor = own_part(tensor)
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    if len(flat):
+        # An odd stride visits every column of a matrix whose width is a power of two.
+        values = flat[:: stride | 1].to("cpu", torch.float64, copy=True)
+        dtype = torch.promote_types(flat.dtype, torch.float32)
+        norm = torch.linalg.vector_norm(flat, dtype=dtype).item()
+        saved.samples[name] = TensorSample(values, norm, len(flat), output)
+
 
 # Eager runs with perturbed weights, which show how far rounding alone moves a result.
 TRIES = 3
@@ -90,7 +202,7 @@ class EagerRunner:
     world: World
     heartbeat: Heartbeat
     clear: Callable[[], object]
-    on_built: Callable[[nn.Module], None]
+    on_built: OnBuilt
 
 
 def check(case: Case, got: SavedSteps, eager: EagerRunner) -> Verified:
@@ -107,11 +219,8 @@ def check(case: Case, got: SavedSteps, eager: EagerRunner) -> Verified:
 
     perturbed: list[SavedSteps] = []
     while (found := worst_of(got, perturbed)) and found[0].excess > 1 and len(perturbed) < TRIES:
-        if (
-            not perturbed
-            and (again := worst_of(_eager(case, eager)[0], ()))
-            and again[0].excess > 1
-        ):
+        again = None if perturbed else worst_of(_eager(case, eager)[0], ())
+        if again and again[0].excess > 1:
             return _unchecked("unrepeatable", f"two eager runs differ in {again[0].name}")
         perturbed.append(_eager(case, eager, rounding.unit, len(perturbed))[0])
     if found is None:
@@ -121,7 +230,7 @@ def check(case: Case, got: SavedSteps, eager: EagerRunner) -> Verified:
     result = Check(against="eager", tensor=worst.name, error=error, limit=worst.limit, steps=steps)
     if worst.excess > 1:
         where = f" on rank {rank}" if world.size > 1 else ""
-        return Verified(result, f"Against eager{where}, {worst.name} {worst.text}.", rank)
+        return Verified(result, f"Compared with eager{where}, {worst.name} {worst.text}.", rank)
     notices = []
     if worst.limit > WEAK_LIMIT:
         text = (
@@ -149,9 +258,8 @@ def compare(
     """With `scaled` gradients, an overflow is the loss scale's and no error."""
     sizes = sorted(s.size for s in expected.samples.values() if math.isfinite(s.size))
     smallest = SMALLEST * sizes[len(sizes) // 2] if sizes else 0.0
-    overflowed = scaled and any(
-        not math.isfinite(s.size) for side in (got, expected) for s in side.samples.values()
-    )
+    samples = (*got.samples.values(), *expected.samples.values())
+    overflowed = scaled and not all(math.isfinite(sample.size) for sample in samples)
     for name, want in () if overflowed else expected.samples.items():
         # A fused loss has no logits to return, but every gradient must be there.
         fused = name not in got.samples and want.is_output and got.losses
@@ -159,9 +267,7 @@ def compare(
             continue
         size = max(want.size, smallest) or 1.0
         spread = max((_distance(w.samples.get(name), want) for w in perturbed), default=0.0)
-        limit = max(
-            rounding.tensor, rounding.multiple * spread / size if math.isfinite(spread) else 0
-        )
+        limit = max(rounding.tensor, rounding.multiple * spread / size if spread < math.inf else 0)
         error = _distance(got.samples.get(name), want) / size
         text = f"is off by {error:.2g} of its norm, and {limit:.2g} is allowed"
         text = text if math.isfinite(error) else "is not finite"
@@ -173,9 +279,8 @@ def compare(
             break
         spread = max([spread, *(abs(other - true) for other in others if math.isfinite(other))])
         size = max(abs(true), abs(losses[1][0])) or 1.0
-        limit = (
-            rounding.loss + (DRIFT * abs(true - losses[1][0]) + rounding.multiple * spread) / size
-        )
+        slack = DRIFT * abs(true - losses[1][0]) + rounding.multiple * spread
+        limit = rounding.loss + slack / size
         error = abs(own - true) / size if math.isfinite(own) else math.inf
         yield Finding(f"the loss of step {step}", error, limit, f"is {own:.6g}, not {true:.6g}")
 
@@ -213,9 +318,7 @@ def _eager(
     before, drew = _random_state(world.device), False
     for _ in range(checked_steps(case)):
         eager.heartbeat.tick()
-        if step.prepare is not None:
-            step.prepare()
-        step.run()
+        step()
         drew = _random_state(world.device) != before
         if any(world.share(drew)):
             break
@@ -225,8 +328,7 @@ def _eager(
 
 def _random_state(device: torch.device) -> list[Any]:
     states = [torch.get_rng_state()]
-    states += (
-        [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    )
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
     legacy: Any = numpy.random.get_state()
     return [*(s.tolist() for s in states), random.getstate(), legacy[1].tolist(), legacy[2]]

@@ -1,9 +1,8 @@
 """Model benchmarks as a BenchmarkKind."""
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 from ...display.charts import Chart
 from ...display.tables import wrapped
@@ -21,7 +20,7 @@ from ...settings.parser import changed, env_arguments, show
 from ...settings.training import PRECISION_SPECS, model_spec_of
 from ...workloads.models.specs import FAMILIES
 from ..base import BenchmarkKind, ConfigGroup
-from ..cases import CaseResults
+from ..cases import CaseResults, Cases
 from ..columns import case_table
 from ..ranking import Ranking, ReportCases
 from . import plan, rules
@@ -39,7 +38,7 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
     noun = "a model"
     config = ModelConfig
     group = "model"
-    groups: ClassVar[Mapping[str, ConfigGroup]] = {
+    groups = {
         "model": ConfigGroup("family", FAMILIES),
         "strategy": ConfigGroup("name", STRATEGIES),
         "executor": ConfigGroup("name", EXECUTORS),
@@ -81,7 +80,7 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         model, executor = model_spec_of(case), executor_of(case)
         # After a profile or a graph capture, the profiler or the compiler stays at work.
         alone = (
-            model.needs_own_workers or executor.cold_cache or case.profiled or case.graph_options
+            case.profiled or case.graph_options or model.needs_own_workers or executor.cold_cache
         )
         package = next(iter(model.packages), None)
         return replace(
@@ -116,7 +115,7 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
 
         return model_result(report)
 
-    def table(self, cases: Sequence[CaseResults], columns: Sequence[str] | None) -> list[str]:
+    def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
         lines = case_table(cases, but=("tflops_per_s", "compile_s"))
         if any(case.case.precision == "fp8" and case.summary.mfu for case in cases):
             lines += wrapped("note: ", "MFU under fp8 is of the fp8 peak, twice that of bf16.")
@@ -125,10 +124,10 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
     def lone_table(self, case: CaseResults, columns: Sequence[str] | None) -> list[str]:
         return model_table(case.first, measured_rows)
 
-    def rankings(self, cases: Sequence[CaseResults]) -> Iterable[Ranking]:
+    def rankings(self, cases: Cases) -> Iterable[Ranking]:
         return rank_models(cases, fastest)
 
-    def charts(self, cases: Sequence[CaseResults], page: ReportCases) -> Iterable[Chart]:
+    def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
         from ...graphs.chart import graph_ranking
         from . import charts
 

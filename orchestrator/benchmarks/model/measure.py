@@ -2,7 +2,6 @@
 
 import gc
 import math
-import socket
 import statistics
 import time
 from collections import Counter
@@ -19,10 +18,11 @@ from ...executors.registry import executor_of
 from ...measure import interpreter, nvml, nvtx
 from ...measure.compilation import CompileWatch
 from ...measure.heartbeat import Heartbeat, Stage
-from ...measure.loop import Loop, Waits, clock_for, collecting
-from ...measure.machine import describe_device
+from ...measure.loop import CLOCKS, Loop, Waits, collecting
+from ...measure.machine import describe_rank
 from ...measure.memory import MemoryWatch, forget_memory
 from ...measure.profiler import Profiler, unwritten
+from ...measure.reset import OnBuilt
 from ...parallel.mesh import World
 from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
@@ -30,10 +30,10 @@ from ...results.records import RankResult
 from ...results.warnings import warning
 from .breakdown import PartClock, compute_ms, memory_and_traffic
 from .build import build_model
+from .check import SavedSteps, has_loss, saving_first_steps, weight_sizes
 from .count_flops import Survey, step_flops, survey, uncounted
 from .parallelise import parallelise
 from .phases import Passes, make_step
-from .saved_steps import SavedSteps, has_loss, saving_first_steps, weight_sizes
 
 
 @dataclass
@@ -64,11 +64,7 @@ class Ready:
 
 
 def measure_rank(
-    case: Case,
-    world: World,
-    heartbeat: Heartbeat,
-    on_built: Callable[[torch.nn.Module], None],
-    files: Path | None = None,
+    case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt, files: Path | None = None
 ) -> tuple[RankResult, SavedSteps | None]:
     """The saved steps are for the check against eager, if the case has one."""
     compiler, profiler = CompileWatch(heartbeat), Profiler(case, files, world.rank, world.device)
@@ -133,15 +129,12 @@ def _time(ready: Ready, compiler: CompileWatch, profiler: Profiler, world: World
         step_ms=window.step_ms(),
         host_ms=window.host_ms,
         wait_ms=window.wait_ms() if has_marked_waits(case) else None,
-        peak_allocated_bytes=peaks.allocated_bytes,
-        peak_reserved_bytes=peaks.reserved_bytes,
-        peak_resident_bytes=peaks.resident_bytes,
         setup_peak_bytes=max(result.setup_peak_bytes or 0, memory.earlier_peak_bytes),
         first_step_s=first_step.seconds,
         warmup_losses=[each.item() for each in losses] or None,
         final_loss=loss,
         executor_stats=hooks.stats() | passes.parallel.stats or None,
-        **collected,
+        **peaks | collected,
         **clocks,
         **compiler.metrics(hooks.uses_dynamo),
         **(ready.parts.metrics() if ready.parts else {}),
@@ -169,9 +162,8 @@ def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: Wo
         result = result.replace(launch_ms=loop.launch_ms(world))
     if profiler.active:
         try:
-            result = result.replace(
-                profile=profiler.of_steps(loop, world, ready.passes.named_parts)
-            )
+            profile = profiler.of_steps(loop, world, ready.passes.named_parts)
+            result = result.replace(profile=profile)
         except OSError as error:
             # A full disk costs the profile, and not the measurement.
             result = result.warned(unwritten(error))
@@ -184,9 +176,7 @@ def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: Wo
     return result.replace(compute_ms=compute_ms(loop, world, len(result.step_ms)))
 
 
-def _set_up(
-    case: Case, world: World, heartbeat: Heartbeat, on_built: Callable[[torch.nn.Module], None]
-) -> Ready:
+def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -> Ready:
     building, materialising, wrapping = Stopwatch(world), Stopwatch(world), Stopwatch(world)
     world.barrier()
     heartbeat.enter(Stage.CONSTRUCTION)
@@ -196,10 +186,8 @@ def _set_up(
     heartbeat.tick()
     sizes = weight_sizes(model.module)
     blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))
-    construction_peak_bytes, found = (
-        MemoryWatch(world.device).earlier_peak_bytes,
-        Survey(model.flops),
-    )
+    construction_peak_bytes = MemoryWatch(world.device).earlier_peak_bytes
+    found = Survey(model.flops)
     if model.flops is None and model.initialise is not None:
         found = Survey(None, (uncounted("there is no formula for this model"),))
     elif model.flops is None:
@@ -208,7 +196,7 @@ def _set_up(
 
     heartbeat.enter(Stage.WRAPPING)
     world.barrier()
-    clock = clock_for(case.device)
+    clock = CLOCKS[case.device]
     waits = Waits(clock, heartbeat)
     with wrapping.running():
         parallel = parallelise(model, case, world, materialising.running)
@@ -229,11 +217,7 @@ def _set_up(
     heartbeat.tick()
 
     samples = None if model.rows is None else model.rows * case.grad_accum
-    result = RankResult(
-        rank=world.rank,
-        host=socket.gethostname(),
-        **describe_device(world.device),
-        threads=torch.get_num_threads(),
+    result = describe_rank(world.rank, world.device).replace(
         construct_s=building.seconds + materialising.seconds,
         wrap_s=wrapping.seconds - materialising.seconds,
         setup_peak_bytes=construction_peak_bytes,
@@ -242,11 +226,6 @@ def _set_up(
         samples_per_step=samples,
         tokens_per_step=samples * model.seq_len if samples and model.seq_len else None,
         flops_per_step=step_flops(found.flops, case),
-    ).warned(*parallel.warnings, *found.warnings)
-    return Ready(
-        result,
-        passes,
-        Loop(step, clock, waits, heartbeat, nvtx.ranges(world.device)),
-        saved,
-        parts,
     )
+    loop = Loop(step, clock, waits, heartbeat, nvtx.ranges(world.device))
+    return Ready(result.warned(*parallel.warnings, *found.warnings), passes, loop, saved, parts)

@@ -15,11 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...executors.base import Hooks
 from ...executors.registry import hooks_of
-from ...parallel import context_parallel, fp8, pipeline_parallel, precision, tensor_parallel
+from ...parallel import context_parallel, fp8, precision, tensor_parallel
 from ...parallel.activation_checkpoint import apply_checkpointing
 from ...parallel.layout import Layout
 from ...parallel.materialise import materialise
 from ...parallel.mesh import Meshes, World
+from ...parallel.pipeline_parallel import Pipeline, keep_stage
 from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
 from ...results.warnings import Notice
@@ -46,7 +47,7 @@ class Parallel:
     # Around forward and backward together.
     scope: Callable[[], AbstractContextManager[Any]]
     after_backward: Callable[[], None]
-    pipeline: pipeline_parallel.Pipeline | None
+    pipeline: Pipeline | None
 
     @contextmanager
     def gradient_sync(self, enabled: bool) -> Iterator[None]:
@@ -145,9 +146,7 @@ def divide(model: Model, layout: Layout, meshes: Meshes, world: World) -> tuple[
     assert splits is not None and initialise is not None and model.seq_len is not None
     if meshes.pipeline:
         uses = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
-        names = pipeline_parallel.keep_stage(
-            module, splits, layout.stage(world.rank), layout.pipeline
-        )
+        names = keep_stage(module, splits, layout.stage(world.rank), layout.pipeline)
         tied = next((name for name, p in module.named_parameters() if uses[id(p)] > 1), None)
         by_first_name = initialise
 
@@ -170,9 +169,7 @@ def divide(model: Model, layout: Layout, meshes: Meshes, world: World) -> tuple[
     return replace(model, batches=batches, structure=structure, initialise=initialise), tied
 
 
-def make_pipeline(
-    model: Model, case: Case, meshes: Meshes, tied: str | None
-) -> pipeline_parallel.Pipeline:
+def make_pipeline(model: Model, case: Case, meshes: Meshes, tied: str | None) -> Pipeline:
     assert meshes.pipeline is not None
     batch_size, length = model.batches[0].args[0].shape
     cast = strategy_of(case).gathered_dtype if meshes.data else None
@@ -191,6 +188,4 @@ def make_pipeline(
     model.module.forward = under_autocast
     weight = None if tied is None else model.module.get_parameter(tied)
     schedule = case.strategy_args["schedule"]
-    return pipeline_parallel.Pipeline(
-        model.module, meshes.pipeline, schedule, model.batches, between, weight
-    )
+    return Pipeline(model.module, meshes.pipeline, schedule, model.batches, between, weight)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
+from ...executors.base import Hooks
 from ...executors.registry import executor_of
 from ...measure.loop import Step
 from ...parallel import precision
@@ -27,10 +28,7 @@ class Passes:
     """The parts from which the phases are put together."""
 
     def __init__(
-        self,
-        parallel: Parallel,
-        case: Case,
-        backward: Callable[[Tensor], None] = Tensor.backward,
+        self, parallel: Parallel, case: Case, backward: Callable[[Tensor], None] = Tensor.backward
     ) -> None:
         self.parallel, self.batches, self.case = parallel, parallel.batches, case
         self.scaler = precision.loss_scaler(case)
@@ -142,15 +140,14 @@ def make_step(passes: Passes, world: World) -> Step:
             loss = passes.forward(batch)
         return None if loss is None else loss.detach()
 
-    if case.phase == "inference":
-        return Step(forward)
-    if case.phase == "forward":
-        return Step(forward, passes.parallel.reshard)
-    if case.phase == "backward":
-        return _backward(passes, world)
-    if case.phase == "forward_backward":
-        return Step(passes.accumulate, passes.clear_gradients)
-    return _train(passes)
+    steps: dict[str, Callable[[], Step]] = {
+        "inference": lambda: Step(forward),
+        "forward": lambda: Step(forward, passes.parallel.reshard),
+        "backward": lambda: _backward(passes, world),
+        "forward_backward": lambda: Step(passes.accumulate, passes.clear_gradients),
+        "train": lambda: _train(passes),
+    }
+    return steps[case.phase]()
 
 
 def _backward(passes: Passes, world: World) -> Step:
@@ -172,9 +169,7 @@ def _backward(passes: Passes, world: World) -> Step:
 
 def _train(passes: Passes) -> Step:
     module, scaler, clip = passes.parallel.module, passes.scaler, passes.case.grad_clip
-    optimizer = passes.optimizer = make_optimizer(
-        module, passes.case, passes.parallel.hooks.optimizer
-    )
+    optimizer = passes.optimizer = make_optimizer(module, passes.case, passes.parallel.hooks)
     parameters = optimizer.param_groups[0]["params"]
     passes.clear_gradients()
 
@@ -198,13 +193,12 @@ def _inputs_with_gradients(batches: tuple[Batch, ...]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
 
 
-def make_optimizer(
-    module: nn.Module, case: Case, kind: Callable[..., torch.optim.Optimizer] | None = None
-) -> torch.optim.Optimizer:
+def make_optimizer(module: nn.Module, case: Case, hooks: Hooks) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not parameters:
         raise WorkloadError("The model has no trainable parameters. Use phase=inference.")
     choice = implementation(str(case.optimizer_impl))
     if executor_of(case).captures_step and case.optimizer != "sgd":
         choice = {**choice, "capturable": True}
-    return (kind or optimizer_class(str(case.optimizer)))(parameters, lr=case.lr, **choice)
+    kind = hooks.optimizer or optimizer_class(str(case.optimizer))
+    return kind(parameters, lr=case.lr, **choice)

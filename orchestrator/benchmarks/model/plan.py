@@ -68,15 +68,11 @@ def resolve(
     first = allocation.place(config.device == "cuda", processes)[0]
     sizes, model = sizes_of(config.model), config.model
     taker = f"the function in {model.path}" if isinstance(model, FileSpec) else "the model"
-    warnings = [
-        warning(
-            "unused_setting",
-            f"{key}={value} had no effect: {taker} does not take `{key}`.",
-            key=key,
-        )
-        for key in ANY_SIZES.sizes
-        if key not in sizes.sizes and (value := getattr(config, key)) != "auto"
-    ]
+    warnings = []
+    for key in ANY_SIZES:
+        if key not in sizes and (value := getattr(config, key)) != "auto":
+            text = f"{key}={value} had no effect: {taker} does not take `{key}`."
+            warnings.append(warning("unused_setting", text, key=key))
     ranks_per_gpu = -(-first.local_ranks // len(machine.gpus)) if first.shared_device else 1
     config = _with_sizes(config, machine, sizes, ranks_per_gpu)
     config = replace(config, executor=config.executor.resolved(config, config.strategy))
@@ -125,19 +121,17 @@ def _with_sizes(
     """Sizes that the model does not take are left on `auto`."""
     layout, total = config.strategy.layout_so_far(config.world_size), config.global_batch_size
     default_length = CPU_SEQ_LEN if config.device == "cpu" else GPU_SEQ_LEN
-    seq_len = given(config.seq_len) or taken.sizes.get("seq_len") or default_length
+    seq_len = given(config.seq_len) or taken.get("seq_len") or default_length
     seq_len = min(seq_len, config.model.longest() or seq_len)
-    config = replace(config, seq_len=seq_len if "seq_len" in taken.sizes else "auto")
-    if "batch_size" not in taken.sizes:
+    config = replace(config, seq_len=seq_len if "seq_len" in taken else "auto")
+    if "batch_size" not in taken:
         if total is not None:
-            raise RequestError(
-                "global_batch_size cannot be met: the model's function does not take `batch_size`."
-            )
+            raise RequestError("global_batch_size needs a model function that takes `batch_size`.")
         return replace(config, batch_size="auto", grad_accum=given(config.grad_accum) or 1)
     batch_size, grad_accum = given(config.batch_size), given(config.grad_accum)
     if batch_size is None and config.phase not in ACCUMULATING_PHASES:
         grad_accum = 1
-    default = taken.sizes["batch_size"] or _default_batch(config, machine, seq_len, ranks_per_gpu)
+    default = taken["batch_size"] or _default_batch(config, machine, seq_len, ranks_per_gpu)
     filling = MICRO_BATCHES_PER_STAGE * layout.pipeline if layout.pipeline > 1 else 1
     if total is None:
         return replace(config, batch_size=batch_size or default, grad_accum=grad_accum or filling)

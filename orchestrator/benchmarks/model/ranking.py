@@ -1,13 +1,12 @@
 """The fastest and the leanest among the configurations of one model."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ...display.text import joined
-from ...display.units import amount, duration, number
+from ...display.text import amount, duration, joined, number
 from ...results.metrics import METRICS
 from ...results.stats import of_launches
-from ..cases import CaseResults
+from ..cases import CaseResults, Cases
 from ..labels import differences
 from ..ranking import Headline, Ranking, families, short_labels
 
@@ -19,9 +18,7 @@ CONFIGURATION = (
 )  # fmt: skip
 
 
-def rank_models(
-    cases: Sequence[CaseResults], speed: Callable[[Names], Iterator[Headline]]
-) -> Iterator[Ranking]:
+def rank_models(cases: Cases, speed: Callable[[Names], Iterator[Headline]]) -> Iterator[Ranking]:
     fitting = [case for case in cases if not case.over_limit]
     for title, family in families(fitting, CONFIGURATION).items():
         names = dict(zip(family, short_labels(family), strict=True))

@@ -5,8 +5,7 @@ Strategies and executors bring their own rules. Every rule sees a resolved devic
 
 from collections.abc import Iterator
 
-from ...display.text import joined
-from ...display.units import plural
+from ...display.text import joined, plural
 from ...errors import Infeasible, RequestError, refuse
 from ...results.machine import Machine
 from ...settings.parser import given
@@ -53,7 +52,7 @@ def check_search(config: ModelConfig) -> None:
         goal = config.search.objective
         asked = f"search.objective={goal}"
         needs = {"tokens": ["batch_size", "seq_len"], "samples": needs}.get(goal.split("_")[0], [])
-    if absent := [name for name in needs if name not in sizes_of(config.model).sizes]:
+    if absent := [name for name in needs if name not in sizes_of(config.model)]:
         raise RequestError(f"{asked} needs `{absent[0]}`, which the model does not take.")
 
 
@@ -89,8 +88,7 @@ def split_batch(
 
 def _model(config: ModelConfig) -> Iterator[str]:
     model = config.model
-    if conflict := model.fault():
-        yield conflict
+    yield from model.conflicts()
     if (longest := model.longest()) and (given(config.seq_len) or 1) > longest:
         yield (
             f"seq_len={config.seq_len} is beyond the model's {longest} positions. "

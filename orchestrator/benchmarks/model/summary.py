@@ -12,7 +12,7 @@ from ...parallel.strategies import layout_of
 from ...results.case import Case
 from ...results.machine import peak_tflops
 from ...results.metrics import Summary, Traffic, combine_ranks, total
-from ...results.records import RankResult, Result, shares_device
+from ...results.records import RankResult, Ranks, Result, shares_device
 from ...results.stats import grouped, spread
 from ...results.warnings import Notice, warning
 from ...settings.training import PRECISIONS
@@ -28,10 +28,9 @@ def model_result(report: CaseReport) -> Result:
     if any(rank.interpreted for rank in ranks):
         return untimed_result(report)
     summary, lag = summarise(case, ranks, report.task.point.peak_tflops)
-    warnings = hardware_warnings(case, ranks, report.environment["cores"])
-    return report.result(
-        summary, [*warnings, *step_warnings(case, ranks, summary, lag), *_later_failure(report)]
-    )
+    warnings = list(hardware_warnings(case, ranks, report.environment["cores"]))
+    warnings += [*step_warnings(case, ranks, summary, lag), *_later_failure(report)]
+    return report.result(summary, warnings)
 
 
 def untimed_result(report: CaseReport) -> Result:
@@ -44,7 +43,7 @@ def untimed_result(report: CaseReport) -> Result:
 
 
 def summarise(
-    case: Case, ranks: Sequence[RankResult], given_peak_tflops: float | None = None
+    case: Case, ranks: Ranks, given_peak_tflops: float | None = None
 ) -> tuple[Summary, Lag | None]:
     """Ranks are never pooled: every time and rate is that of the rank with the longest window."""
     step_ms = pd.DataFrame({rank.rank: rank.step_ms for rank in ranks})
@@ -71,13 +70,13 @@ def summarise(
     return _with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
 
 
-def over_ranks(ranks: Sequence[RankResult], all_ranks: bool = True) -> Summary:
+def over_ranks(ranks: Ranks, all_ranks: bool = True) -> Summary:
     slowest = max(ranks, key=lambda rank: rank.compile_s or 0.0)
     summary = combine_ranks(ranks, all_ranks)
     return summary.replace(parameters=ranks[0].parameters, compile_cache=slowest.compile_cache)
 
 
-def with_breakdown(summary: Summary, case: Case, ranks: Sequence[RankResult]) -> Summary:
+def with_breakdown(summary: Summary, case: Case, ranks: Ranks) -> Summary:
     """The parts of a step are those of the rank that works longest."""
     layout = layout_of(case)
     by_stage = grouped(ranks, lambda rank: layout.stage(rank.rank))
@@ -106,14 +105,12 @@ def compute_ms_of(rank: RankResult) -> float:
     return rank.compute_ms
 
 
-def pipeline_step_ms(case: Case, stages: Sequence[RankResult], busy_ms: Sequence[float]) -> float:
+def pipeline_step_ms(case: Case, stages: Ranks, busy_ms: Sequence[float]) -> float:
     once_ms = [min(stage.optimizer_ms or 0.0, compute_ms_of(stage)) for stage in stages]
     return schedule_ms(busy_ms, once_ms, case.grad_accum)
 
 
-def step_warnings(
-    case: Case, ranks: Sequence[RankResult], summary: Summary, lag: Lag | None
-) -> Iterator[Notice]:
+def step_warnings(case: Case, ranks: Ranks, summary: Summary, lag: Lag | None) -> Iterator[Notice]:
     if summary.mfu is not None and summary.mfu > 1:
         text = (
             f"MFU is {summary.mfu:.0%}, which is impossible: the peak of {summary.peak_tflops:g} "
@@ -121,23 +118,17 @@ def step_warnings(
         )
         yield warning("above_peak", text, mfu=summary.mfu)
     if retries := summary.alloc_retries:
-        text = (
-            f"The allocator ran out and freed its cache {retries} times in the timed steps. "
-            "A smaller batch may be faster."
-        )
+        text = f"The allocator retried {retries} times in the timed steps. Try a smaller batch."
         yield warning("alloc_retries", text, retries=retries)
     times = max((rank.step_ms for rank in ranks), key=sum)
     yield from drift(times, DRIFT[case.device], fewest=3)
     mean, median = statistics.fmean(times), statistics.median(times)
     if abs(mean - median) > UNEVEN * median:
-        text = (
-            f"The steps are uneven: mean {mean:.4g} ms, median {median:.4g} ms. Throughput is "
-            "from the mean."
-        )
+        text = f"The steps are uneven: median {median:.4g} ms, mean {mean:.4g} ms, which rates use."
         yield warning("uneven_steps", text, mean_ms=mean, median_ms=median)
     if lag is not None and not lag.recurring:
         text = (
-            f"Rank {lag.rank} held the others up by {lag.longest_ms:.4g} ms in one step. Raise "
+            f"Rank {lag.rank} delayed the other ranks by {lag.longest_ms:.4g} ms in one step. Raise "
             "steps to see whether that recurs."
         )
         yield warning("rank_paused", text, rank=lag.rank, pause_ms=lag.longest_ms)
@@ -146,7 +137,7 @@ def step_warnings(
     yield from rank_warnings(ranks)
 
 
-def data_sheet_peak(case: Case, ranks: Sequence[RankResult]) -> float | None:
+def data_sheet_peak(case: Case, ranks: Ranks) -> float | None:
     names = {rank.device_name for rank in ranks}
     if case.device == "cpu" or len(names) > 1:
         return None
@@ -161,21 +152,17 @@ def _later_failure(report: CaseReport) -> Iterator[Notice]:
         text = f"The executor was not checked, since eager failed.{advice} {failure.reason}"
         yield warning("unchecked", text, cause="eager_failed")
     elif failure and case.graph_options and report.graphs is None:
-        yield warning("graphs_not_captured", f"Its graphs could not be captured. {failure.reason}")
+        yield warning("graphs_not_captured", f"No graphs could be captured. {failure.reason}")
 
 
-def _final_loss(case: Case, ranks: Sequence[RankResult]) -> float | None:
+def _final_loss(case: Case, ranks: Ranks) -> float | None:
     last_stage = ranks[len(ranks) - len(ranks) // layout_of(case).pipeline :]
     losses = total([rank.final_loss for rank in last_stage])
     return losses / len(last_stage) if losses is not None and math.isfinite(losses) else None
 
 
 def _with_rates(
-    summary: Summary,
-    ranks: Sequence[RankResult],
-    step_s: float,
-    devices: int | None,
-    peak: float | None,
+    summary: Summary, ranks: Ranks, step_s: float, devices: int | None, peak: float | None
 ) -> Summary:
     flops = total([rank.flops_per_step for rank in ranks])
     tokens_per_s = _ratio(total([rank.tokens_per_step for rank in ranks]), step_s)

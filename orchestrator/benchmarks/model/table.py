@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ...display.tables import Row, labelled, table
-from ...display.text import joined
-from ...display.units import MISSING, amount, count, number, plural, size
+from ...display.text import MISSING, amount, count, joined, number, plural, size
 from ...executors.base import ExecutorSpec
 from ...executors.registry import executor_of
 from ...launch.blame import stack_rows
@@ -63,18 +62,14 @@ def breakdown_rows(record: Result) -> Rows:
     s = record.summary
     if s.compute_ms is not None:
         names = ("forward_ms", "backward_ms", "optimizer_ms", "bubble_ms")
-        parts = (
-            f"{METRICS[n].label} {number(ms)} ms" for n in names if (ms := s.value(n)) is not None
-        )
-        yield "time", ", ".join(parts)
+        known = (name for name in names if s.value(name) is not None)
+        yield "time", ", ".join(f"{METRICS[n].label} {number(s.value(n))} ms" for n in known)
     if s.exposed_ms is not None and s.step_ms_mean:
         exposed = f"{number(s.exposed_ms)} ms ({s.exposed_ms / s.step_ms_mean:.0%})"
         exposed = exposed if s.exposed_ms > 0 else "no measurable"
         yield "exposed", f"{exposed} communication; {number(s.compute_ms)} ms per step without any"
     if s.collectives is not None and record.case.world_size > 1:
-        kinds = (
-            f"{t['count']} x {kind}, {amount(t['bytes'])}" for kind, t in s.collectives.items()
-        )
+        kinds = (f"{t['count']} x {k}, {amount(t['bytes'])}" for k, t in s.collectives.items())
         yield "collectives", "\n".join(kinds) or "none"
     yield "peak memory", _memory(record)
     held = {
@@ -82,7 +77,7 @@ def breakdown_rows(record: Result) -> Rows:
         "optimizer": s.optimizer_bytes, "activations": s.activation_bytes,
     }  # fmt: skip
     if sizes := [f"{name} {size(value)}" for name, value in held.items() if value is not None]:
-        yield "held", joined(", ".join(sizes[:2]), ", ".join(sizes[2:]), by="\n")
+        yield "memory use", joined(", ".join(sizes[:2]), ", ".join(sizes[2:]), by="\n")
 
 
 def peak_of(record: Result) -> str:
@@ -91,16 +86,13 @@ def peak_of(record: Result) -> str:
 
 def _setting_rows(record: Result) -> Rows:
     case, own, parameters = record.case, record.case.workload_args, record.summary.parameters
-    yield (
-        "model",
-        joined(
-            own.get("path") or own.get("id") or case.workload,
-            "part" in own and f"only its {own['part']}",
-            own.get("lora_rank") and f"LoRA of rank {own['lora_rank']}",
-            parameters and f"{count(parameters)} parameters",
-            by=", ",
-        ),
+    about = (
+        own.get("path") or own.get("id") or case.workload,
+        "part" in own and f"only its {own['part']}",
+        own.get("lora_rank") and f"LoRA of rank {own['lora_rank']}",
+        parameters and f"{count(parameters)} parameters",
     )
+    yield "model", joined(*about, by=", ")
     if case.file and (blocks := record.ranks[0].blocks):
         yield "blocks", ", ".join(f"{many} {name}" for name, many in blocks.items())
     how = joined(
@@ -190,7 +182,7 @@ def _memory(record: Result) -> str:
 def _straggler(record: Result) -> str:
     s = record.summary
     if not record.ranks[0].wait_ms:
-        return f"{MISSING} (waits cannot be told from work here)"
+        return f"{MISSING} (this layout's waits are not measured)"
     if s.straggler_rank is not None:
         excess = number(s.straggler_excess_ms, 3)
         return f"rank {s.straggler_rank}, which works {excess} ms per step longer than the others"
@@ -214,12 +206,6 @@ def _rank_table(record: Result) -> list[str]:
     if len(ranks) > MAX_RANK_ROWS:
         caption = [f"These are the {MAX_RANK_ROWS} of {len(ranks)} ranks that work longest."]
         ranks = sorted(ranks, key=work_ms, reverse=True)[:MAX_RANK_ROWS]
-    titles = [
-        "rank",
-        "device",
-        "compute ms" if record.emulated else "step ms",
-        "work ms",
-        "wait ms",
-    ]
-    titles += ["peak allocated", "peak reserved", "peak resident"]
+    titles = ["rank", "device", "compute ms" if record.emulated else "step ms"]
+    titles += ["work ms", "wait ms", "peak allocated", "peak reserved", "peak resident"]
     return [*table(titles, list(map(row, ranks))), *caption]

@@ -36,9 +36,8 @@ def serve(channel: Channel) -> None:
         if saved is not None:
             world.barrier()
             heartbeat.enter(Stage.CHECK)
-            channel.send(
-                check(case, saved, EagerRunner(world, heartbeat, clear, state.keep_track_of))
-            )
+            eager = EagerRunner(world, heartbeat, clear, state.keep_track_of)
+            channel.send(check(case, saved, eager))
         if case.graph_options and job.files:
             from . import capture_graphs
 

@@ -123,12 +123,10 @@ def measure_callables(
             raise cast(Exception, failure.__cause__) from None
         except Unsupported as error:
             raise RequestError(f"The reference cannot run: {error}.") from None
-    where = environment.describe(
-        case, probe_machine(), [context.blank], environment.describe_code(case), None
-    )
-    return list(
-        map(as_stored, results_of(CaseGroup(case), measured, RunContext(started_at, where)))
-    )
+    code = environment.describe_code(case)
+    where = environment.describe(case, probe_machine(), [context.blank], code, None)
+    results = results_of(CaseGroup(case), measured, RunContext(started_at, where))
+    return list(map(as_stored, results))
 
 
 def _device(tensors: Sequence[torch.Tensor], asked: str | torch.device | None) -> torch.device:
@@ -140,9 +138,7 @@ def _device(tensors: Sequence[torch.Tensor], asked: str | torch.device | None) -
         asked = "cuda" if not tensors and torch.cuda.is_initialized() else "cpu"
     place = torch.device(asked)
     if place.type not in ("cuda", "cpu") or (on_gpu and place.type == "cpu"):
-        raise RequestError(
-            f"device={place} does not fit the arguments, or is neither cuda nor cpu."
-        )
+        raise RequestError(f"device={place} does not fit the arguments, or is not cuda or cpu.")
     if place.type == "cuda" and not torch.cuda.is_available():
         raise RequestError("device=cuda needs a GPU, and torch finds none.")
     if place.type == "cuda" and place.index is None:

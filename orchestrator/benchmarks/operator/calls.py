@@ -1,7 +1,7 @@
 """One variant in one phase: what is timed, and what comes untimed before it."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -50,9 +50,8 @@ def outputs_in(value: Any) -> list[Tensor]:
         value = [value[key] for key in sorted(value, key=str)]
     elif is_dataclass(value):
         value = [getattr(value, field.name) for field in fields(value)]
-    return (
-        [t for item in value for t in outputs_in(item)] if isinstance(value, list | tuple) else []
-    )
+    items = value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in outputs_in(item)]
 
 
 class Call:
@@ -99,30 +98,23 @@ class Call:
         forward = partial(self.variant.function, *batch.args, **batch.kwargs)
         if self.phase not in BACKWARD_PHASES:
             return forward
-        leaves = [
-            *(tensors[index] for index in self.operands.differentiable),
-            *(self.weights or ()),
-        ]
+        leaves = [tensors[index] for index in self.operands.differentiable] + (self.weights or [])
         cotangents = tensors[self.operands.count :]
 
         def backward(result: Any) -> tuple[Any, Sequence[Tensor | None]]:
             outputs = [output for output in outputs_in(result) if is_inexact(output)]
             if len(outputs) != len(cotangents):
                 return result, ()
-            pairs = [
-                pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad
-            ]
+            pairs = [own for own in zip(outputs, cotangents, strict=True) if own[0].requires_grad]
             if not pairs or any(output.shape != cotangent.shape for output, cotangent in pairs):
                 return result, ()
             roots, seeds = zip(*pairs, strict=True)
             return result, torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
 
         # A fresh forward each time: retain_graph fails on compiled graphs, which reuse buffers.
-        return (
-            partial(backward, forward())
-            if self.phase == "backward"
-            else lambda: backward(forward())
-        )
+        if self.phase == "backward":
+            return partial(backward, forward())
+        return lambda: backward(forward())
 
     def results(self, tensors: Sequence[Tensor] | None = None) -> dict[TensorId, Tensor]:
         """One call's outputs and gradients by name, when the device has finished them."""
@@ -136,9 +128,7 @@ class Call:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             result, gradients = value if backward else (value, ())
-            named = {
-                TensorId("output", index): output for index, output in enumerate(outputs_in(result))
-            }
+            named = {TensorId("output", i): output for i, output in enumerate(outputs_in(result))}
             if operands.effects is None:
                 writes = operands.from_user and self.variant.consumes_inputs
                 operands.effects = operands.written() if writes else []
@@ -197,19 +187,11 @@ def match_weights(own: Sequence[Tensor], reference: Sequence[Tensor]) -> list[in
     return matches
 
 
-@contextmanager
-def preserved(functions: Sequence[Any]) -> Iterator["Snapshot"]:
-    """Gives modules back as they were, running statistics included."""
-    snapshot = Snapshot([function for function in functions if isinstance(function, nn.Module)])
-    try:
-        yield snapshot
-    finally:
-        snapshot.restore()
-
-
 class Snapshot:
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        together = nn.ModuleList(modules)
+    """Of those `functions` that are modules, running statistics included."""
+
+    def __init__(self, functions: Iterable[Any]) -> None:
+        together = nn.ModuleList(own for own in functions if isinstance(own, nn.Module))
         self._weights = [(weight, weight.detach().clone()) for weight in together.parameters()]
         self._buffers = [(buffer, buffer.detach().clone()) for buffer in together.buffers()]
 

@@ -40,7 +40,7 @@ class Timer:
         above=0,
         maximum=1,
     )
-    pause_ms: float = setting(0.0, "An untimed rest before each call.", minimum=0, maximum=60_000)
+    pause_ms: float = setting(0.0, "Untimed pause before each call.", minimum=0, maximum=60_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,16 +54,10 @@ class OperatorConfig(CommonConfig):
     )
     shapes_file: str | None = setting(None, "A YAML, JSON, CSV or TSV file of shapes.")
     level: Literal["core", "comprehensive"] = setting("core", "Which built-in shapes to use.")
-    ndim: tuple[int, ...] | None = setting(None, "Keep shapes of these lengths.", minimum=0)
-    min_elements: int | None = setting(
-        None, "Keep shapes with at least this many elements.", minimum=0
-    )
-    max_elements: int | None = setting(
-        None, "Keep shapes with at most this many elements.", minimum=1
-    )
-    max_shapes: int | None = setting(
-        None, "Keep this many, evenly spread over the list.", minimum=1
-    )
+    ndim: tuple[int, ...] | None = setting(None, "Keep shapes with so many dimensions.", minimum=0)
+    min_elements: int | None = setting(None, "Drop shapes with fewer elements.", minimum=0)
+    max_elements: int | None = setting(None, "Drop shapes with more elements.", minimum=1)
+    max_shapes: int | None = setting(None, "Keep this many shapes, evenly spread.", minimum=1)
     dtypes: tuple[Dtype, ...] | None = setting(None, "null: bfloat16 on a GPU, float32 on CPU.")
     variants: tuple[str, ...] | None = setting(None, "null: all that this machine can run.")
     skip_variants: tuple[str, ...] = setting((), "Variants to leave out.")
@@ -72,9 +66,7 @@ class OperatorConfig(CommonConfig):
     )
     warmup: int | Auto = setting("auto", "Untimed calls. auto: at least two, and 2 ms.", minimum=1)
     steps: int | Auto = setting("auto", "Timed calls. auto: see timer.target_error.", minimum=1)
-    metrics: tuple[ColumnName, ...] = setting(
-        DEFAULT_COLUMNS, "The table's columns. All are recorded."
-    )
+    metrics: tuple[ColumnName, ...] = setting(DEFAULT_COLUMNS, "The table's columns.")
     profile: bool = setting(False, PROFILE)
     peak_gb_per_s: float | None = setting(
         None, "The device's memory bandwidth. null: the data sheet's, if known.", above=0

@@ -1,7 +1,6 @@
 """What stays the same from one operator to the next in a process."""
 
 import re
-import socket
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +13,8 @@ from ...measure import nvml
 from ...measure.compilation import CompileWatch
 from ...measure.exceptions import describe_exception
 from ...measure.heartbeat import Heartbeat
-from ...measure.machine import describe_device
-from ...results.records import RankResult, Status
+from ...measure.machine import describe_rank
+from ...results.records import Status
 from ...workloads.ops.base import Unsupported
 from ...workloads.ops.packages import PACKAGES, package_of
 from .timers import Cache
@@ -33,7 +32,7 @@ class DeviceLost(RuntimeError):
 
 
 class OperatorContext:
-    """A worker has a `beacon`, and logs tracebacks. In a caller's own process there is neither."""
+    """In a worker it has a `heartbeat` and logs tracebacks, and under `bench` neither."""
 
     def __init__(
         self, device: torch.device, heartbeat: Heartbeat | None = None, files: Path | None = None
@@ -42,10 +41,8 @@ class OperatorContext:
         self.device, self.cache = device, Cache(device)
         self.heartbeat = heartbeat or Heartbeat()
         self.compiler = None if heartbeat is None else CompileWatch(heartbeat)
-        place = describe_device(device)
-        self._gpu = nvml.Device(place["device_uuid"]) if device.type == "cuda" else None
-        threads = torch.get_num_threads()
-        self.blank = RankResult(rank=0, host=socket.gethostname(), threads=threads, **place)
+        self.blank = describe_rank(0, device)
+        self._gpu = nvml.Device(self.blank.device_uuid) if self.blank.device_uuid else None
 
     def clocks(self) -> dict[str, Any]:
         return self._gpu.clocks() if self._gpu else {}

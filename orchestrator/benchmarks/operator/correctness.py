@@ -22,9 +22,7 @@ from .tolerance import Expected, unit
 WEAK_ERROR = 0.1
 SAMPLE_ELEMENTS = 4096
 DECLARE = "If that is meant, declare it: orchestrator.Variant(function, consumes_inputs=True)."
-RANDOM = warning(
-    "random", "The reference draws random numbers, so only shapes and NaN were checked."
-)
+RANDOM = warning("random", "The reference draws random numbers: only shapes and NaN were checked.")
 
 
 @dataclass(frozen=True)
@@ -64,13 +62,8 @@ class CorrectnessCheck:
         for name, result in results.items():
             dtypes = [result.dtype, *inputs] if is_inexact(result) else []
             floor = max((unit(dtype, tf32) for dtype in dtypes), default=0.0)
-            self._expected[name] = Expected(
-                result,
-                exact.get(name),
-                floor,
-                sensitivity.get(name, 0.0),
-                scale if name in gradients else 0.0,
-            )
+            moves, usual = sensitivity.get(name, 0.0), scale if name in gradients else 0.0
+            self._expected[name] = Expected(result, exact.get(name), floor, moves, usual)
 
     @property
     def results(self) -> dict[TensorId, Tensor]:

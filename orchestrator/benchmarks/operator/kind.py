@@ -1,7 +1,7 @@
 """Operator benchmarks as a BenchmarkKind."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, get_args
+from collections.abc import Iterable, Sequence
+from typing import Any, get_args
 
 from ...display.charts import Chart, Styles
 from ...display.tables import paragraphs
@@ -17,14 +17,13 @@ from ...settings.parser import env_arguments, show
 from ...settings.training import PRECISION_SPECS
 from ...workloads.ops.specs import FAMILIES, PointwiseSpec
 from ..base import BenchmarkKind, ConfigGroup
-from ..cases import CaseResults
+from ..cases import Cases
 from ..columns import differing_in
 from ..ranking import Ranking, ReportCases
 from . import plan
-from .charts import latency, roofline
 from .config import DEFAULT_COLUMNS, OperatorConfig, Timer, TimerName
 from .queue import run_groups
-from .ranking import rank_variants
+from .report import latency, rank_variants, roofline
 from .table import operator_table
 
 
@@ -33,7 +32,7 @@ class OperatorBenchmark(BenchmarkKind[OperatorConfig]):
     noun = "an operator"
     config = OperatorConfig
     group = "op"
-    groups: ClassVar[Mapping[str, ConfigGroup]] = {
+    groups = {
         "op": ConfigGroup("family", FAMILIES),
         "precision": ConfigGroup("name", PRECISION_SPECS),
         "timer": ConfigGroup("name", dict.fromkeys(get_args(TimerName), Timer)),
@@ -79,7 +78,9 @@ class OperatorBenchmark(BenchmarkKind[OperatorConfig]):
                 and supervisor.recorder.find(result.id, task.replicate)
                 for result in results
             ):
-                text = "Its speed-up is over another run of the reference than the one shown."
+                text = (
+                    "The speed-up is over a different launch of the reference from the one shown."
+                )
                 results = [result.warned(warning("other_reference", text)) for result in results]
             supervisor.record(task, [result.replace(group=group) for result in results])
 
@@ -90,14 +91,14 @@ class OperatorBenchmark(BenchmarkKind[OperatorConfig]):
     def memory_metric(self, case: Case) -> str:
         return "extra_host_bytes" if case.device == "cpu" else "extra_device_bytes"
 
-    def table(self, cases: Sequence[CaseResults], columns: Sequence[str] | None) -> list[str]:
+    def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
         alike = differing_in(cases, "shape", "dtype", "variant")
         return paragraphs(operator_table(own, columns or DEFAULT_COLUMNS) for own in alike)
 
-    def rankings(self, cases: Sequence[CaseResults]) -> Iterable[Ranking]:
+    def rankings(self, cases: Cases) -> Iterable[Ranking]:
         return rank_variants(cases)
 
-    def charts(self, cases: Sequence[CaseResults], page: ReportCases) -> Iterable[Chart]:
+    def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
         styles = Styles()
         return latency(cases, styles), roofline(cases, styles)
 
@@ -108,6 +109,4 @@ def _line(case: Case) -> str:
         "variant": case.variant or "auto", "phase": case.phase, "device": case.device,
         "timer": (case.timer or {})["name"],
     }  # fmt: skip
-    return joined(
-        *(f"{key}={show(value)}" for key, value in fields.items()), *env_arguments(case.env)
-    )
+    return joined(*(f"{key}={show(own)}" for key, own in fields.items()), *env_arguments(case.env))

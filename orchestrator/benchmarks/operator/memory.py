@@ -1,6 +1,6 @@
 """The memory that one call needs and moves, and the guard against shapes that cannot fit."""
 
-import gc
+import itertools
 import math
 import resource
 import time
@@ -9,11 +9,12 @@ from dataclasses import replace
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, accelerator
 
 from ... import torch_internals
 from ...measure.machine import memory_limits
 from ...measure.memory import status_bytes
+from ...results.decode import gc_paused
 from ...workloads.base import BACKWARD_PHASES
 from ...workloads.ops.base import Operator, OpRequest, Unsupported
 from ...workloads.ops.specs import FileOpSpec, OpSpec
@@ -31,13 +32,8 @@ def extra_bytes(call: Call, device: torch.device) -> tuple[int | None, int]:
     """The peak on the GPU and on the host, above what was there. Outputs count; inputs do not."""
     # An earlier call's tensors that are freed in the middle of this one lower its peak. The
     # collector can do that, and so can autograd's thread once it gets the interpreter's lock.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with gc_paused():
         passes = [_one_pass(call, device) for _ in range(1 if device.type == "cpu" else 2)]
-    finally:
-        if collecting:
-            gc.enable()
     return max(passes, key=lambda peaks: peaks[0] or 0)
 
 
@@ -53,19 +49,13 @@ def _one_pass(call: Call, device: torch.device) -> tuple[int | None, int]:
             result = run()
         on_device = torch.accelerator.max_memory_allocated(device) - before if gpu else None
         del result
-    level = peak = 0
-    for change in changes:
-        level += change
-        peak = max(peak, level)
-    return on_device, peak
+    return on_device, max(itertools.accumulate(changes, initial=0))
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cpu":
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
-            device
-        )
-        return torch.accelerator.get_memory_info(device)[0] + cached
+        usable = accelerator.get_memory_info(device)[0] + accelerator.memory_reserved(device)
+        return usable - accelerator.memory_allocated(device)
     free = psutil.virtual_memory().available
     for limit in memory_limits():
         free = min(free, limit - psutil.Process().memory_info().rss)

@@ -17,7 +17,7 @@ from ...settings.user_code import op_parameters
 from ...workloads.base import BACKWARD_PHASES
 from ...workloads.ops.packages import PACKAGES, how_to_install, package_of
 from ...workloads.ops.specs import FileOpSpec
-from ..base import plain_case
+from ..base import Planned, plain_case
 from .config import OperatorConfig, Timer
 from .shapes import choose_shapes
 
@@ -29,7 +29,7 @@ RESERVED_VARIANTS = ("apex",)
 
 def plan_operator(
     config: OperatorConfig, machine: Machine | None = None
-) -> tuple[OperatorConfig, Point]:
+) -> Planned[OperatorConfig]:
     """Without a machine it refuses all that it can, and `auto` stays."""
     refuse_empty(config, "shapes", "dtypes", "variants", "metrics", "ndim")
     if unknown := sorted(set(map(package_of, config.op.extras)) - PACKAGES.keys()):
@@ -88,12 +88,10 @@ def resolve_timer(timer: Timer, device: str, steps: int | None) -> Timer:
     """Settles `auto`, unless the device is still `auto` itself."""
     if steps is not None and (timer.time_s or timer.target_error):
         raise RequestError(
-            "steps fixes the number of samples, so leave out timer.time_s and timer.target_error."
+            "steps fixes the sample count: drop timer.time_s and timer.target_error."
         )
     if device == "cpu" and timer.name in GPU_TIMERS:
-        raise Infeasible(
-            f"timer={timer.name} needs a GPU, and this run is on the CPU. Use timer=wall."
-        )
+        raise Infeasible(f"timer={timer.name} needs a GPU, not device=cpu. Use timer=wall.")
     if device == "accelerator" and (timer.name in GPU_TIMERS or timer.cache == "cold"):
         raise Infeasible("device=accelerator has only timer=wall and timer=host, with a hot cache.")
     if timer.name == "auto" and device != "auto":
@@ -108,10 +106,8 @@ def resolve_timer(timer: Timer, device: str, steps: int | None) -> Timer:
 def _conflicts(config: OperatorConfig) -> Iterator[str]:
     if config.precision.name not in ("auto", "fp32", "tf32"):
         yield f"precision={config.precision.name} is for models. An operator takes dtypes=[...]."
-    if config.precision.name == "tf32" and config.device == "cpu":
-        yield "precision=tf32 needs an NVIDIA GPU, and this run is on the CPU."
-    if config.precision.name == "tf32" and config.device == "accelerator":
-        yield "precision=tf32 needs device=cuda."
+    if config.precision.name == "tf32" and config.device in ("cpu", "accelerator"):
+        yield f"precision=tf32 needs a CUDA GPU, not device={config.device}."
     if config.phase in BACKWARD_PHASES and not config.op.differentiable:
         yield f"{config.op.name} has no backward with these arguments. Use phase=forward."
 
@@ -159,9 +155,8 @@ def _variants(
 
 def _obstacle(name: str, config: OperatorConfig, machine: Machine | None) -> str | None:
     """Why this variant cannot run with this config, whatever is installed."""
-    if name not in config.op.variants and not (
-        name == "thunder" and "compile" in config.op.variants
-    ):
+    offered = config.op.variants
+    if name not in offered and not (name == "thunder" and "compile" in offered):
         return f"There is no {name} variant of {config.op.name}."
     source = package_of(name)
     if source == "triton" and not triton_has_a_device(config.device, config.env, machine):

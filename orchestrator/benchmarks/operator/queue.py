@@ -1,17 +1,20 @@
 """The groups of one operator on their way through workers. A crash costs no other's result."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+from ...launch.blame import RankState
 from ...launch.monitor import Timeouts
 from ...launch.protocol import MeasuredVariant, Message, Started, VariantsChosen, VariantsMeasured
-from ...launch.rank_state import RankState
 from ...launch.supervisor import Supervisor, Task
 from ...results.plan import CaseGroup
 from ...results.records import Environment, Failure, RankResult, Result, now
 from .summary import RunContext, results_of
+
+OnResults = Callable[[Task, Sequence[Result]], None]
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,7 @@ class QueuedGroup:
 
 class Queue:
     def __init__(
-        self,
-        tasks: Sequence[Task],
-        describe: Callable[[Mapping[str, str] | None], Environment],
-        record: Callable[[Task, Sequence[Result]], None],
+        self, tasks: Sequence[Task], describe: Callable[[Any], Environment], record: OnResults
     ) -> None:
         """`describe` gives the environment for a worker's variables."""
         self.current = tasks[0]
@@ -86,9 +86,8 @@ class Queue:
         known = self._announced[0] if self._announced else queued.group.variants
         names: Sequence[str | None] = [queued.only] if queued.only or known is None else known
         rank = RankResult(rank=0, stack=failure.stacks.get(0))
-        self._conclude(
-            queued, [MeasuredVariant(n, failure.status, failure.reason, rank) for n in names]
-        )
+        failed = [MeasuredVariant(name, failure.status, failure.reason, rank) for name in names]
+        self._conclude(queued, failed)
 
     def _conclude(self, queued: QueuedGroup, measured: list[MeasuredVariant]) -> None:
 
@@ -114,7 +113,7 @@ def run_groups(
     tasks: Sequence[Task],
     supervisor: Supervisor,
     timeouts: Timeouts,
-    record: Callable[[Task, Sequence[Result]], None],
+    record: OnResults,
     shown_as: Task | None = None,
 ) -> None:
     """Gives all tasks to one worker, and to a new one after each crash."""

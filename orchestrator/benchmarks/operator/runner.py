@@ -21,20 +21,19 @@ from ...results.warnings import Notice, warning
 from ...workloads.base import BACKWARD_PHASES
 from ...workloads.ops.base import Operator, Unsupported
 from ...workloads.ops.packages import PACKAGES
-from . import sampling
-from .calls import Call, CallFailed, outputs_in, preserved
+from .calls import Call, CallFailed, Snapshot, outputs_in
 from .context import OperatorContext
 from .correctness import CorrectnessCheck, alike
 from .cupti import CaptureLost
 from .memory import extra_bytes, moved_bytes
 from .operands import Operands, is_inexact
 from .plan import timer_of
-from .timers import Timers
+from .timers import Timers, is_narrow, sample, warm_up
 
 HOST_SAMPLES = 15
 KEEP = " Inputs whose values must stay can be named in `fixed`."
 AFTER_TIMING = "With fresh inputs after the timing, "
-ALIKE = warning("alike", "Fresh inputs hardly change the result, so a stale one would pass.")
+ALIKE = warning("insensitive", "New inputs hardly change the result, so a cached one would pass.")
 
 
 @dataclass
@@ -70,8 +69,11 @@ class VariantRunner:
 
     def run(self, names: Sequence[str]) -> list[MeasuredVariant]:
         makers = self._operator.variants.values() if self._operator.from_user else ()
-        with preserved([make().function for make in makers]) as self._modules:
+        self._modules = Snapshot(make().function for make in makers)
+        try:
             return self._run(names)
+        finally:
+            self._modules.restore()
 
     def _run(self, names: Sequence[str]) -> list[MeasuredVariant]:
         with self._noting(self._reference.name):
@@ -88,16 +90,12 @@ class VariantRunner:
         self._profile()
         if self._calls and alike(sample, self._check_again()) and len(names) > 1:
             warnings.append(ALIKE)
+        rank = self._context.blank.warned(*warnings).replace(bytes_per_step=moved, **clocks)
         for call in self._calls:
-            rank = self._context.blank.warned(*warnings)
-            if call in self._timed:
-                self._outcomes[call.name] = self._measured(
-                    call, rank.replace(bytes_per_step=moved, **clocks)
-                )
-            else:
-                self._outcomes[call.name] = self._outcome(
-                    call.name, "ok", None, rank.as_interpreted()
-                )
+            untimed = self._outcome(call.name, "ok", None, rank.as_interpreted())
+            self._outcomes[call.name] = (
+                self._measured(call, rank) if call in self._timed else untimed
+            )
         return [self._outcomes[name] for name in names]
 
     def _measured(self, call: Call, rank: RankResult) -> MeasuredVariant:
@@ -139,7 +137,7 @@ class VariantRunner:
     def _warnings(self, call: Call, unranked: bool) -> Iterator[Notice]:
         counts, settings = self._found[call.name].compiler, self._timers.settings
         if unranked:
-            text = "It computes gradients in forward, so it is ranked only on forward_backward."
+            text = "The variant computes gradients in forward, so only forward_backward ranks it."
             yield warning("unranked", text)
         if call.variant.compiled and not counts["graphs"]:
             yield warning("no_graph", "torch.compile captured no graph, so it ran eagerly.")
@@ -147,15 +145,15 @@ class VariantRunner:
             text = "torch.compile hit its recompile limit, so part of it ran eagerly."
             yield warning("recompile_limit", text)
         elif call.variant.compiled and counts["graph_breaks"]:
-            yield warning("graph_breaks", "Its graph breaks, so part of it ran eagerly.")
+            yield warning("graph_breaks", "A graph break made part of the call run eagerly.")
         own, theirs = self._timers.samples[call], self._timers.samples.get(self._reference)
         borrowed = call.name in PACKAGES and PACKAGES[call.name].needs_gpu
         if borrowed and theirs and own.kernels and own.kernels.keys() == theirs.kernels.keys():
-            yield warning("same_kernels", "It ran the very kernels of the reference.")
+            yield warning("same_kernels", "The variant ran the same kernels as the reference.")
         if own.side_stream and settings.name == "events":
-            text = "It uses another stream, so its time includes launching and synchronising."
+            text = "The variant uses a side stream, so its time includes launch and sync overhead."
             yield warning("side_stream", text)
-        if settings.target_error and not sampling.is_narrow(own.step_ms, settings.target_error):
+        if settings.target_error and not is_narrow(own.step_ms, settings.target_error):
             text = f"The time ran out before timer.target_error={settings.target_error:g} was met."
             yield warning("wide_interval", text)
 
@@ -259,14 +257,14 @@ class VariantRunner:
         timers, calls, device = self._timers, self._timed, self._context.device
         timers.samples.clear()
         for call in calls:
-            sampling.warm_up(timers, call, self._case.warmup)
+            warm_up(timers, call, self._case.warmup)
             self._found[call.name].extra_bytes = extra_bytes(call, device)
         if timers.settings.name in ("events", "graph"):
             self._look_for_side_streams()
         warm_ups = {call: len(timers.samples[call].host_ms) for call in calls}
         graphs = torch_internals.compiler_counts().graphs
         with nvtx.measured(device):
-            sampling.sample(timers, calls, self._case.steps)
+            sample(timers, calls, self._case.steps)
         if nvtx.nsight_is_attached():
             self._warn_all(nvtx.ATTACHED)
         clocks = self._context.clocks()

@@ -15,6 +15,7 @@ OPERATOR_COLUMNS = ("op", "operator")
 REMARK_COLUMNS = ("name", "label", "note", "notes", "comment", "comments", "description", "id", "#")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _GROUPED = re.compile(r"\d{1,3}(?:([,.' ])\d{3})(?:\1\d{3})*")
+_ONE_SIZE = re.compile(r"\d{1,3}([,.' ]\d{3})*[,.' ]0\d\d|\d+[,.]0{1,2}")
 _STARTS_A_SHAPE = re.compile(r"[\[(]?\s*[-+]?\d[\d\s,.'x\N{MULTIPLICATION SIGN}*eE+]*[\])]?")
 
 CsvRow = tuple[int, list[str]]
@@ -53,13 +54,9 @@ def _rows(text: str) -> list[CsvRow]:
     text = unicodedata.normalize("NFKC", text).replace("\N{ZERO WIDTH SPACE}", "")
     # Brackets keep a shape in one cell, also where nobody has quoted it.
     text = re.sub(r"[\[(][\d, ]+[\])]", lambda match: match[0].replace(",", " "), text)
-    lines = [
-        line for line in text.split("\n") if re.search(r"\d", line) and not line.startswith("#")
-    ]
-    unquoted = [re.sub('"[^"]*"', "", line) for line in lines]
-    delimiter = next(
-        (d for d in "\t;|" if 2 * sum(d in line for line in unquoted) > len(lines)), ","
-    )
+    lines = (line for line in text.split("\n") if re.search(r"\d", line) and line[0] != "#")
+    bare = [re.sub('"[^"]*"', "", line) for line in lines]
+    delimiter = next((d for d in "\t;|" if 2 * sum(d in line for line in bare) > len(bare)), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = []
     try:
@@ -118,11 +115,8 @@ def _columns(
         or (i < len(header) and header[i] in map(str.lower, dims))
     ]
     # An unnamed column beside named ones is an index, as pandas writes it.
-    sizes = [
-        i
-        for i in used
-        if i < len(header) and header[i] not in ("", *OPERATOR_COLUMNS, *REMARK_COLUMNS)
-    ]
+    others = ("", *OPERATOR_COLUMNS, *REMARK_COLUMNS)
+    sizes = [i for i in used if i < len(header) and header[i] not in others]
     if not sizes:
         raise ValueError("no column holds sizes")
     names, wanted = [header[i] for i in sizes], [name.lower() for name in dims]
@@ -133,9 +127,7 @@ def _columns(
             return [sizes[names.index(name)] for name in order], operator
     if operator is None and len(wanted) > 1 and set(wanted) < set(names):
         extra = ", ".join(name for name in names if name not in wanted)
-        raise ValueError(
-            f"the operator takes {', '.join(dims)}, and has no use for the column {extra}"
-        )
+        raise ValueError(f"the operator takes {', '.join(dims)}, and not the column {extra}")
     return sizes, operator
 
 
@@ -146,17 +138,9 @@ def _shape(cells: list[str], complete: bool) -> Shape:
         raise ValueError("there is no size")
     if not all(cells[: len(filled)]) or (complete and len(filled) < len(cells)):
         raise ValueError("a size is missing")
-    if (
-        len(cells) == 1
-        and _GROUPED.fullmatch(filled[0])
-        and re.fullmatch(r"\d[,. ][1-9]\d\d", filled[0])
-    ):
-        raise ValueError(
-            f"{filled[0]} may be one size or two. Write it without a separator, or with x"
-        )
-    if len(cells) == 1 and not re.fullmatch(
-        r"\d{1,3}([,.' ]\d{3})*[,.' ]0\d\d|\d+[,.]0{1,2}", filled[0]
-    ):
+    if len(cells) == 1 and re.fullmatch(r"\d[,. ][1-9]\d\d", cells[0]):
+        raise ValueError(f"{cells[0]} may be one size or two. Drop the separator, or use x")
+    if len(cells) == 1 and not _ONE_SIZE.fullmatch(cells[0]):
         return as_shape(filled[0])
     return tuple(map(_size, filled))
 
@@ -164,9 +148,7 @@ def _shape(cells: list[str], complete: bool) -> Shape:
 def _size(cell: str) -> int:
     """A size is whole, so 4,096 and 4.096 can only be 4096. But 2,000 could be 2 as well."""
     if re.fullmatch(r"\d{1,3}[,.]000", cell):
-        raise ValueError(
-            f"{cell} may be {cell[:-4]} or {cell[:-4]}000. Write it without a separator"
-        )
+        raise ValueError(f"{cell} may be {cell[:-4]} or {cell[:-4]}000. Leave out the separator")
     if _GROUPED.fullmatch(cell):
         return as_size(re.sub(r"\D", "", cell))
     return as_size(re.sub(r"[,.]0+$", "", cell).replace(",", "."))

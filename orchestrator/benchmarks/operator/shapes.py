@@ -28,13 +28,9 @@ def choose_shapes(config: OperatorConfig) -> tuple[list[Shape | None], list[str]
     if isinstance(op, FileOpSpec):
         needs = op_parameters(op).get("shape")
         if asked and needs is None and "*" not in op_parameters(op):
-            raise RequestError(
-                f"The function in {op.path} does not take `shape`, so shapes cannot be met."
-            )
+            raise RequestError(f"{op.path} does not take `shape`, so shapes would have no effect.")
         if not asked and needs:
-            raise RequestError(
-                f"The function in {op.path} takes `shape`. Give shapes=[[...]] or shapes_file."
-            )
+            raise RequestError(f"{op.path} takes `shape`. Give shapes=[[...]] or shapes_file.")
         if not asked:
             return [None], notes
     shapes: Sequence[Shape]
@@ -72,9 +68,7 @@ def _from_file(op: OpSpec, file: str, notes: list[str]) -> tuple[Sequence[Shape]
     if len(entries) > 1:
         notes.append(f"The shapes are from {source}.")
     if odd := [other for other, rows in entries.items() if rows.errors or rows.nested]:
-        notes.append(
-            f"These entries have rows that are not shapes, and are left out: {', '.join(odd)}."
-        )
+        notes.append(f"Entries with rows that are not shapes are left out: {', '.join(odd)}.")
     return entry.shapes, source
 
 
@@ -86,9 +80,7 @@ def _filtered(shapes: list[Shape], config: OperatorConfig) -> list[Shape]:
         and (config.min_elements or 0) <= math.prod(shape) <= (config.max_elements or math.inf)
     ]
     if not kept:
-        raise RequestError(
-            f"ndim, min_elements and max_elements leave none of the {len(shapes)} shapes."
-        )
+        raise RequestError(f"ndim, min_elements and max_elements drop all {len(shapes)} shapes.")
     count = min(len(kept), config.max_shapes or len(kept))
     return [kept[round(index * (len(kept) - 1) / max(1, count - 1))] for index in range(count)]
 
@@ -139,9 +131,7 @@ def _entries(document: Any) -> dict[str, ShapeList]:
     if isinstance(document, list) or _listed(document) is not None:
         return {"default": _entry(document)}
     if not isinstance(document, dict):
-        raise ValueError(
-            "it is empty" if document is None else "it is neither a list nor a mapping"
-        )
+        raise ValueError(f"it is {'empty' if document is None else 'neither a list nor a mapping'}")
     return {str(name): _entry(node) for name, node in document.items()}
 
 
@@ -155,9 +145,7 @@ def _entry(node: Any) -> ShapeList:
     if not isinstance(rows, list) or not rows:
         return ShapeList((), ("it has no list of `shapes`",))
     if len(rows) > 1 and all(type(row) is int for row in rows):
-        return ShapeList(
-            (), ("a list of bare numbers may be one shape or several; give each its brackets",)
-        )
+        return ShapeList((), ("bare numbers may be one shape or several; give each its brackets",))
     shapes, errors, nested = [], list[str](), list[str]()
     for number, row in enumerate(rows, start=1):
         try:

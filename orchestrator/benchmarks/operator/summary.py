@@ -90,13 +90,10 @@ def _summary(
     tf32 = one.matrix_dtype is not None and case.precision == "tf32"
     top_tflops = context.peak_tflops or peak_tflops(device, one.matrix_dtype or vector, tf32)
     top_gb_per_s = context.peak_gb_per_s or peak_gb_per_s(device)
-    shares = [
-        rate / top for rate, top in ((tflops, top_tflops), (gb_per_s, top_gb_per_s)) if rate and top
-    ]
+    rates = ((tflops, top_tflops), (gb_per_s, top_gb_per_s))
+    shares = [rate / top for rate, top in rates if rate and top]
     # Without the peak that bounds a matmul, the share of the other one would mislead.
-    bounded = (
-        (top_tflops and tflops) if one.matrix_dtype and tflops else (top_gb_per_s and gb_per_s)
-    )
+    bounded = top_tflops if one.matrix_dtype and tflops else top_gb_per_s and gb_per_s
     return summary.replace(
         tflops_per_s=tflops,
         gb_per_s=gb_per_s,
@@ -112,15 +109,15 @@ def _warnings(case: Case, one: MeasuredVariant, summary: Summary) -> Iterator[No
         if timer.kernels:
             yield warning("no_kernel", f"No kernel's name contains '{timer.kernels}'.")
         else:
-            yield warning("no_kernel", "It runs nothing on the GPU. Its cost is its host time.")
+            yield warning("no_kernel", "The call launches no kernel. Its cost is its host time.")
         return
     if summary.tflops_per_s and summary.peak_tflops and summary.tflops_per_s > summary.peak_tflops:
-        text = "Its TFLOP/s is above the device's peak: it does less work than was counted."
+        text = "TFLOP/s is above the device's peak: the call does less work than was counted."
         yield warning("above_peak", text, metric="tflops_per_s")
     # What it writes may still be in the cache when it ends.
     through_memory = ((rank.bytes_per_step or 0) - one.cache_bytes) / median_ms / 1e6
     if summary.peak_gb_per_s and through_memory > summary.peak_gb_per_s:
-        text = "Its GB/s is above the device's peak: it moves fewer bytes than were counted."
+        text = "GB/s is above the device's peak: the call moves fewer bytes than were counted."
         yield warning("above_peak", text, metric="gb_per_s")
     slowed = (rank.sm_clock_mhz or 1) < SLOW_CLOCK * (rank.max_sm_clock_mhz or 1)
     yield from throttling([rank], cap_counts=slowed, advice="timer.pause_ms lets it recover.")

@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ...display.tables import WIDTH, Footnotes, Row, table, wrapped
-from ...display.text import joined, shortened
-from ...display.units import MISSING, microseconds, number, percent
+from ...display.text import MISSING, joined, microseconds, number, percent, shortened
 from ...results.metrics import SHARE
 from ...results.records import KernelTime
 from ...settings.case_options import spec_from
 from ...settings.parser import changed
 from ...settings.shapes import show_shape
 from ...workloads.ops.specs import FAMILIES
-from ..cases import CaseResults
+from ..cases import CaseResults, Cases
 from ..columns import failure_lines, metric_columns
 from ..profile_table import short_kernel_name
 from .plan import timer_of
@@ -57,11 +56,11 @@ COLUMNS: Mapping[str, tuple[str, Callable[[CaseResults], str]]] = {
     "time": ("{timer}\nus", lambda c: microseconds(c.summary.step_ms_median)),
     "interval": ("±95%\n{launches} proc", _interval),
     "host": ("host\nus", lambda c: microseconds(c.summary.host_ms_median, 3)),
-    "end_to_end": ("end-end\nus", lambda c: microseconds(c.summary.end_to_end_ms)),
-    "speedup": ("speed\n-up", lambda c: c.summary.text("speedup")),
+    "end_to_end": ("end to\nend us", lambda c: microseconds(c.summary.end_to_end_ms)),
+    "speedup": ("speed\nup", lambda c: c.summary.text("speedup")),
     "bandwidth": ("GB/s", lambda c: number(c.summary.gb_per_s, 3)),
     "flops": ("TFLOP\n/s", lambda c: _short(c.summary.tflops_per_s)),
-    "roofline": ("roof\nline", lambda c: _percent(c.summary.roofline_share)),
+    "roofline": ("% of\npeak", lambda c: _percent(c.summary.roofline_share)),
     "memory": ("+GPU\nMiB", lambda c: _mib(c.summary.extra_device_bytes)),
     "host_memory": ("+host\nMiB", lambda c: _mib(c.summary.extra_host_bytes)),
     "error": ("rel.\nerror", _error),
@@ -70,7 +69,7 @@ COLUMNS: Mapping[str, tuple[str, Callable[[CaseResults], str]]] = {
 _IN_COLUMNS = ("speedup", "gb_per_s", "tflops_per_s", "compile_s")
 
 
-def operator_table(cases: Sequence[CaseResults], chosen: Sequence[str]) -> list[str]:
+def operator_table(cases: Cases, chosen: Sequence[str]) -> list[str]:
     """`cases` differ only in shape, dtype and variant."""
     timer, launches = timer_of(cases[0].case), max(len(case.good) for case in cases)
     hidden = {"kernels", "host" if timer.name == "host" else ""}
@@ -85,10 +84,8 @@ def operator_table(cases: Sequence[CaseResults], chosen: Sequence[str]) -> list[
         joined(c.case.shape and show_shape(c.case.shape), c.case.dtype, by=", ") for c in cases
     ]
     for index, case in enumerate(cases):
-        first, above = (
-            case.first,
-            [] if index and sizes[index] == sizes[index - 1] else [sizes[index]],
-        )
+        first = case.first
+        above = [] if index and sizes[index] == sizes[index - 1] else [sizes[index]]
         row = Row(f"  {joined(variants[index], notes.marks(case.warnings))}", above=above)
         if not case.good:
             row = replace(row, remark=first.status, below=failure_lines(first))
@@ -108,16 +105,11 @@ def operator_table(cases: Sequence[CaseResults], chosen: Sequence[str]) -> list[
 def _heading(results: CaseResults, launches: int) -> Iterator[str]:
     case, timer, options = results.case, timer_of(results.case), ""
     if schema := FAMILIES.get(case.workload_args["family"]):
-        own = changed(
-            spec_from(schema, case.workload_args), ("family", "flops_per_element", "fused")
-        )
-        options = ", ".join(
-            f"{key}={value}" for key, value in own.items() if value != case.workload
-        )
-    name = joined(case.workload, options and f"({options})")
-    yield from wrapped(
-        "operator  ", joined(name, case.phase, case.precision == "tf32" and "TF32", by=", ")
-    )
+        spec = spec_from(schema, case.workload_args)
+        own = changed(spec, but=("family", "flops_per_element", "fused")).items()
+        options = ", ".join(f"{key}={value}" for key, value in own if value != case.workload)
+    name, tf32 = joined(case.workload, options and f"({options})"), case.precision == "tf32"
+    yield from wrapped("operator  ", joined(name, case.phase, tf32 and "TF32", by=", "))
     yield from wrapped("device    ", results.device)
     if "auto" in (timer.name, timer.cache):
         return

@@ -85,11 +85,8 @@ class Expected:
         own = self._errors(reference) if usable else Errors()
         self.own_error = own.norm / self._size
         self._slack = max(1.0, MULTIPLE * own.worst)
-        self._norm_limit = max(
-            MULTIPLE * own.norm,
-            1.5 * self._unit * size,
-            max(MULTIPLE * sensitivity, smallest) * root,
-        )
+        least = max(MULTIPLE * sensitivity, smallest) * root
+        self._norm_limit = max(MULTIPLE * own.norm, 1.5 * self._unit * size, least)
         if reference.itemsize == 1 and usable:
             # FP8's rounding is so coarse that a multiple of it would let a 10% bias through.
             self._norm_limit = 1.5 * own.norm + 0.01 * size
@@ -117,10 +114,8 @@ class Expected:
             )
             return Verdict(relative, limit, violation)
         if errors.norm > self._norm_limit:
-            violation = (
-                f"is off by {relative:.2g} of its norm throughout, and {limit:.2g} is allowed"
-            )
-            return Verdict(relative, limit, violation)
+            text = f"is off by {relative:.2g} of its norm throughout, and {limit:.2g} is allowed"
+            return Verdict(relative, limit, text)
         return Verdict(relative, limit, None)
 
     def _chunks(self, got: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:

@@ -64,10 +64,7 @@ def measure_group(
             case = case.replace(dtype=describe_inputs(operator.inputs)[1])
         names, unknown = _choose(operator, group)
         announce(VariantsChosen(names, next(iter(operator.variants))))
-        missing = [
-            MeasuredVariant(name, "error", reason, context.blank)
-            for name, reason in unknown.items()
-        ]
+        missing = [MeasuredVariant(n, "error", why, context.blank) for n, why in unknown.items()]
         return [*(VariantRunner(context, operator, case).run(names) if names else ()), *missing]
     except DeviceLost:
         raise

@@ -11,11 +11,11 @@ import msgspec
 import torch.distributed as dist
 
 from ...results.plan import CaseGroup
+from ..blame import RankState
 from ..monitor import POLL_S
 from ..placement import RankPlacement
 from ..pool import WorkerGroup
 from ..protocol import Scratch, WorkerJob
-from ..rank_state import RankState
 from .local_ranks import Address, LocalRanks
 from .rendezvous import Mailbox
 
@@ -24,12 +24,8 @@ class Follower:
     """It writes nothing outside its scratch folder, so the nodes need no shared file system."""
 
     def __init__(self, mailbox: Mailbox, number: int, scratch: Scratch, address: Address) -> None:
-        self._mailbox, self._number, self._scratch, self._address = (
-            mailbox,
-            number,
-            scratch,
-            address,
-        )
+        self._mailbox, self._number = mailbox, number
+        self._scratch, self._address = scratch, address
         self._workers: WorkerGroup | None = None
         self._states: list[RankState] = []
         self._log_chunks = 0
@@ -55,12 +51,9 @@ class Follower:
         """None where no reply is due."""
         if command["do"] == "start" and (own := command["placements"].get(str(self._number))):
             placements = msgspec.convert(own, list[RankPlacement])
-            local = LocalRanks(
-                self._scratch, msgspec.convert(command["job"], WorkerJob), placements, self._address
-            )
-            self._workers = WorkerGroup(
-                local.scratch, [placement.rank for placement in placements], local
-            )
+            job = msgspec.convert(command["job"], WorkerJob)
+            local = LocalRanks(self._scratch, job, placements, self._address)
+            self._workers = WorkerGroup(local.scratch, local.ranks, local)
             self._report()
             return True
         if self._workers is None:
@@ -86,9 +79,8 @@ class Follower:
             self._mailbox.put(f"logs {self._number} {self._log_chunks}", chunk)
             self._log_chunks += 1
         if logs or states != self._states:
-            self._mailbox.put(
-                f"report {self._number}", {"states": states, "log_chunks": self._log_chunks}
-            )
+            report = {"states": states, "log_chunks": self._log_chunks}
+            self._mailbox.put(f"report {self._number}", report)
             self._states = states
 
 

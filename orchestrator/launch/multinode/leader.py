@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from ...results.plan import CaseGroup
+from ..blame import RankState, StackDump
 from ..placement import Allocation
 from ..pool import WorkerGroup
 from ..protocol import Scratch, WorkerJob
-from ..rank_state import RankState, StackDump
 from .local_ranks import Address, LocalRanks
 from .rendezvous import Mailbox
 
@@ -56,9 +56,8 @@ class Followers:
             if beat is None or (beat == last and now - since > LOST_S):
                 self.lost = True
                 how = "was stopped" if beat is None else f"has been silent for {LOST_S:g} s"
-                raise ConnectionError(
-                    f"The process on {self.hosts[number]} {how}. `resume` goes on with this run."
-                )
+                cause = f"The process on {self.hosts[number]} {how}."
+                raise ConnectionError(f"{cause} `resume` continues this run.")
 
     def take_logs(self, number: int, count: int) -> list[dict[str, str]]:
         """The chunks of output that a follower has sent, of `count` in all."""
@@ -86,9 +85,7 @@ class ClusterSite:
         theirs = {str(number): placements for number, placements in by_process.items()}
         self.followers.ask(by_process, do="start", job=job, placements=theirs)
         local = LocalRanks(self.scratch, job, own, self.address)
-        return MultiNodeWorkers(
-            local, [placement.rank for placement in own], self.followers, list(by_process)
-        )
+        return MultiNodeWorkers(local, self.followers, list(by_process))
 
     def own_log(self) -> bytes:
         return b""
@@ -97,10 +94,8 @@ class ClusterSite:
 class MultiNodeWorkers(WorkerGroup):
     """The leader's own workers, and through the followers all others."""
 
-    def __init__(
-        self, local: LocalRanks, ranks: Sequence[int], followers: Followers, busy: Sequence[int]
-    ) -> None:
-        super().__init__(local.scratch, ranks, local)
+    def __init__(self, local: LocalRanks, followers: Followers, busy: Sequence[int]) -> None:
+        super().__init__(local.scratch, local.ranks, local)
         self._followers, self._busy = followers, busy
         self._log_chunks: list[dict[str, str]] = []
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from ...results.files import write_json
 from .. import variables
+from ..blame import Exit
 from ..lifetime import finish_process, stop_process
 from ..placement import RankPlacement
 from ..protocol import Scratch, WorkerJob
-from ..rank_state import Exit
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class LocalRanks:
     ) -> None:
         shared = any(own.shared_device for own in placements)
         self.scratch = site.for_job(replace(job, shared_device=shared))
+        self.ranks = [own.rank for own in placements]
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         # Left alone, gloo goes by the host's name, which often resolves to loopback.
         environ = {"GLOO_SOCKET_IFNAME": address.interface} if address.interface else {}
@@ -51,10 +52,10 @@ class LocalRanks:
             )
 
     def fault(self) -> None:
-        """A reaper that was killed itself is its rank's fault, and none of the launcher."""
+        """A reaper that was killed itself counts as a crash of its rank, not of the launcher."""
         for rank, process in self._processes.items():
-            if process.poll() is not None and not self.scratch.exit(rank).exists():
-                write_json(self.scratch.exit(rank), Exit(process.returncode))
+            if process.poll() is not None and not self.scratch.of_rank(rank, "exit").exists():
+                write_json(self.scratch.of_rank(rank, "exit"), Exit(process.returncode))
 
     def finish(self) -> None:
         finish_process(*self._processes.values())

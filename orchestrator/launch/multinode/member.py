@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ from ...results.machine import Machine
 from ...results.records import Outcome
 from ..context import LaunchContext
 from ..placement import Allocation, Member
-from ..pool import OpenSite, Site
+from ..pool import Site, Work
 from ..protocol import Scratch, new_scratch
 from .follower import Follower, beating
 from .leader import ClusterSite, Followers
@@ -26,7 +26,7 @@ from .rendezvous import Mailbox, Rendezvous, interface_towards, is_loopback, joi
 PARTING_S = 10.0
 
 
-def take_part(place: LaunchContext, work: Callable[[OpenSite], Outcome]) -> Outcome:
+def take_part(place: LaunchContext, work: Work) -> Outcome:
     """Only the leader calls `work`. Every process gets the same outcome, or the same refusal."""
     try:
         rendezvous = join_run(place)
@@ -52,9 +52,8 @@ def _introduction(place: LaunchContext, rendezvous: Rendezvous) -> dict[str, Any
 
 
 def _address(rendezvous: Rendezvous, store_at: str | None) -> Address:
-    return Address(
-        store_at or rendezvous.host, rendezvous.port, store_at and interface_towards(store_at)
-    )
+    interface = store_at and interface_towards(store_at)
+    return Address(store_at or rendezvous.host, rendezvous.port, interface)
 
 
 def _follow(
@@ -75,11 +74,7 @@ def _follow(
 
 
 def _lead(
-    place: LaunchContext,
-    rendezvous: Rendezvous,
-    mailbox: Mailbox,
-    scratch: Scratch,
-    work: Callable[[OpenSite], Outcome],
+    place: LaunchContext, rendezvous: Rendezvous, mailbox: Mailbox, scratch: Scratch, work: Work
 ) -> Outcome:
     mailbox.put("member 0", _introduction(place, rendezvous))
     keys = [f"member {number}" for number in range(place.size)]
@@ -101,14 +96,8 @@ def _lead(
     store_at = min(seen, key=is_loopback, default=None)
     mailbox.put("store at", store_at)
     followers = Followers(mailbox, {n: entries[n]["machine"]["host"] for n in numbers[1:]})
-    site = ClusterSite(
-        Allocation(members, place.one_each),
-        followers,
-        numbers,
-        scratch,
-        _address(rendezvous, store_at),
-        rendezvous.prefix,
-    )
+    allocation, address = Allocation(members, place.one_each), _address(rendezvous, store_at)
+    site = ClusterSite(allocation, followers, numbers, scratch, address, rendezvous.prefix)
 
     @contextmanager
     def open_site(cpu_only: bool, functions: Sequence[str]) -> Iterator[Site]:

@@ -41,9 +41,8 @@ def join_run(place: LaunchContext) -> Rendezvous:
         # A script may run several cases, and torchrun keeps its store when it restarts one.
         prefix = f"orchestrator/{os.getenv('TORCHELASTIC_RESTART_COUNT')}"
         prefix += f"/{store.add(f'{prefix}/runs of {rank}', 1)}"
-        return Rendezvous(
-            store, prefix, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), rank
-        )
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        return Rendezvous(store, prefix, host, port, rank)
     host = place.host
     if place.by == "srun":
         host = "127.0.0.1" if place.one_node else address_of(host)
@@ -53,13 +52,9 @@ def join_run(place: LaunchContext) -> Rendezvous:
         store = dist.TCPStore(host, port, timeout=_TIMEOUT)
         return Rendezvous(store, "orchestrator", host, port, store.add("arrivals", 1))
     with closing(listener):
-        listening = socket.create_server(
-            (listener.getsockname()[0], 0), family=listener.family, backlog=4096
-        )
-        port, own = (
-            listening.getsockname()[1],
-            "::1" if listener.family == socket.AF_INET6 else "127.0.0.1",
-        )
+        address, family = listener.getsockname()[0], listener.family
+        listening = socket.create_server((address, 0), family=family, backlog=4096)
+        port, own = listening.getsockname()[1], "::1" if family == socket.AF_INET6 else "127.0.0.1"
         store = dist.TCPStore(
             host if is_loopback(host) else own,
             port,

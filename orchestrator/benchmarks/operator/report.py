@@ -1,25 +1,83 @@
-"""Charts of operators: latency and speed-up against size, and the roofline."""
+"""Operators in the HTML report: the best variants, latency against size, and the roofline."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 from ...display import charts
 from ...display.charts import Chart, Styles, Trace, View, axis, chart, log_axis, points
-from ...display.units import duration, number
-from ...results.stats import grouped
-from ..cases import CaseResults
-from ..ranking import error_bars_of, families
+from ...display.text import duration, joined, number
+from ...results.metrics import BYTES
+from ...results.stats import geometric_mean, grouped
+from ..cases import CaseResults, Cases
+from ..ranking import Headline, Ranking, error_bars_of, families
 from .plan import timer_of
-from .ranking import OF_AN_OPERATOR
+
+OF_AN_OPERATOR = ("shape", "op.inputs", "variant")
+_TIE = 0.02
 
 
-def latency(cases: Sequence[CaseResults], styles: Styles) -> Chart:
+def rank_variants(cases: Cases) -> Iterator[Ranking]:
+    """A variant without a speed-up does other work than the reference, and is not ranked."""
+    for title, family in families(cases, OF_AN_OPERATOR).items():
+        ranked = [case for case in family if case.summary.speedup] or family
+        sizes = grouped(ranked, lambda c: (c.settings.get("shape"), c.settings.get("op.inputs")))
+        headlines = []
+        for metric, read in (("time", attrgetter("time")), ("memory", attrgetter("memory"))):
+            shapes = (
+                {str(case.case.variant): read(case) for case in own if read(case) is not None}
+                for own in sizes.values()
+            )
+            if measured := list(filter(None, shapes)):
+                headlines.append(_best_variant(metric, measured, ranked[0].summary.reference))
+        yield Ranking(title, headlines)
+
+
+def _best_variant(
+    metric: str, shapes: Sequence[Mapping[str, float]], reference: str | None
+) -> Headline:
+    """By the geometric mean of times, or the sum of memory, which can be zero."""
+
+    def share(one: str, other: str) -> float:
+        both = [(own[one], own[other]) for own in shapes if one in own and other in own]
+        if metric == "time":
+            return geometric_mean([a / b for a, b in both] or [1.0])
+        return (sum(a for a, _ in both) + 1) / (sum(b for _, b in both) + 1)
+
+    counts = Counter(variant for own in shapes for variant in own)
+    # One that fails at some shapes cannot be the best of all.
+    whole = [variant for variant, count in counts.items() if count == max(counts.values())]
+    best, *rest = sorted(whole, key=lambda variant: share(variant, whole[0]))
+    values = [own[best] for own in shapes if best in own]
+    ends = (min(values), max(values))
+    texts = (duration(end) if metric == "time" else f"+{BYTES.text(end)}" for end in ends)
+    shown = " to ".join(dict.fromkeys(texts))
+    if len(counts) == 1:
+        return Headline(metric.capitalize(), str(best), shown, "The only variant.")
+    remarks = []
+    if reference in counts and reference is not None and share(best, reference) < 1 - _TIE:
+        part = share(best, reference)
+        remarks.append(f"{shown}.")
+        shown = f"{number(1 / part, 3)}x {reference}"
+        if metric == "memory":
+            shown = f"{'<1%' if part < 0.005 else format(part, '.0%')} of {reference}'s"
+    if len(shapes) > 1:
+        wins = sum(own.get(best) == min(own.values()) for own in shapes)
+        how = "geometric mean" if metric == "time" else "sum"
+        remarks.append(f"By the {how} over {len(shapes):,} shapes, and best at {wins:,}.")
+    if close := [str(variant) for variant in rest if share(variant, best) < 1 + _TIE]:
+        remarks.append(f"Within {_TIE:.0%} of it: {', '.join(close)}.")
+    return Headline("Fastest" if metric == "time" else "Leanest", best, shown, " ".join(remarks))
+
+
+def latency(cases: Cases, styles: Styles) -> Chart:
     views = (_latency(title, own, styles) for title, own in families(cases, OF_AN_OPERATOR).items())
     caption = "The median time of a call, and the speed-up over the reference at the same shape."
     return chart("latency", "Latency against size", caption, views)
 
 
-def _size(entries: Sequence[CaseResults]) -> tuple[str, Callable[[CaseResults], int]]:
+def _size(entries: Cases) -> tuple[str, Callable[[CaseResults], int]]:
     """The one side of the shape that varies, or else the product of all."""
     shapes = [entry.case.shape or () for entry in entries]
     if len(set(map(len, shapes))) == 1:
@@ -33,15 +91,11 @@ def _size(entries: Sequence[CaseResults]) -> tuple[str, Callable[[CaseResults], 
 def _about(entry: CaseResults) -> list[str]:
     speedup = entry.summary.speedup
     gain = f", {number(speedup, 3)}x {entry.summary.reference}" if speedup else ""
-    what = (
-        entry.case.workload,
-        entry.settings.get("op.inputs") or entry.settings.get("shape"),
-        entry.case.variant,
-    )
-    return [" ".join(filter(None, what)), duration(entry.time) + gain]
+    shape = entry.settings.get("op.inputs") or entry.settings.get("shape")
+    return [joined(entry.case.workload, shape, entry.case.variant), duration(entry.time) + gain]
 
 
-def _latency(title: str, entries: Sequence[CaseResults], styles: Styles) -> View:
+def _latency(title: str, entries: Cases, styles: Styles) -> View:
     timer = timer_of(entries[0].case)
     scale, unit = (1, "ms") if min(entry.time for entry in entries) > 1 else (1e3, "µs")
     what = f"{timer.name.capitalize()} time, {timer.cache} cache, {unit}"
@@ -68,9 +122,7 @@ def _latency(title: str, entries: Sequence[CaseResults], styles: Styles) -> View
     return View(title, traces, layout)
 
 
-def _one_shape(
-    title: str, entries: Sequence[CaseResults], scale: float, what: str, styles: Styles
-) -> View:
+def _one_shape(title: str, entries: Cases, scale: float, what: str, styles: Styles) -> View:
     names = [str(entry.case.variant) for entry in entries]
     trace = {
         "type": "bar",
@@ -87,8 +139,8 @@ def _one_shape(
     return View(title, [trace], layout | {"yaxis": charts.rows_axis(names)}, caption)
 
 
-def roofline(cases: Sequence[CaseResults], styles: Styles) -> Chart:
-    rated = [e for e in cases if e.summary.value("tflops_per_s") and e.summary.value("gb_per_s")]
+def roofline(cases: Cases, styles: Styles) -> Chart:
+    rated = [case for case in cases if case.summary.tflops_per_s and case.summary.gb_per_s]
     peaks = grouped(rated, lambda e: (e.device, e.summary.peak_tflops, e.summary.peak_gb_per_s))
     caption = (
         "FLOPs and bytes are those that the operator needs, whatever a variant really moves. "
@@ -99,11 +151,7 @@ def roofline(cases: Sequence[CaseResults], styles: Styles) -> Chart:
 
 
 def _roofline(
-    device: str,
-    tflops: float | None,
-    gb_per_s: float | None,
-    entries: Sequence[CaseResults],
-    styles: Styles,
+    device: str, tflops: float | None, gb_per_s: float | None, entries: Cases, styles: Styles
 ) -> View:
     def intensity(entry: CaseResults) -> float:
         return entry.summary.value("tflops_per_s") * 1e3 / entry.summary.value("gb_per_s")
@@ -112,14 +160,11 @@ def _roofline(
     for variant, own in grouped(entries, lambda entry: str(entry.case.variant)).items():
         x, y = list(map(intensity, own)), [entry.summary.value("tflops_per_s") for entry in own]
         hover = (
-            [
-                *_about(entry),
-                f"{number(rate)} TFLOP/s, {number(entry.summary.value('gb_per_s'))} GB/s",
-            ]
-            for entry, rate in zip(own, y, strict=True)
+            [*_about(e), f"{number(rate)} TFLOP/s, {number(e.summary.gb_per_s)} GB/s"]
+            for e, rate in zip(own, y, strict=True)
         )
         traces.append(points(x, y, hover, mode="markers", opacity=0.8, **styles.of(variant)))
-    layout = {"xaxis": log_axis("FLOPs for each byte"), "yaxis": log_axis("TFLOP/s")}
+    layout = {"xaxis": log_axis("Arithmetic intensity, FLOP/byte"), "yaxis": log_axis("TFLOP/s")}
     if not (tflops and gb_per_s):
         return View(device, traces, layout, "No roof is known. Give peak_tflops and peak_gb_per_s.")
     ridge, seen = tflops * 1e3 / gb_per_s, list(map(intensity, entries))
