@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 from ..errors import RequestError
@@ -12,17 +13,14 @@ from ..results.stats import grouped
 from ..settings.common import CommonConfig, Local, Nodes, Slurm
 from .base import BenchmarkKind, ConfigGroup
 from .cases import CaseResults
-from .collective.kind import CollectiveBenchmark
-from .emulation.kind import EmulatedBenchmark
-from .model.kind import ModelBenchmark
-from .operator.kind import OperatorBenchmark
 
-_ALL: tuple[BenchmarkKind[Any], ...] = (
-    ModelBenchmark(),
-    EmulatedBenchmark(),
-    OperatorBenchmark(),
-    CollectiveBenchmark(),
+_CLASSES = (
+    "model.kind:ModelBenchmark",
+    "emulation.kind:EmulatedBenchmark",
+    "operator.kind:OperatorBenchmark",
+    "collective.kind:CollectiveBenchmark",
 )
+_ALL: list[BenchmarkKind[Any]] = [resolve_name(f"{__package__}.{own}")() for own in _CLASSES]
 KINDS = {kind.name: kind for kind in _ALL}
 # The config groups that choose a workload.
 WORKLOADS = tuple(dict.fromkeys(kind.group for kind in _ALL))

@@ -1,23 +1,23 @@
 """The executors by name."""
 
-from collections.abc import Mapping
+from pkgutil import resolve_name
 
 from ..results.case import Case
 from ..settings.case_options import spec_from
-from . import compile, cuda_graphs, eager, file, flaggems, liger, thunder, triton
 from .base import ExecutorSpec, Hooks
 
-EXECUTORS: Mapping[str, type[ExecutorSpec]] = {
-    "eager": eager.Eager,
-    "compile": compile.Compile,
-    "cudagraphs": cuda_graphs.CudaGraphs,
-    "triton": triton.Triton,
-    "liger": liger.Liger,
-    "flaggems": flaggems.FlagGems,
-    "thunder": thunder.Thunder,
-    "thunderfx": thunder.ThunderFx,
-    "file": file.FileExecutor,
+_SPECS = {
+    "eager": "eager:Eager",
+    "compile": "compile:Compile",
+    "cudagraphs": "cuda_graphs:CudaGraphs",
+    "triton": "triton:Triton",
+    "liger": "liger:Liger",
+    "flaggems": "flaggems:FlagGems",
+    "thunder": "thunder:Thunder",
+    "thunderfx": "thunder:ThunderFx",
+    "file": "file:FileExecutor",
 }
+EXECUTORS = {name: resolve_name(f"{__package__}.{spec}") for name, spec in _SPECS.items()}
 
 
 def executor_of(case: Case) -> ExecutorSpec:

@@ -174,7 +174,6 @@ class Run:
         return bool(retried) or before != self.request.shared.replicates
 
     def _search(self, points: Sequence[Point], supervisor: Supervisor) -> Outcome:
-
         verdict = search(Trials(self.request, points, supervisor))
         # The verdict follows from the records, so a full disk costs only its file.
         with suppress(OSError):
