@@ -53,7 +53,7 @@ class Writer:
         """The script's path inside `root`, if there can be one."""
         if graph.unwritable or not graph.examples:
             return None
-        stem = re.sub(r"\W", "_", f"{'test_' * self.as_tests}{self.stem}_{name}")
+        stem = re.sub(r"\W", "_", f"{'test_' if self.as_tests else ''}{self.stem}_{name}")
         path, tensors = Path(folder.GRAPHS, f"{stem}.py"), graph.tensors.get(graph.usual_shapes)
         (self.root / folder.GRAPHS).mkdir(parents=True, exist_ok=True)
         if tensors is not None:

@@ -39,7 +39,7 @@ class Speller:
         if isinstance(value, Code):
             return value
         if isinstance(value, Node):
-            return value.name + "_" * (value.name in RESERVED)
+            return f"{value.name}_" if value.name in RESERVED else value.name
         if isinstance(value, enum.Enum) or hasattr(type(value), "__members__"):
             return f"{self.function(type(value))}.{value.name}"
         if value is None or value is ... or isinstance(value, bool | int | str):
@@ -60,7 +60,7 @@ class Speller:
         if isinstance(value, list):
             return f"[{self.arguments(value)}]"
         if isinstance(value, tuple):
-            return f"({self.arguments(value)}{',' * (len(value) == 1)})"
+            return f"({self.arguments(value)}{',' if len(value) == 1 else ''})"
         if isinstance(value, dict):
             pairs = (f"{self.value(key)}: {self.value(item)}" for key, item in value.items())
             return f"{{{', '.join(pairs)}}}"

@@ -24,7 +24,7 @@ class Watched(Protocol):
 
     def stacks(self) -> dict[int, StackDump]: ...
 
-    def launcher_fault(self) -> str | None:
+    def launcher_failure(self) -> str | None:
         """Why the ranks will report nothing more, if that is so."""
 
 
@@ -71,7 +71,7 @@ def watch(ranks: Watched, limits: Timeouts, on_progress: OnProgress) -> Failure 
     """None once every rank is done, or else the reason why that will not happen."""
     clocks, suspect_s, step, last = Clocks(), 0.0, 0, time.monotonic()
     while True:
-        launcher_fault = ranks.launcher_fault()
+        launcher_failure = ranks.launcher_failure()
         states = ranks.poll()
         on_progress(states)
         if limits.for_each_step and states[0].reading.step != step:
@@ -85,10 +85,10 @@ def watch(ranks: Watched, limits: Timeouts, on_progress: OnProgress) -> Failure 
         elapsed_s, last = min(now - last, 10 * POLL_S), now
         if failure := blame.any_cause(states):
             suspect_s += elapsed_s
-            if suspect_s > GRACE_S or launcher_fault:
+            if suspect_s > GRACE_S or launcher_failure:
                 return failure
-        elif launcher_fault:
-            return Failure("crashed", launcher_fault)
+        elif launcher_failure:
+            return Failure("crashed", launcher_failure)
         else:
             clocks.advance(states, elapsed_s)
             if failure := _overdue(ranks, states, clocks, limits):

@@ -33,7 +33,7 @@ Work = Callable[[OpenSite], Outcome]
 class Processes(Protocol):
     """Whatever started the ranks of this node."""
 
-    def fault(self) -> str | None:
+    def failure(self) -> str | None:
         """Why they will report nothing more, if that is so."""
 
     def finish(self) -> None:
@@ -64,8 +64,8 @@ class WorkerGroup:
     def stacks(self) -> dict[int, StackDump]:
         return {rank: capture_stack(self._scratch, rank) for rank in self._log_offsets}
 
-    def launcher_fault(self) -> str | None:
-        return self._processes.fault()
+    def launcher_failure(self) -> str | None:
+        return self._processes.failure()
 
     def messages(self) -> list[Message]:
         """What rank 0 has reported since the last call."""

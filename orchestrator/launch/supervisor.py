@@ -165,14 +165,11 @@ class Supervisor:
         changes = [] if task.point.skip else self._changes.since_first(results[0])
         for change in changes:
             self._warn_once(change.text)
-        self.recorder.add(
-            result.warned(*task.point.notices, *changes).replace(
-                replicate=task.replicate,
-                arguments=list(task.arguments),
-                reused_workers=self.pool.reused and not task.point.skip,
-            )
-            for result in results
-        )
+        reused = self.pool.reused and not task.point.skip
+        launch = {"replicate": task.replicate, "arguments": [*task.arguments]}
+        for result in results:
+            bare = result.replace(warnings=[], warning_codes=[], reused_workers=reused, **launch)
+            self.recorder.add([bare.warned(*task.point.notices, *result.notices, *changes)])
         self.listener.finished(task, [result.status for result in results])
 
     def flush(self) -> None:
@@ -199,7 +196,7 @@ class Supervisor:
         return self.allocation.place(case.device == "cuda", case.processes)
 
     def _with_snapshot(self, case: Case, failure: Failure) -> Failure:
-        path = folder.profile_of(case) / folder.out_of_memory_file(failure.rank or 0)
+        path = folder.profile_of(case) / folder.OUT_OF_MEMORY.format(failure.rank or 0)
         if failure.status != "oom" or not (self.pool.folder / path).exists():
             return failure
         return replace(failure, reason=f"{failure.reason} Its memory snapshot is {path}.")

@@ -117,7 +117,7 @@ class _Launch:
     scratch: Scratch
     site: Scratch
 
-    def fault(self) -> str | None:
+    def failure(self) -> str | None:
         code = self._code()
         if code is None:
             return None

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from ..results.machine import asks_for_interpreter
@@ -13,15 +12,10 @@ from ..results.machine import asks_for_interpreter
 _MODULE = "triton.runtime.interpreter"
 
 
-@dataclass
-class Interpreted:
-    launches: int = 0
-
-
 @contextmanager
-def watched() -> Iterator[Interpreted]:
-    """Counts anybody's kernels: ours, a package's and the user's."""
-    seen = Interpreted()
+def watched() -> Iterator[set[Any]]:
+    """Collects the interpreted kernels that are launched: ours, a package's and the user's."""
+    seen: set[Any] = set()
     possible = _MODULE in sys.modules or asks_for_interpreter(os.environ)
     if not possible or importlib.util.find_spec("triton") is None:
         yield seen
@@ -29,9 +23,9 @@ def watched() -> Iterator[Interpreted]:
     launcher = importlib.import_module(_MODULE).GridExecutor
     inner = launcher.__call__
 
-    def counted(*args: Any, **kwargs: Any) -> Any:
-        seen.launches += 1
-        return inner(*args, **kwargs)
+    def counted(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        seen.add(executor.fn)
+        return inner(executor, *args, **kwargs)
 
     launcher.__call__ = counted
     try:

@@ -61,7 +61,7 @@ class Profiler:
             if self._has_memory and describe_exception(error).out_of_memory:
                 with suppress(OSError):
                     snapshot = torch_internals.memory_snapshot()
-                    self._save(folder.out_of_memory_file(self._rank), snapshot)
+                    self._save(folder.OUT_OF_MEMORY.format(self._rank), snapshot)
             raise
         finally:
             self.record_memory(False)

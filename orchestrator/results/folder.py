@@ -28,6 +28,7 @@ DEFAULT_PARENT = Path("runs")
 
 
 SUBMITTED = "slurm.json"
+OUT_OF_MEMORY = "rank{}.out_of_memory.pickle"
 OWN_FILES = (REQUEST, PLAN, CONFIG, SEARCH, PAIRED, SUBMITTED)
 
 
@@ -48,10 +49,6 @@ def stem_of(case: Case) -> str:
 def profile_of(case: Case) -> Path:
     """Inside the run's folder."""
     return Path("profile", stem_of(case))
-
-
-def out_of_memory_file(rank: int) -> str:
-    return f"rank{rank}.out_of_memory.pickle"
 
 
 def check_free(out: str | None) -> None:

@@ -158,9 +158,7 @@ def _read_file(file: Path, warn: bool) -> Iterator[Line]:
                     if not _is_torn(line) or any(rest.strip() for rest in lines):
                         raise RequestError(f"{place} is not JSON: {error}.") from None
                     if warn:
-                        warnings.warn(
-                            f"{name} ends in a torn line, which is left out.", stacklevel=4
-                        )
+                        warnings.warn(f"{name} ends in a torn line, left out here.", stacklevel=4)
     except OSError as error:
         raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None
 

@@ -22,9 +22,7 @@ def read_data(path: Path, key: str) -> str:
         if not path.is_file():
             raise RequestError(f"{key} {path} is not a file.")
         if path.stat().st_size > MAX_BYTES:
-            raise RequestError(
-                f"{path} is larger than the {MAX_BYTES >> 20} MiB that a {key} may be."
-            )
+            raise RequestError(f"{path} is larger than the {MAX_BYTES >> 20} MiB limit of a {key}.")
         # Fences come along when a file is pasted from a page or a chat.
         text = re.sub("(?m)^```.*", "", read_text(path))
     except OSError as error:

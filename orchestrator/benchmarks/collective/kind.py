@@ -36,17 +36,10 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
 
     def preview(self, config: CollectiveConfig) -> tuple[list[str], list[str]]:
         """A default that depends on the device is shown as on a GPU."""
-        cases = (group.case for group in plan.plan_collective(config)[1].groups)
-        lines = [
-            joined(
-                f"collective={case.workload} collective.span={config.collective.span}",
-                f"bytes={size_bytes(case)} dtype={case.dtype} device={config.device}",
-                f"world_size={config.world_size}",
-                *env_arguments(case.env),
-            )
-            for case in cases
-        ]
-        return lines, []
+        cases = [group.case for group in plan.plan_collective(config)[1].groups]
+        start = f"collective={cases[0].workload} collective.span={config.collective.span}"
+        end = [f"device={config.device} world_size={config.world_size}", *env_arguments(config.env)]
+        return [joined(start, f"bytes={size_bytes(c)} dtype={c.dtype}", *end) for c in cases], []
 
     def plan(self, config: CollectiveConfig, allocation: Allocation) -> Planned[CollectiveConfig]:
         return plan.plan_collective(config, allocation)

@@ -55,9 +55,7 @@ def as_bytes(text: str) -> int:
         amount = float(match[1]) * base ** " kmg".index((match[2] or " ").lower())
         if 1 <= amount <= MAX_BYTES:
             return round(amount)
-    raise RequestError(
-        f"sizes has {text}, which is not a size from 1 byte to 1024GiB. Write 64MiB."
-    )
+    raise RequestError(f"sizes has {text}, but takes 1 byte to 1024GiB, such as 64MiB.")
 
 
 def plan_collective(

@@ -81,9 +81,7 @@ def collective_warnings(case: Case, ranks: Ranks, summary: Summary, cores: int) 
         yield _about("gpu_in_use", "Another process is using the GPU of {}.", crowded)
     if sockets := [rank for rank in ranks if "NET/Socket" in (rank.transports or ())]:
         advice = "Check NCCL_IB_DISABLE, NCCL_IB_HCA, the network plugin and NCCL's log."
-        cause = (
-            "as it must for ranks that share a GPU." if shared else f"not RDMA or NVLink. {advice}"
-        )
+        cause = "as ranks on one GPU must." if shared else f"not RDMA or NVLink. {advice}"
         yield _about("nccl_sockets", "NCCL fell back to TCP sockets for {}, " + cause, sockets)
     if own["ranks"] > own["nodes"] > 1:
         yield warning(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -18,16 +17,12 @@ from .build import as_loss
 UNREACHED_SHARE = 0.05
 
 
-@dataclass(frozen=True)
-class Survey:
-    """One micro-batch's FLOPs, if they are known, and what the user should know."""
-
-    flops: Flops | None
-    warnings: tuple[Notice, ...] = ()
-
-
-def survey(model: Model, case: Case) -> Survey:
-    """The model is left as it was."""
+def count_flops(model: Model, case: Case) -> tuple[Flops | None, list[Notice]]:
+    """One micro-batch's FLOPs, if they are known, and warnings. The model is left as it was."""
+    if model.flops is not None:
+        return model.flops, []
+    if model.initialise is not None:
+        return None, [uncounted("there is no formula for this model")]
     counter, batch = FlopCounter(), model.batches[0]
     warnings: list[Notice] = []
     backward = case.phase in BACKWARD_PHASES
@@ -41,7 +36,7 @@ def survey(model: Model, case: Case) -> Survey:
                 warnings += _unreached(model.module)
     except Exception as error:
         # If the error is the model's own, the first real step raises it again.
-        return Survey(None, (uncounted(f"counting them raised {type(error).__name__}"),))
+        return None, [uncounted(f"counting them raised {type(error).__name__}")]
     if counter.saw_collective and case.world_size > 1:
         text = "The model calls collectives itself. Waits in them can hide a straggler."
         warnings.append(warning("model_communicates", text))
@@ -49,7 +44,7 @@ def survey(model: Model, case: Case) -> Survey:
         names = ", ".join(sorted(counter.unknown))
         warnings.append(uncounted(f"there is no formula for {names}"))
     known = counter.forward and not counter.unknown
-    return Survey(Flops(counter.forward, counter.backward) if known else None, tuple(warnings))
+    return Flops(counter.forward, counter.backward) if known else None, warnings
 
 
 def _unreached(module: nn.Module) -> Iterator[Notice]:

@@ -13,7 +13,7 @@ from ...launch.protocol import WorkerSpec
 from ...launch.supervisor import CaseReport, Supervisor, Task
 from ...parallel.strategies import STRATEGIES, strategy_of
 from ...results.case import Case
-from ...results.plan import CaseGroup, Point
+from ...results.plan import Point
 from ...results.records import Result
 from ...results.warnings import warning
 from ...settings.parser import changed, env_arguments, show
@@ -67,8 +67,7 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         return [" ".join([*words, *env_arguments(config.env)])], []
 
     def plan(self, config: ModelConfig, allocation: Allocation) -> tuple[ModelConfig, Point]:
-        config, case, shared, warnings = plan.resolve(config, allocation, self.gpu_steps(config))
-        return config, Point(groups=(CaseGroup(case),), shared_device=shared).warned(*warnings)
+        return plan.resolve(config, allocation, self.gpu_steps(config))
 
     def skipped_case(self, config: ModelConfig, allocation: Allocation) -> Case:
         return plan.skipped_case(config, allocation, self.gpu_steps(config))

@@ -31,7 +31,7 @@ from ...results.warnings import warning
 from .breakdown import PartClock, compute_ms, memory_and_traffic
 from .build import build_model
 from .check import SavedSteps, has_loss, saving_first_steps, weight_sizes
-from .count_flops import Survey, step_flops, survey, uncounted
+from .count_flops import count_flops, step_flops
 from .parallelise import parallelise
 from .phases import Passes, make_step
 
@@ -74,7 +74,7 @@ def measure_rank(
         with ready.passes.parallel.hooks.context(), interpreter.watched() as interpreted:
             result = _time(ready, compiler, profiler, world)
             result = _look_closer(result, ready, profiler, world)
-    return result.replace(interpreted=interpreted.launches > 0), ready.saved
+    return result.replace(interpreted=bool(interpreted)), ready.saved
 
 
 def _time(ready: Ready, compiler: CompileWatch, profiler: Profiler, world: World) -> RankResult:
@@ -187,11 +187,8 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
     sizes = weight_sizes(model.module)
     blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))
     construction_peak_bytes = MemoryWatch(world.device).earlier_peak_bytes
-    found = Survey(model.flops)
-    if model.flops is None and model.initialise is not None:
-        found = Survey(None, (uncounted("there is no formula for this model"),))
-    elif model.flops is None:
-        found = survey(model, case)
+    flops, warnings = count_flops(model, case)
+    if model.flops is None and model.initialise is None:
         forget_memory(world.device)
 
     heartbeat.enter(Stage.WRAPPING)
@@ -225,7 +222,7 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         blocks=blocks,
         samples_per_step=samples,
         tokens_per_step=samples * model.seq_len if samples and model.seq_len else None,
-        flops_per_step=step_flops(found.flops, case),
+        flops_per_step=step_flops(flops, case),
     )
     loop = Loop(step, clock, waits, heartbeat, nvtx.ranges(world.device))
-    return Ready(result.warned(*parallel.warnings, *found.warnings), passes, loop, saved, parts)
+    return Ready(result.warned(*parallel.warnings, *warnings), passes, loop, saved, parts)

@@ -8,7 +8,8 @@ from ...executors.eager import Eager
 from ...launch.placement import Allocation
 from ...results.case import Case
 from ...results.machine import Machine
-from ...results.warnings import Notice, warning
+from ...results.plan import CaseGroup, Point
+from ...results.warnings import warning
 from ...settings.case_options import stored_options
 from ...settings.parser import given
 from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED, Fp8, Precision
@@ -32,15 +33,6 @@ MEMORY_SHARE = 0.6
 MICRO_BATCHES_PER_STAGE = 4
 
 
-class ResolvedCase(NamedTuple):
-    """A case, the config that gives the same case again, and what the planner has to add."""
-
-    config: ModelConfig
-    case: Case
-    shared_device: bool
-    warnings: list[Notice]
-
-
 def check_anywhere(config: ModelConfig) -> None:
     """Before the machine is known: refuses a config only if no meaning of `auto` could run."""
     refusals = []
@@ -55,7 +47,8 @@ def check_anywhere(config: ModelConfig) -> None:
 
 def resolve(
     config: ModelConfig, allocation: Allocation, gpu_steps: StepCounts = GPU_STEPS
-) -> ResolvedCase:
+) -> tuple[ModelConfig, Point]:
+    """The config without `auto`, which gives the same case again, and its plan."""
     machine = allocation.machine
     config = _on_hardware(config, allocation, gpu_steps)
     rules.check(config)
@@ -77,7 +70,8 @@ def resolve(
     config = _with_sizes(config, machine, sizes, ranks_per_gpu)
     config = replace(config, executor=config.executor.resolved(config, config.strategy))
     rules.check(config)
-    return ResolvedCase(config, _case(config), first.shared_device, warnings)
+    point = Point(groups=(CaseGroup(_case(config)),), shared_device=first.shared_device)
+    return config, point.warned(*warnings)
 
 
 def skipped_case(config: ModelConfig, allocation: Allocation, gpu_steps: StepCounts) -> Case:

@@ -78,9 +78,7 @@ class OperatorBenchmark(BenchmarkKind[OperatorConfig]):
                 and supervisor.recorder.find(result.id, task.replicate)
                 for result in results
             ):
-                text = (
-                    "The speed-up is over a different launch of the reference from the one shown."
-                )
+                text = "The speed-up is over another launch of the reference than the one shown."
                 results = [result.warned(warning("other_reference", text)) for result in results]
             supervisor.record(task, [result.replace(group=group) for result in results])
 

@@ -87,9 +87,7 @@ def timer_of(case: Case) -> Timer:
 def resolve_timer(timer: Timer, device: str, steps: int | None) -> Timer:
     """Settles `auto`, unless the device is still `auto` itself."""
     if steps is not None and (timer.time_s or timer.target_error):
-        raise RequestError(
-            "steps fixes the sample count: drop timer.time_s and timer.target_error."
-        )
+        raise RequestError("steps contradicts timer.time_s and timer.target_error. Drop one.")
     if device == "cpu" and timer.name in GPU_TIMERS:
         raise Infeasible(f"timer={timer.name} needs a GPU, not device=cpu. Use timer=wall.")
     if device == "accelerator" and (timer.name in GPU_TIMERS or timer.cache == "cold"):

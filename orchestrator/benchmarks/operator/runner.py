@@ -236,7 +236,7 @@ class VariantRunner:
         if call is not self._reference and self._modules.weights_changed():
             violation = "It changes a module's weights."
         self._modules.restore()
-        found.interpreted = interpreted.launches > 0
+        found.interpreted = bool(interpreted)
         if violation:
             self._drop(name, "incorrect", violation)
         else:

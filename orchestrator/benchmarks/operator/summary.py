@@ -31,33 +31,29 @@ class RunContext:
 
 def results_of(
     group: CaseGroup, measured: Sequence[MeasuredVariant], context: RunContext
-) -> list[Result]:
+) -> Iterator[Result]:
     ranked = {m.variant: statistics.median(m.rank.step_ms) for m in measured if m.reference}
     dtype = next((m.dtype for m in measured if m.dtype), group.case.dtype)
-    results = []
     for one in measured:
         case, summary = group.case_of(one.variant).replace(dtype=dtype), Summary()
         warnings = one.rank.notices
         if one.status == "ok" and not one.rank.interpreted:
             summary = _summary(case, one, ranked, context)
             warnings += _warnings(case, one, summary)
-        results.append(
-            Result(
-                id=case.id,
-                status=one.status,
-                reason=one.reason,
-                failed_rank=None if one.status in ("ok", "skipped") else 0,
-                shared_device=False,
-                interpreted=one.rank.interpreted,
-                started_at=context.started_at,
-                case=case,
-                ranks=[one.rank],
-                summary=summary,
-                check=one.check,
-                environment=context.environment,
-            ).warned(*warnings)
-        )
-    return results
+        yield Result(
+            id=case.id,
+            status=one.status,
+            reason=one.reason,
+            failed_rank=None if one.status in ("ok", "skipped") else 0,
+            shared_device=False,
+            interpreted=one.rank.interpreted,
+            started_at=context.started_at,
+            case=case,
+            ranks=[one.rank],
+            summary=summary,
+            check=one.check,
+            environment=context.environment,
+        ).warned(*warnings)
 
 
 def _summary(

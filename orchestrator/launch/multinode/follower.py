@@ -70,7 +70,7 @@ class Follower:
 
     def _report(self) -> None:
         if self._workers is not None:
-            self._workers.launcher_fault()
+            self._workers.launcher_failure()
             self._publish(self._workers.poll(), self._workers.take_logs())
 
     def _publish(self, states: list[RankState], logs: dict[int, bytes]) -> None:

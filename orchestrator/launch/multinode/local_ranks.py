@@ -51,7 +51,7 @@ class LocalRanks:
                 start_new_session=True,
             )
 
-    def fault(self) -> None:
+    def failure(self) -> None:
         """A reaper that was killed itself counts as a crash of its rank, not of the launcher."""
         for rank, process in self._processes.items():
             if process.poll() is not None and not self.scratch.of_rank(rank, "exit").exists():
