@@ -99,7 +99,12 @@ class LineDecoder:
 
 def as_stored(result: Result) -> Result:
     """As a reader will find it: with lists for tuples, and None for what is not finite."""
-    return LineDecoder().decode(to_json(result), "a new record,")
+    try:
+        text = msgspec.json.encode(result).decode()
+    except (TypeError, UnicodeError):
+        # Several times slower, but it takes NumPy's floats and a file name that is not UTF-8.
+        text = to_json(result)
+    return LineDecoder().decode(text, "a new record,")
 
 
 def migrate(case: Case) -> None:
