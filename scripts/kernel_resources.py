@@ -103,10 +103,10 @@ def cases() -> dict[str, Callable[[], Any]]:
         "gpt2 loss": lambda: fused_loss(50304),
         "llama3-1b norm": lambda: stream(2048, False),
         "llama3-1b swiglu": lambda: kernels.swiglu(leaf(TOKENS, 16384)),
-        "llama3-1b heads": lambda: heads.split_and_turn(
+        "llama3-1b heads": lambda: heads.split_and_rope(
             leaf(2, TOKENS, 3072), halves, halves, 32, 64
         ),
-        "llama3-1b attention": lambda: attention.turn_and_attend(
+        "llama3-1b attention": lambda: attention.rope_and_attend(
             leaf(2, 2048, 3072), torch.zeros(2048, 32), torch.zeros(2048, 32), 32
         ),
         "adamw": update,

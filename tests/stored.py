@@ -10,7 +10,7 @@ import msgspec
 from orchestrator.cli import main
 from orchestrator.cli.run import result_lines
 from orchestrator.results.case import Case
-from orchestrator.results.decode import Decoder
+from orchestrator.results.decode import LineDecoder
 from orchestrator.results.records import Outcome
 
 RECORDS = Path(__file__).with_name("records")
@@ -65,7 +65,7 @@ def save(folder, *cases):
 
 def decoded(records):
     """As they are read from a results file."""
-    decoder = Decoder()
+    decoder = LineDecoder()
     return [decoder.decode(json.dumps(record), "a test's record,") for record in records]
 
 

@@ -77,12 +77,12 @@ def _expendable(x: Tensor) -> Tensor:
 def _rope(module: Any) -> bool:
     rope = liger().liger_rope
 
-    def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return rope(q, k, *(torch.cat([half, half], -1)[None] for half in (cos, sin)))
 
-    if isinstance(module, decoder.Attention) and module.turns_whole_heads:
-        vars(module)["turn"] = turn
-    return "turn" in vars(module)
+    if isinstance(module, decoder.Attention) and module.rotates_whole_heads:
+        vars(module)["apply_rope"] = apply_rope
+    return "apply_rope" in vars(module)
 
 
 def _loss(module: Any) -> bool:

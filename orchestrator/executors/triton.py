@@ -26,7 +26,7 @@ NO_TRITON_DEVICE = "needs a GPU, or TRITON_INTERPRET=1 to check its results with
 LAUNCH_NAMES = {
     "norm": {"norm_forward_kernel"},
     "activation": {"activation_forward_kernel"},
-    "rope": {"rope_kernel", "attention_turn_kernel"},
+    "rope": {"rope_kernel", "attention_rope_kernel"},
     "loss": {"entropy_and_gradient_kernel"},
     "linear": {"joined_linear", "column_sums_kernel"},
     "attention": {"attention_forward_kernel"},

@@ -13,7 +13,7 @@ from ..parallel.strategies import Sharded, layout_of, strategy_of
 from ..results.case import Case
 from ..settings.training import PRECISIONS
 from ..workloads.kernels import activations, heads, norms, rotary
-from ..workloads.kernels.attention import attend, is_faster, turn_and_attend
+from ..workloads.kernels.attention import attend, is_faster, rope_and_attend
 from ..workloads.kernels.copies import Weights
 from ..workloads.kernels.launching import FLOATS, computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy, with_cast_weight
@@ -95,7 +95,7 @@ class Fuser:
     def _attention(self, attention: Any) -> None:
         rotates = "rope" in self._kernels and isinstance(attention, decoder.Attention)
         if rotates:
-            self._set("rope", attention, "turn", _turn)
+            self._set("rope", attention, "apply_rope", _rope)
         attends = "attention" in self._kernels and attention.dropout == 0
         attends = attends and is_faster(attention.head_size, self._device)
         if "linear" in self._kernels and hasattr(attention, "qkv"):
@@ -106,8 +106,8 @@ class Fuser:
         elif self._joins and rotates and hasattr(attention, "query"):
             weights = self._weights(attention.query, attention.key, attention.value)
             self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention, weights))
-            if attends and attention.turns_whole_heads:
-                forward = partial(_turn_and_attend, attention, weights)
+            if attends and attention.rotates_whole_heads:
+                forward = partial(_rope_and_attend, attention, weights)
                 self._set("attention", attention, "forward", forward)
         self._cast_cheaply(attention, "project")
 
@@ -213,19 +213,19 @@ def _attend(attention: Any, weights: Weights, x: Tensor) -> Tensor:
     return attention.project(attend(*_qkv(attention, weights, x)))
 
 
-def _turn_and_attend(
+def _rope_and_attend(
     attention: Any, weights: Weights, x: Tensor, cos: Tensor, sin: Tensor
 ) -> Tensor:
     count = attention.query.out_features // attention.head_size
-    return attention.project(turn_and_attend(_joined(weights, x), cos, sin, count))
+    return attention.project(rope_and_attend(_joined(weights, x), cos, sin, count))
 
 
 def _both_halves(angles: Tensor) -> Tensor:
     return angles[:, None].expand(-1, 2, -1)
 
 
-def _turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return rotary.turn(q, k, _both_halves(cos), _both_halves(sin), False)
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return rotary.apply_rope(q, k, _both_halves(cos), _both_halves(sin), False)
 
 
 def _qkv_rope(
@@ -233,4 +233,4 @@ def _qkv_rope(
 ) -> tuple[Tensor, ...]:
     joined, size = _joined(weights, x), attention.head_size
     count = attention.query.out_features // size
-    return heads.split_and_turn(joined, _both_halves(cos), _both_halves(sin), count, size)
+    return heads.split_and_rope(joined, _both_halves(cos), _both_halves(sin), count, size)

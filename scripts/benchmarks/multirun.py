@@ -50,18 +50,18 @@ def speed(grid: str) -> bool:
     return apart_s / together_s >= SPEED_UP
 
 
-def agreement(turns: int) -> bool:
+def agreement(rounds: int) -> bool:
     """Each case that is compared has run in workers that other cases used before it."""
     axes = ("strategy=single,ddp,fsdp", "executor=eager,compile")
     inside: dict[str, list[Record]] = {}
     alone: dict[str, list[Record]] = {}
-    for _ in range(turns):
+    for _ in range(rounds):
         records = run("-m", *AGREEMENT, *axes)[1]
         for record in (r for r in records if r["case"]["strategy"] != "single"):
             assert record["reused_workers"]
             inside.setdefault(record["id"], []).append(record)
             alone.setdefault(record["id"], []).extend(run(*record["arguments"])[1])
-    print(f"{records[0]['environment']['device']}: in the sweep / alone, medians of {turns}")
+    print(f"{records[0]['environment']['device']}: in the sweep / alone, medians of {rounds}")
     worst = 0.0
     for case_id, swept in inside.items():
         cells = [f"{swept[0]['case']['strategy']:4} {swept[0]['case']['executor']:7}"]
@@ -81,9 +81,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("target", choices=["speed", "agreement"])
     parser.add_argument("--grid", choices=list(LAST_AXIS), default="single")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    met = speed(options.grid) if options.target == "speed" else agreement(options.turns)
+    met = speed(options.grid) if options.target == "speed" else agreement(options.rounds)
     print("met" if met else "MISSED")
     return int(not met)
 

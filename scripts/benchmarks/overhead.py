@@ -2,7 +2,7 @@
 
     python scripts/benchmarks/overhead.py [--modes eager compile fsdp] [--pairs 5]
 
-Every run is a fresh process. The two sides take turns, and take turns at going first, because a
+Every run is a fresh process. The two sides are interleaved, and alternate in going first, because a
 GPU slows down as it warms up. Exit status 1 means that a target was missed.
 """
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 from orchestrator.benchmarks.registry import cases_of
 from orchestrator.cli.progress import Remaining
-from orchestrator.launch.environment import Changes
+from orchestrator.launch.environment import EnvironmentChanges
 from orchestrator.plan.schedule import tasks_of
 from orchestrator.results.stats import differ, mean_interval, of_launches
 from orchestrator.results.warnings import warning
@@ -92,7 +92,7 @@ def test_the_table_fits_80_columns_and_text_stays_text(length):
 def test_other_hardware_or_versions_are_noticed():
     first = launch(0, 1.0)
     first["environment"]["topology"]["nodes"] = 1
-    changes, later = Changes(decoded([first])), copy.deepcopy(first)
+    changes, later = EnvironmentChanges(decoded([first])), copy.deepcopy(first)
     assert changes.since_first(*decoded([later])) == []
     later["environment"] |= {"hardware_fingerprint": "other", "cpu": "a new CPU"}
     later["environment"]["versions"]["torch"] = "9.9"

@@ -9,8 +9,8 @@ import yaml
 from orchestrator.benchmarks.collective.plan import CollectiveConfig
 from orchestrator.benchmarks.model.config import ModelConfig
 from orchestrator.benchmarks.operator.config import OperatorConfig
+from orchestrator.benchmarks.registry import GROUPS
 from orchestrator.cli.main import COMMANDS, main
-from orchestrator.config.groups import GROUPS
 from orchestrator.settings.parser import settings_of
 
 from ..product import ROOT

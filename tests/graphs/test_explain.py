@@ -190,7 +190,8 @@ def test_thunders_parts_and_fusions_are_graphs_too(tmp_path):
         import thunder  # noqa: F401
     except (ImportError, AttributeError):
         pytest.skip("Thunder is absent, or does not import under this torch")
-    from orchestrator.graphs import report, scripts
+    from orchestrator.cli.report import report
+    from orchestrator.graphs import scripts
     from orchestrator.graphs.capture import GraphRecorder
 
     torch.compiler.reset()

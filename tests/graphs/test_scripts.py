@@ -14,7 +14,8 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from orchestrator.graphs import harness, inputs, report, scripts
+from orchestrator.cli.report import report
+from orchestrator.graphs import harness, inputs, scripts
 from orchestrator.graphs.capture import GraphRecorder
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from orchestrator.parallel.activation_checkpoint import apply_checkpointing
 from orchestrator.workloads.kernels import attention, tiles
-from orchestrator.workloads.kernels.attention import attend, turn_and_attend
+from orchestrator.workloads.kernels.attention import attend, rope_and_attend
 from orchestrator.workloads.kernels.launching import LAUNCHED
 from orchestrator.workloads.models.decoder import rotate
 
@@ -32,12 +32,12 @@ def plain(joined, heads, angles=None):
 def own(joined, heads, angles=None):
     if angles is None:
         return attend(joined, None, heads)
-    return turn_and_attend(joined, angles.cos(), angles.sin(), heads)
+    return rope_and_attend(joined, angles.cos(), angles.sin(), heads)
 
 
-def assert_right(device, batch, length, heads, others, turns, dtype, layout="dense"):
+def assert_right(device, batch, length, heads, others, rotates, dtype, layout="dense"):
     joined = random((batch, length, (heads + 2 * others) * 64), dtype, device, layout)
-    angles = random((length, 32), torch.float32, device, layout) if turns else None
+    angles = random((length, 32), torch.float32, device, layout) if rotates else None
     functions = (partial(function, heads=heads, angles=angles) for function in (own, plain))
     return assert_agree(*functions, [joined], layout, roundings=3)
 
@@ -49,8 +49,8 @@ def assert_right(device, batch, length, heads, others, turns, dtype, layout="den
     st.sampled_from([2, 63, 64, 65, 128]), st.sampled_from([(1, 1), (3, 1), (4, 2)]),
     st.booleans(), st.sampled_from([BF16, FP16]), layouts,
 )  # fmt: skip
-def test_any_length_and_grouping(kernel_device, length, heads, turns, dtype, layout):
-    assert_right(kernel_device, 1, length, *heads, turns, dtype, layout)
+def test_any_length_and_grouping(kernel_device, length, heads, rotates, dtype, layout):
+    assert_right(kernel_device, 1, length, *heads, rotates, dtype, layout)
 
 
 def test_the_bias_gets_the_sums_whichever_heads_go_together(kernel_device, monkeypatch):
@@ -97,7 +97,7 @@ def test_selective_checkpointing_repeats_only_the_turning(kernel_device, kind, a
     apply_checkpointing(block, [block], kind)
     assert all(map(torch.equal, results(block, [joined])[0], want))
     launched = LAUNCHED - before
-    assert launched["attention_turn_kernel"] == 2
+    assert launched["attention_rope_kernel"] == 2
     assert launched["attention_forward_kernel"] == attended
 
 

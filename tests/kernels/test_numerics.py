@@ -309,43 +309,43 @@ def test_the_chunks_of_llama_and_gpt2():
     flags,
 )
 def test_rope(kernel_device, counts, sizes, dtype, layout, batch, wide_angles):
-    size, turned = sizes
+    size, rotated = sizes
     q, k = (random((2, n, 3, size), dtype, kernel_device, layout, seed=n) for n in counts)
     if layout == "tokens first":
         q, k = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k))
     # Not equal in their halves, so that the formula is tested and not only the rotation.
-    shape, kind = (*batch, 3, turned), FP32 if wide_angles else dtype
+    shape, kind = (*batch, 3, rotated), FP32 if wide_angles else dtype
     cos, sin = random(shape, kind, q.device, layout, seed=7), random(shape, kind, q.device, seed=8)
 
     def reference(*inputs):
         angles = (each.double().unsqueeze(-3) for each in (cos, sin))
-        parts = rotate(*(x[..., :turned] for x in inputs), *angles)
+        parts = rotate(*(x[..., :rotated] for x in inputs), *angles)
         return tuple(
-            torch.cat([a, x[..., turned:]], -1) for a, x in zip(parts, inputs, strict=True)
+            torch.cat([a, x[..., rotated:]], -1) for a, x in zip(parts, inputs, strict=True)
         )
 
     assert_agree(lambda q, k: kernels.rope(q, k, cos, sin), reference, (q, k), layout)
 
 
-@pytest.mark.parametrize("turned", [False, True])
-def test_a_joined_projection_and_its_heads(kernel_device, turned):
+@pytest.mark.parametrize("rotated", [False, True])
+def test_a_joined_projection_and_its_heads(kernel_device, rotated):
     make = partial(random, dtype=FP32, device=kernel_device)
-    counts = (4, 2, 2) if turned else (4, 4, 4)
+    counts = (4, 2, 2) if rotated else (4, 4, 4)
     weights = [make((count * 6, 10), seed=n) for n, count in enumerate(counts)]
-    x, bias = make((2, 5 if turned else 70, 10), seed=4), make((6 * sum(counts),), seed=5)
+    x, bias = make((2, 5 if rotated else 70, 10), seed=4), make((6 * sum(counts),), seed=5)
     cos, sin = make((5, 6), seed=6), make((5, 6), seed=7)
 
     def kernel(x, bias, *weights):
         with torch.autocast(kernel_device, BF16):
-            if not turned:
+            if not rotated:
                 return heads.split_heads(linear.linear(x, weights, bias.detach()), bias, 4, 6)
             angles = (each.unflatten(1, (2, 3)) for each in (cos, sin))
-            return heads.split_and_turn(linear.linear(x, weights, bias), *angles, 4, 6)
+            return heads.split_and_rope(linear.linear(x, weights, bias), *angles, 4, 6)
 
     def reference(x, bias, *weights):
         joined = F.linear(x, torch.cat(weights), bias).unflatten(2, (-1, 6)).transpose(1, 2)
         q, k, v = joined.split(counts, 1)
-        return (*rotate(q, k, cos, sin), v) if turned else (q, k, v)
+        return (*rotate(q, k, cos, sin), v) if rotated else (q, k, v)
 
     got = assert_agree(kernel, reference, (x, bias, *weights), roundings=3, dtype=BF16)
     assert [each.dtype for each in got] == [BF16] * 3 + [FP32] * 5

@@ -3,8 +3,8 @@
 import signal
 
 from orchestrator.launch import blame, monitor, variables
+from orchestrator.launch.blame import Exit, RankState, StackDump
 from orchestrator.launch.protocol import Scratch, WorkerJob
-from orchestrator.launch.rank_state import Exit, RankState, StackDump
 from orchestrator.measure.exceptions import Raised, describe_exception
 from orchestrator.measure.heartbeat import HeartbeatReading, Stage
 

@@ -19,7 +19,7 @@ from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.launch import variables
 from orchestrator.launch.protocol import Scratch, WorkerJob
 from orchestrator.measure.heartbeat import Heartbeat
-from orchestrator.measure.loop import Waits, clock_for
+from orchestrator.measure.loop import CLOCKS, Waits
 from orchestrator.measure.machine import probe_machine
 from orchestrator.parallel.mesh import join, open_store, own_device
 from orchestrator.plan.request import read_config
@@ -38,7 +38,7 @@ def step_case(case):
     graphs = torch_internals.compiler_counts().graphs
     model = build_model(case, world)
     parallel = parallelise(model, case, world)
-    waits = Waits(clock_for(world.device.type), Heartbeat())
+    waits = Waits(CLOCKS[world.device.type], Heartbeat())
     waits.watch(parallel.module)
     step = make_step(Passes(parallel, case, waits.backward), world)
     # Several steps, so that gradients left over from an earlier one would show.

@@ -107,9 +107,9 @@ JOB = """
 import sys
 from pathlib import Path
 from orchestrator.results import journal
-from orchestrator.results.decode import Decoder
+from orchestrator.results.decode import LineDecoder
 from orchestrator.runner.run import RunPart, held
-path, number, record = Path(sys.argv[1]), int(sys.argv[2]), Decoder().decode(sys.argv[3], "")
+path, number, record = Path(sys.argv[1]), int(sys.argv[2]), LineDecoder().decode(sys.argv[3], "")
 for turn in range(10):
     with held(path, RunPart(number, 4), 60, print):
         journal.append(RunPart(number, 4).journal(path), [record.replace(id=f"{number}.{turn}")])

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.config.overrides import quoted
-from orchestrator.display.units import ranges
+from orchestrator.display.text import ranges
 from orchestrator.launch import context
 from orchestrator.plan.request import read_config, read_request
 from orchestrator.runner import sbatch
@@ -68,7 +68,7 @@ def test_ranges_name_exactly_their_numbers(numbers):
 
 def test_tasks_of_a_step_agree_on_ports_that_another_step_does_not_use():
     mine, first = context.slurm_step(STEP), context.slurm_step(STEP | {"SLURM_NODEID": "0"})
-    assert (mine.first_node, mine.node, mine.local, mine.ports) == ("gpu08", 1, 3, first.ports)
+    assert (mine.host, mine.node, mine.local, mine.ports) == ("gpu08", 1, 3, first.ports)
     for change in ({"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "8"}, {"SLURM_RESTART_COUNT": "1"}):
         assert context.slurm_step(STEP | change).ports[0] != mine.ports[0]
 

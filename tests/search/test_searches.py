@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.search.best import Candidate, Score, explore
-from orchestrator.search.largest import find_largest
+from orchestrator.search.verdict import find_largest
 
 from ..cases import plan
 from ..product import HUGE_PAGES, MODELS

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from orchestrator.benchmarks.model.build import as_loss
-from orchestrator.benchmarks.model.count_flops import step_flops, survey
+from orchestrator.benchmarks.model.count_flops import count_flops, step_flops
 from orchestrator.parallel.fsdp import choose_units
 from orchestrator.parallel.strategies import Fsdp
 from orchestrator.workloads.base import Batch, BuildRequest, Model, Structure, WorkloadError
@@ -105,8 +105,10 @@ def test_outputs_are_reduced_to_one_loss(output, loss):
 def counted(module, *inputs, words="", device="cpu"):
     case = plan(f"model=gpt2 {words}", machine(gpus=int(device == "cuda"))).case
     batch = Batch(tuple(tensor.to(device) for tensor in inputs))
-    found = survey(Model(module.to(device), (batch,), Structure(()), None, None), case)
-    return " ".join(notice.text for notice in found.warnings) or step_flops(found.flops, case)
+    flops, warnings = count_flops(
+        Model(module.to(device), (batch,), Structure(()), None, None), case
+    )
+    return " ".join(notice.text for notice in warnings) or step_flops(flops, case)
 
 
 @pytest.mark.parametrize(

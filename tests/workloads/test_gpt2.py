@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from orchestrator.plan.request import read_config
 from orchestrator.workloads.base import BuildRequest
 from orchestrator.workloads.models.gpt2 import Gpt2
+from orchestrator.workloads.models.language import token_batches
 from orchestrator.workloads.models.specs import Gpt2Spec
-from orchestrator.workloads.models.tokens import token_batches
 
 CPU = torch.device("cpu")
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from orchestrator import RequestError
 from orchestrator.benchmarks.model.build import build_model
-from orchestrator.benchmarks.model.count_flops import survey
+from orchestrator.benchmarks.model.count_flops import count_flops
 from orchestrator.benchmarks.model.parallelise import parallelise
 from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.cli.main import main
@@ -153,7 +153,7 @@ def test_resnet_is_that_of_transformers_and_takes_its_published_flops():
     images, labels = torch.randn(3, 3, 32, 32), torch.tensor([0, 3, 6])
     torch.testing.assert_close(ours(images, labels), theirs(images, labels=labels).loss)
     model, _, case = built("model=resnet50 batch_size=1 phase=inference")
-    assert survey(model, case).flops.forward == pytest.approx(2 * 4.09e9, rel=0.005)
+    assert count_flops(model, case)[0].forward == pytest.approx(2 * 4.09e9, rel=0.005)
 
 
 def test_flops_give_torchtitans_mfu_for_llama_3_8b():

@@ -78,7 +78,7 @@ def activation_backward_kernel(
     x: tl.tensor, x_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
     d_x: tl.tensor, d_x_stride: tl.tensor, d_value: tl.tensor, d_value_stride: tl.tensor,
     bias: tl.tensor, parts: tl.tensor, parts_stride: tl.tensor,
-    rows: tl.tensor, width: tl.tensor, across: tl.tensor, down: tl.tensor, turns: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, across: tl.tensor, down: tl.tensor, rounds: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without an `x` it only copies. With `parts`, each program loops and sums its columns."""
@@ -88,8 +88,8 @@ def activation_backward_kernel(
     if bias is not None:
         offset = read(bias + column, column < width)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for turn in tl.range(loop_end(turns), num_stages=STAGES):
-        row = (band + turn * down) * ROWS + tl.arange(0, ROWS)[:, None]
+    for index in tl.range(loop_end(rounds), num_stages=STAGES):
+        row = (band + index * down) * ROWS + tl.arange(0, ROWS)[:, None]
         mask = (row < rows) & (column < width)
         gradient = read(d_out + row * d_out_stride + column, mask)
         if x is not None:

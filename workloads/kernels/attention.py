@@ -61,7 +61,7 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
-def _turned(
+def _rotated(
     x: tl.tensor, cos: tl.tensor, sin: tl.tensor, start: tl.tensor, length: tl.tensor,
     SIGN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -74,8 +74,8 @@ def _turned(
 
 
 @triton.jit
-def attention_turn_kernel(
-    joined: tensor_descriptor, turned: tensor_descriptor, cos: tl.tensor, sin: tl.tensor,
+def attention_rope_kernel(
+    joined: tensor_descriptor, rotated: tensor_descriptor, cos: tl.tensor, sin: tl.tensor,
     length: tl.tensor, blocks: tl.tensor, TURNED: tl.constexpr, ALL: tl.constexpr,
 ) -> None:  # fmt: skip
     """It copies the values, so that `joined` need not be kept."""
@@ -83,8 +83,8 @@ def attention_turn_kernel(
     batch, start = block // blocks, block % blocks * ROWS
     x = _tile(joined, batch, start, head).to(tl.float32)
     if head < TURNED:
-        x = _turned(x, cos, sin, start, length, 1)
-    _put(turned, batch, start, head, x)
+        x = _rotated(x, cos, sin, start, length, 1)
+    _put(rotated, batch, start, head, x)
 
 
 @triton.jit
@@ -120,7 +120,7 @@ def _hand_back(
     length: tl.tensor, blocks: tl.tensor, ALL_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     if cos is not None:
-        gradient = _turned(gradient, cos, sin, start, length, -1)
+        gradient = _rotated(gradient, cos, sin, start, length, -1)
     _put(d_joined, batch, start, head, gradient)
     if parts is not None:
         part = (batch * blocks + start // ROWS).to(tl.int64)
@@ -169,8 +169,8 @@ def attention_keys_kernel(
     k, v = _tile(others, batch, start, key_head), _tile(others, batch, start, key_head + KV_HEADS)
     d_k, d_v = tl.zeros([ROWS, SIZE], tl.float32), tl.zeros([ROWS, SIZE], tl.float32)
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    for turn in range(loop_end(tl.cdiv(end - start, COLUMNS) * GROUP)):
-        head, query = group * GROUP + turn % GROUP, end - (turn // GROUP + 1) * COLUMNS
+    for index in range(loop_end(tl.cdiv(end - start, COLUMNS) * GROUP)):
+        head, query = group * GROUP + index % GROUP, end - (index // GROUP + 1) * COLUMNS
         at = (batch * HEADS + head).to(tl.int64) * end + query + column
         q, d_result = _tile(queries, batch, query, head), _tile(d_out, batch, query, head)
         shares = tl.exp2(_dot(k, q.T) * (SCALE * LOG2_E) - tl.load(log_sums + at)[None, :])
@@ -221,19 +221,19 @@ def _like(joined: Tensor, *_: Any) -> Tensor:
 
 
 @torch.library.custom_op("orchestrator::turn_heads", mutates_args=())
-def _turn_heads(joined: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+def _rope_heads(joined: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     """Apart from attention, so that selective checkpointing keeps that and repeats this."""
-    (batch, length, width), turned = joined.shape, _like(joined)
+    (batch, length, width), rotated = joined.shape, _like(joined)
     count, blocks = width // SIZE.value, tiles.ceil_div(length, ROWS.value)
     launch(
-        attention_turn_kernel, batch * blocks * count,
-        _blocks(_aligned(joined), ROWS.value), _blocks(turned, ROWS.value), dense(cos), dense(sin),
+        attention_rope_kernel, batch * blocks * count,
+        _blocks(_aligned(joined), ROWS.value), _blocks(rotated, ROWS.value), dense(cos), dense(sin),
         length, blocks, TURNED=(count + heads) // 2, ALL=count,
     )  # fmt: skip
-    return turned
+    return rotated
 
 
-def _outputs(joined: Tensor, turned: Any, bias: Any, cos: Any, sin: Any, heads: int) -> Any:
+def _outputs(joined: Tensor, rotated: Any, bias: Any, cos: Any, sin: Any, heads: int) -> Any:
     batch, length, _ = joined.shape
     log_sums = joined.new_empty((batch, heads, _padded(length)), dtype=torch.float32)
     return joined.new_empty((batch, length, heads * SIZE.value)), log_sums
@@ -241,55 +241,57 @@ def _outputs(joined: Tensor, turned: Any, bias: Any, cos: Any, sin: Any, heads: 
 
 @torch.library.custom_op("orchestrator::attention", mutates_args=())
 def _attention(
-    joined: Tensor, turned: Tensor, bias: Tensor | None, cos: Tensor | None, sin: Tensor | None,
+    joined: Tensor, rotated: Tensor, bias: Tensor | None, cos: Tensor | None, sin: Tensor | None,
     heads: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """It reads `turned` alone. `joined` and `bias` are there to receive their gradients."""
-    out, log_sums = _outputs(joined, turned, bias, cos, sin, heads)
-    tile, turned = tiles.attention_forward(), _aligned(turned)
+    """It reads `rotated` alone. `joined` and `bias` are there to receive their gradients."""
+    out, log_sums = _outputs(joined, rotated, bias, cos, sin, heads)
+    tile, rotated = tiles.attention_forward(), _aligned(rotated)
     _by_heads(
-        attention_forward_kernel, tile, turned, heads,
-        _blocks(turned, ROWS.value), _blocks(turned, tile.columns), _blocks(out, ROWS.value),
+        attention_forward_kernel, tile, rotated, heads,
+        _blocks(rotated, ROWS.value), _blocks(rotated, tile.columns), _blocks(out, ROWS.value),
         log_sums,
     )  # fmt: skip
     return out, log_sums
 
 
 def _gradients(
-    d_out: Any, turned: Tensor, out: Any, log_sums: Any, cos: Any, sin: Any, summed: bool
+    d_out: Any, rotated: Tensor, out: Any, log_sums: Any, cos: Any, sin: Any, summed: bool
 ) -> tuple[Tensor, Tensor]:
-    return _like(turned), turned.new_empty(turned.shape[-1] if summed else 0, dtype=torch.float32)
+    return _like(rotated), rotated.new_empty(
+        rotated.shape[-1] if summed else 0, dtype=torch.float32
+    )
 
 
 @torch.library.custom_op("orchestrator::attention_backward", mutates_args=())
 def _attention_backward(
-    d_out: Tensor, turned: Tensor, out: Tensor, log_sums: Tensor,
+    d_out: Tensor, rotated: Tensor, out: Tensor, log_sums: Tensor,
     cos: Tensor | None, sin: Tensor | None, summed: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    d_joined, sums = _gradients(d_out, turned, out, log_sums, cos, sin, summed)
-    (batch, heads, padded), d_out, turned = log_sums.shape, _aligned(d_out), _aligned(turned)
+    d_joined, sums = _gradients(d_out, rotated, out, log_sums, cos, sin, summed)
+    (batch, heads, padded), d_out, rotated = log_sums.shape, _aligned(d_out), _aligned(rotated)
     parts = sums.new_empty((batch * padded // ROWS.value, len(sums))) if summed else None
     shared = (
-        _blocks(turned, ROWS.value), _blocks(d_joined, ROWS.value), log_sums,
-        torch.empty_like(log_sums), parts, dense(cos), dense(sin), turned.shape[1],
+        _blocks(rotated, ROWS.value), _blocks(d_joined, ROWS.value), log_sums,
+        torch.empty_like(log_sums), parts, dense(cos), dense(sin), rotated.shape[1],
     )  # fmt: skip
     tile = tiles.attention_queries()
     _by_heads(
-        attention_queries_kernel, tile, turned, heads,
-        _blocks(turned, tile.columns), _blocks(d_out, ROWS.value), _blocks(out, ROWS.value),
+        attention_queries_kernel, tile, rotated, heads,
+        _blocks(rotated, tile.columns), _blocks(d_out, ROWS.value), _blocks(out, ROWS.value),
         *shared,
     )  # fmt: skip
     tile = tiles.attention_keys()
     _by_heads(
-        attention_keys_kernel, tile, turned, heads,
-        _blocks(turned, tile.columns), _blocks(d_out, tile.columns), *shared, of_keys=True,
+        attention_keys_kernel, tile, rotated, heads,
+        _blocks(rotated, tile.columns), _blocks(d_out, tile.columns), *shared, of_keys=True,
     )  # fmt: skip
     return d_joined, sums if parts is None else column_sums(parts, sums)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, turned, bias, cos, sin, _ = inputs
-    ctx.save_for_backward(turned, *output, cos, sin)
+    _, rotated, bias, cos, sin, _ = inputs
+    ctx.save_for_backward(rotated, *output, cos, sin)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.summed = bias is not None
@@ -302,7 +304,7 @@ def _backward(ctx: Any, d_out: Tensor | None, _: Any) -> tuple[Tensor | None, ..
     return d_joined, None, sums if ctx.summed else None, None, None, None
 
 
-register_fake(_turn_heads, _like)
+register_fake(_rope_heads, _like)
 register_fake(_attention, _outputs)
 register_fake(_attention_backward, _gradients)
 _attention.register_autograd(_backward, setup_context=_remember)
@@ -321,7 +323,7 @@ def attend(joined: Tensor, bias: Tensor | None, heads: int) -> Tensor:
     return _attention(joined, joined.detach(), bias, None, None, heads)[0]
 
 
-def turn_and_attend(joined: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+def rope_and_attend(joined: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     """`cos` and `sin` are [tokens, SIZE / 2]."""
-    turned = _turn_heads(joined.detach(), cos, sin, heads)
-    return _attention(joined, turned, None, cos, sin, heads)[0]
+    rotated = _rope_heads(joined.detach(), cos, sin, heads)
+    return _attention(joined, rotated, None, cos, sin, heads)[0]

@@ -1,6 +1,6 @@
 """Weights that are not cast in every step, because the optimizer keeps a copy in bfloat16.
 
-The products and the gradients are those of autocast, which also rounds a gradient to bfloat16.
+The matmuls and the gradients are those of autocast, which also rounds a gradient to bfloat16.
 """
 
 from collections.abc import Sequence

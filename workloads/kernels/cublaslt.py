@@ -1,4 +1,4 @@
-"""cuBLASLt's algorithms for a matrix product, of which torch always takes the first.
+"""cuBLASLt's algorithms for a matmul, of which torch always takes the first.
 
 It calls the copy of the library that torch has loaded. The numbers are those of cublasLt.h.
 """
@@ -23,7 +23,7 @@ _TRANSPOSE_FIRST, _TRANSPOSE_SECOND, _EPILOGUE, _BIAS = 3, 4, 7, 8
 _WORKSPACE, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """a @ b + bias, written to `out` or else added to it. Only `a` and `b` may be transposed."""
 
     a: Tensor
@@ -33,7 +33,7 @@ class Product(NamedTuple):
     adds: bool = False
 
 
-Algorithm = Callable[[Product], object]
+Algorithm = Callable[[Matmul], object]
 
 
 class _Proposal(ctypes.Structure):
@@ -54,24 +54,24 @@ class Library(ExitStack):
         # An operation's descriptor holds the address of the bias.
         self._lock = threading.Lock()
 
-    def algorithms(self, product: Product) -> list[Algorithm]:
-        """For any product with these sizes, strides and dtypes, on the current device."""
+    def algorithms(self, matmul: Matmul) -> list[Algorithm]:
+        """For any matmul with these sizes, strides and dtypes, on the current device."""
         handle = self._create("")
         operation = self._create("MatmulDesc", _COMPUTE_IN_FLOAT32, _TYPES[torch.float32])
         # cuBLAS goes by columns, so it is asked for the transpose: b.T @ a.T.
-        self._set("Desc", operation, _TRANSPOSE_FIRST, c_int32(product.b.stride(1) != 1))
-        self._set("Desc", operation, _TRANSPOSE_SECOND, c_int32(product.a.stride(1) != 1))
-        if product.bias is not None:
+        self._set("Desc", operation, _TRANSPOSE_FIRST, c_int32(matmul.b.stride(1) != 1))
+        self._set("Desc", operation, _TRANSPOSE_SECOND, c_int32(matmul.a.stride(1) != 1))
+        if matmul.bias is not None:
             self._set("Desc", operation, _EPILOGUE, c_int32(_ADD_BIAS))
-            self._set("Desc", operation, _BIAS, _address(product.bias))
-        layouts = [self._layout(each) for each in (product.b, product.a, product.out)]
+            self._set("Desc", operation, _BIAS, _address(matmul.bias))
+        layouts = [self._layout(each) for each in (matmul.b, matmul.a, matmul.out)]
         wishes = self._create("MatmulPreference")
         self._set("Preference", wishes, _WORKSPACE, c_uint64(_MOST_WORKSPACE_BYTES))
         self._set("Preference", wishes, _REDUCTIONS, c_int32(_REDUCE_AS_COMPUTED))
         for matrix in _ALIGNMENTS:
             self._set("Preference", wishes, matrix, c_int32(ALIGNMENT))
         proposals, count = (_Proposal * _MOST_ALGORITHMS)(), c_int32()
-        # For a product that it does not support, it fails and proposes nothing.
+        # For a matmul that it does not support, it fails and proposes nothing.
         self._functions.cublasLtMatmulAlgoGetHeuristic(
             handle, operation, *layouts, layouts[-1], wishes, len(proposals), proposals,
             byref(count),
@@ -81,9 +81,9 @@ class Library(ExitStack):
 
     def _multiply(
         self, handle: c_void_p, operation: c_void_p, layouts: list[c_void_p], chosen: _Proposal,
-        product: Product,
+        matmul: Matmul,
     ) -> None:  # fmt: skip
-        a, b, out, bias, adds = product
+        a, b, out, bias, adds = matmul
         size = chosen.workspace_bytes
         workspace = out.new_empty(size, dtype=torch.uint8) if size else None
         with self._lock:

@@ -98,13 +98,13 @@ def _fill(
     factors, tile = d_loss.flatten().expand(len(rows)), tiles.elementwise(rows.shape[1])
     across = tiles.ceil_div(rows.shape[1], tile.columns)
     # Programs that may have nothing to do should be few.
-    turns = across if filled else 1
+    rounds = across if filled else 1
     launch(
-        entropy_backward_kernel, len(rows) * across // turns,
+        entropy_backward_kernel, len(rows) * across // rounds,
         rows, rows.stride(0), target.flatten().contiguous(), statistics.contiguous(),
         factors, factors.stride(0), share if share.numel() else None, d_logits,
         ignore_index, smoothing or None, FILLED=filled, WIDTH=rows.shape[1],
-        COLUMNS=tile.columns, TURNS=turns, num_warps=max(1, tile.warps // tile.rows),
+        COLUMNS=tile.columns, ROUNDS=rounds, num_warps=max(1, tile.warps // tile.rows),
     )  # fmt: skip
     return d_logits
 

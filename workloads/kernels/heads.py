@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .activations import bands, pass_back
 from .internals import register_fake
-from .rotary import token_rows, turn, turn_into
+from .rotary import apply_rope, rope_into, token_rows
 from .sums import column_sums
 
 
@@ -26,7 +26,7 @@ def _join_heads(
     widths = [each.shape[1] * each.shape[3] for each in (d_q, d_k, d_v)]
     places = joined.flatten(0, 1).split(widths, dim=1)
     if cos is not None and sin is not None:
-        turn_into(places[0], places[1], d_q, d_k, cos, sin, back=True)
+        rope_into(places[0], places[1], d_q, d_k, cos, sin, back=True)
         pass_back(token_rows(d_v), places[2], None)
         return joined, sums
     parts = sums.new_empty((bands(len(places[0]), widths[0], sums.device), sum(widths)))
@@ -53,7 +53,7 @@ class _Split(torch.autograd.Function):
         if cos is None:
             return q, k, v
         # A view would keep the queries and keys in memory twice.
-        return *turn(q, k, cos, sin, False), v.clone()
+        return *apply_rope(q, k, cos, sin, False), v.clone()
 
     @staticmethod
     def backward(ctx: Any, d_q: Tensor, d_k: Tensor, d_v: Tensor) -> tuple[Tensor | None, ...]:
@@ -66,7 +66,7 @@ def split_heads(joined: Tensor, bias: Tensor | None, heads: int, size: int) -> t
     return _Split.apply(joined, bias, None, None, heads, size)
 
 
-def split_and_turn(
+def split_and_rope(
     joined: Tensor, cos: Tensor, sin: Tensor, heads: int, size: int
 ) -> tuple[Tensor, ...]:
     return _Split.apply(joined, None, cos, sin, heads, size)

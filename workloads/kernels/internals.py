@@ -29,7 +29,7 @@ def register_fake(operator: Any, fake: Callable[..., Any]) -> None:
 
 
 def is_compiling() -> bool:
-    """Whether this thread is inside torch's compiler, which times products of its own."""
+    """Whether this thread is inside torch's compiler, which times matmuls of its own."""
     return torch._guards.TracingContext.try_get() is not None
 
 

@@ -1,7 +1,7 @@
 """Linear layers under autocast, without the passes that only cast and join.
 
-Several layers on one input become one product, whose weights are joined as they are cast. The
-gradient of the weights comes out of its product in float32.
+Several layers on one input become one matmul, whose weights are joined as they are cast. The
+gradient of the weights comes out of its matmul in float32.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def _joined_like(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
 
 @torch.library.custom_op("orchestrator::join_weights", mutates_args=())
 def _join_weights(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    """Apart from the product, so that selective checkpointing keeps that and repeats this."""
+    """Apart from the matmul, so that selective checkpointing keeps that and repeats this."""
     joined = _joined_like(weights, dtype)
     for part, weight in zip(joined.split(list(map(len, weights))), weights, strict=True):
         part.copy_(weight)

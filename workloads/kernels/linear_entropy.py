@@ -18,7 +18,7 @@ from .launching import as_rows, computed_in, launch, read, require_floats, requi
 from .linear import multiply
 
 CHUNK_BYTES = 2**30
-# The tiles of a matrix product have up to this many rows.
+# The tiles of a matmul have up to this many rows.
 TOKEN_STEP = 256
 # Probabilities divided by the number of tokens would underflow in float16, before a loss scale
 # could lift them. They are multiplied by this instead, and backward divides.
@@ -28,13 +28,13 @@ FLOAT16_LIFT = 256.0
 @triton.jit
 def rescale_kernel(
     values: tl.tensor, factor: tl.tensor, count: tl.tensor,
-    COLUMNS: tl.constexpr, TURNS: tl.constexpr,
+    COLUMNS: tl.constexpr, ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Nothing is read if the factor is 1, as it is for a loss that is not scaled."""
     by = tl.load(factor)
     if by != 1.0:
-        for turn in range(TURNS):
-            at = (tl.program_id(0).to(tl.int64) * TURNS + turn) * COLUMNS + tl.arange(0, COLUMNS)
+        for index in range(ROUNDS):
+            at = (tl.program_id(0).to(tl.int64) * ROUNDS + index) * COLUMNS + tl.arange(0, COLUMNS)
             write(values + at, read(values + at, at < count) * by, at < count)
 
 
@@ -132,7 +132,7 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
         return gradient.float() * factor
     launch(
         rescale_kernel, tiles.ceil_div(gradient.numel(), 8 * 4096),
-        gradient, factor, gradient.numel(), COLUMNS=4096, TURNS=8, num_warps=8,
+        gradient, factor, gradient.numel(), COLUMNS=4096, ROUNDS=8, num_warps=8,
     )  # fmt: skip
     return gradient
 

@@ -1,4 +1,4 @@
-"""Gives each large matrix product the algorithm that is fastest for it on this GPU."""
+"""Gives each large matmul the algorithm that is fastest for it on this GPU."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cublaslt import ALIGNMENT, Algorithm, Library, Product
+from .cublaslt import ALIGNMENT, Algorithm, Library, Matmul
 from .internals import Kernels, is_compiling, replaced_kernels
 
-# A smaller product takes less time than its launch.
+# A smaller matmul takes less time than its launch.
 LEAST_FLOPS = 2**34
 # A model whose sizes keep changing would otherwise never stop.
 MOST_SHAPES = 64
@@ -25,9 +25,9 @@ _OPERATORS = [op + form for op in ("mm", "addmm") for form in ("", ".out", ".dty
 
 
 class Tuner:
-    """Stands in for torch's kernels. `choose` gets a product and torch's own way to compute it."""
+    """Stands in for torch's kernels. `choose` gets a matmul and torch's own way to compute it."""
 
-    def __init__(self, choose: Callable[[Product, Algorithm], Algorithm | None]) -> None:
+    def __init__(self, choose: Callable[[Matmul, Algorithm], Algorithm | None]) -> None:
         self.learns = True
         # None where torch's own is best.
         self.chosen: dict[Hashable, Algorithm | None] = {}
@@ -35,32 +35,32 @@ class Tuner:
 
     def _multiply(self, torchs: Kernels, name: str, *args: Any, **named: Any) -> Tensor:
         terms: Any = args if name.startswith("addmm") else (None, *args)
-        product = _product(*terms, **named)
-        algorithm = product and self._algorithm(product, torchs)
-        if product is None or algorithm is None:
+        matmul = _matmul(*terms, **named)
+        algorithm = matmul and self._algorithm(matmul, torchs)
+        if matmul is None or algorithm is None:
             # Torch makes its own output, which should not stand beside this one.
-            del product
+            del matmul
             return torchs(name, *args, **named)
-        algorithm(product)
-        return product.out
+        algorithm(matmul)
+        return matmul.out
 
-    def _algorithm(self, product: Product, torchs: Kernels) -> Algorithm | None:
-        forms = ((each.shape, each.stride(), each.dtype) for each in product[:3])
-        key = (*forms, product.out.device, product.bias is None)
-        # A race overwrites the output, so a sum can only take what a plain product has found.
-        may_race = self.learns and not product.adds and len(self.chosen) < MOST_SHAPES
-        if may_race and key not in self.chosen and not _is_capturing(product.out):
-            self.chosen[key] = self._choose(product, partial(_by_torch, torchs))
+    def _algorithm(self, matmul: Matmul, torchs: Kernels) -> Algorithm | None:
+        forms = ((each.shape, each.stride(), each.dtype) for each in matmul[:3])
+        key = (*forms, matmul.out.device, matmul.bias is None)
+        # A race overwrites the output, so a sum can only take what a plain matmul has found.
+        may_race = self.learns and not matmul.adds and len(self.chosen) < MOST_SHAPES
+        if may_race and key not in self.chosen and not _is_capturing(matmul.out):
+            self.chosen[key] = self._choose(matmul, partial(_by_torch, torchs))
         return self.chosen.get(key)
 
     def installed(self, device: str) -> AbstractContextManager[None]:
         return replaced_kernels(_OPERATORS, device.upper(), self._multiply)
 
 
-def _product(
+def _matmul(
     term: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype | None = None,
     *, alpha: complex = 1, beta: complex = 1, out: Tensor | None = None,
-) -> Product | None:  # fmt: skip
+) -> Matmul | None:  # fmt: skip
     """Of addmm's arguments. None for what is left to torch, which also refuses bad ones."""
     if a.dim() != 2 or b.dim() != 2 or 2 * a.numel() * b.shape[1] < LEAST_FLOPS:
         return None
@@ -79,12 +79,12 @@ def _product(
     ):
         return None
     if out is not None and term is out:
-        return Product(a, b, out, adds=True)
+        return Matmul(a, b, out, adds=True)
     if term is not None and not (
         term.shape == shape[1:] and term.is_contiguous() and term.dtype == dtype == a.dtype
     ):
         return None
-    return Product(a, b, a.new_empty(shape, dtype=dtype) if out is None else out, term)
+    return Matmul(a, b, a.new_empty(shape, dtype=dtype) if out is None else out, term)
 
 
 def _by_rows(matrix: Tensor) -> bool:
@@ -106,8 +106,8 @@ def _is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _by_torch(torchs: Kernels, product: Product) -> Tensor:
-    a, b, out, bias, _ = product
+def _by_torch(torchs: Kernels, matmul: Matmul) -> Tensor:
+    a, b, out, bias, _ = matmul
     if bias is not None:
         return torchs("addmm.out", bias, a, b, out=out)
     if out.dtype == a.dtype:
@@ -115,39 +115,39 @@ def _by_torch(torchs: Kernels, product: Product) -> Tensor:
     return torchs("mm.dtype_out", a, b, out.dtype, out=out)
 
 
-def fastest(library: Library, product: Product, torchs: Algorithm) -> Algorithm | None:
-    """A knock-out of long turns, in which the clock settles to each algorithm's draw of power.
+def fastest(library: Library, matmul: Matmul, torchs: Algorithm) -> Algorithm | None:
+    """A knock-out of long rounds, in which the clock settles to each algorithm's draw of power.
 
     At its power limit, a GPU is fastest with the algorithm that takes the least energy. Short
-    turns share one clock, and so favour those that draw the most.
+    rounds share one clock, and so favour those that draw the most.
     """
-    total_ms = dict.fromkeys([torchs, *library.algorithms(product)], 0.0)
+    total_ms = dict.fromkeys([torchs, *library.algorithms(matmul)], 0.0)
     if len(total_ms) == 1:
         return None
     # The first call of each loads its code.
-    _race(list(total_ms), product, calls=1)
-    (once_ms,) = _race([torchs], product, calls=4)
+    _race(list(total_ms), matmul, calls=1)
+    (once_ms,) = _race([torchs], matmul, calls=4)
     calls, untimed = (1 + int(ms / once_ms) for ms in (TURN_MS, SETTLING_MS))
     for places in ROUNDS:
         left = sorted(total_ms, key=total_ms.__getitem__)[:places]
-        turns = zip(left, _race(left, product, calls, untimed), strict=True)
-        total_ms = {each: total_ms[each] + ms for each, ms in turns}
+        rounds = zip(left, _race(left, matmul, calls, untimed), strict=True)
+        total_ms = {each: total_ms[each] + ms for each, ms in rounds}
     best = min(total_ms, key=total_ms.__getitem__)
     return best if total_ms[best] < (1 - GAIN) * total_ms.get(torchs, math.inf) else None
 
 
 def _race(
-    algorithms: Sequence[Algorithm], product: Product, calls: int, untimed: int = 0
+    algorithms: Sequence[Algorithm], matmul: Matmul, calls: int, untimed: int = 0
 ) -> list[float]:
-    """The ms of a call in each turn. The first turn starts from rest, and so settles longer."""
+    """The ms of a call in each round. The first round starts from rest, and so settles longer."""
     spans = []
-    for turn, algorithm in enumerate(algorithms):
+    for number, algorithm in enumerate(algorithms):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for _ in range(untimed if turn else 2 * untimed):
-            algorithm(product)
+        for _ in range(untimed if number else 2 * untimed):
+            algorithm(matmul)
         start.record()
         for _ in range(calls):
-            algorithm(product)
+            algorithm(matmul)
         end.record()
         spans.append((start, end))
     torch.cuda.current_stream().synchronize()
@@ -162,9 +162,9 @@ def tuning() -> Iterator[Tuner]:
 
 @contextmanager
 def tuned_matmuls() -> Iterator[None]:
-    """Inside it, in every thread, a large 16-bit product on a GPU runs by its fastest algorithm.
+    """Inside it, in every thread, a large 16-bit matmul on a GPU runs by its fastest algorithm.
 
-    The first product of each shape takes about 3 s, and waits for the device. No other thread
+    The first matmul of each shape takes about 3 s, and waits for the device. No other thread
     may multiply while it begins or ends.
     """
     if torch.version.cuda is None:

@@ -66,7 +66,7 @@ def norm_forward_kernel(
 def norm_backward_kernel(
     d_out: tl.tensor, d_out_stride: tl.tensor, d_total: tl.tensor, d_total_stride: tl.tensor,
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, scales: tl.tensor, means: tl.tensor,
-    d_x: tl.tensor, d_copy: tl.tensor, parts: tl.tensor, rows: tl.tensor, turns: tl.tensor,
+    d_x: tl.tensor, d_copy: tl.tensor, parts: tl.tensor, rows: tl.tensor, rounds: tl.tensor,
     OF_WEIGHT: tl.constexpr, OF_BIAS: tl.constexpr, OF_SHIFT: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -78,8 +78,8 @@ def norm_backward_kernel(
     d_weight = tl.zeros([ROWS, COLUMNS], tl.float32)
     d_bias = tl.zeros([ROWS, COLUMNS], tl.float32)
     d_shift = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for turn in tl.range(loop_end(turns), num_stages=STAGES):
-        row = (program + turn * tl.num_programs(0)) * ROWS + tl.arange(0, ROWS)[:, None]
+    for index in tl.range(loop_end(rounds), num_stages=STAGES):
+        row = (program + index * tl.num_programs(0)) * ROWS + tl.arange(0, ROWS)[:, None]
         mask = (row < rows) & (column < WIDTH)
         normal = read(x + row * x_stride + column, mask)
         incoming = read(d_out + row * d_out_stride + column, mask)

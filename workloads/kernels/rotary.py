@@ -13,7 +13,7 @@ from .launching import dense_last, launch, read, require_floats, require_shape, 
 
 
 @triton.jit
-def _turn(
+def _rope(
     program: tl.tensor, x: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, x_token: tl.tensor,
     out: tl.tensor, out_token: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     angle_batch: tl.tensor, angle_token: tl.tensor, second_half: tl.tensor,
@@ -55,23 +55,23 @@ def rope_kernel(
     """The first `of_q` programs take the queries. The results have their tokens first."""
     program = tl.program_id(0)
     if program < of_q:
-        _turn(
+        _rope(
             program, q, q_batch, q_head, q_token, q_out, q_out_token,
             cos, sin, angle_batch, angle_token, second_half, tokens, length,
             BACK, Q_HEADS, HALF, SIZE, ROWS, COLUMNS, REST,
         )  # fmt: skip
     else:
-        _turn(
+        _rope(
             program - of_q, k, k_batch, k_head, k_token, k_out, k_out_token,
             cos, sin, angle_batch, angle_token, second_half, tokens, length,
             BACK, K_HEADS, HALF, SIZE, ROWS, COLUMNS, REST,
         )  # fmt: skip
 
 
-def turn_into(
+def rope_into(
     q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, back: bool
 ) -> None:
-    """The results are matrices with a row for each token. `back` turns gradients."""
+    """The results are matrices with a row for each token. `back` rotates gradients."""
     (batch, _, length, size), half = q.shape, cos.shape[-1]
     q, k, tile = dense_last(q), dense_last(k), tiles.rope(half)
     if cos.stride() != sin.stride() or cos.stride(-1) != 1:
@@ -101,10 +101,10 @@ def _outputs(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op("orchestrator::rope", mutates_args=())
-def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, back: bool) -> tuple[Tensor, Tensor]:
-    """The angles are [..., tokens, 2, half]: those of each half of what is turned."""
+def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, back: bool) -> tuple[Tensor, Tensor]:
+    """The angles are [..., tokens, 2, half]: those of each half of what is rotated."""
     q_out, k_out = _outputs(q, k)
-    turn_into(token_rows(q_out), token_rows(k_out), q, k, cos, sin, back)
+    rope_into(token_rows(q_out), token_rows(k_out), q, k, cos, sin, back)
     return q_out, k_out
 
 
@@ -114,11 +114,11 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
-    return *turn(d_q, d_k, *ctx.saved_tensors, not ctx.back), None, None, None
+    return *apply_rope(d_q, d_k, *ctx.saved_tensors, not ctx.back), None, None, None
 
 
-register_fake(turn, _outputs)
-turn.register_autograd(_backward, setup_context=_remember)
+register_fake(apply_rope, _outputs)
+apply_rope.register_autograd(_backward, setup_context=_remember)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,4 +139,4 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         raise ValueError("rope has no gradient for cos and sin. Detach them.")
     halves = (2, width // 2)
-    return turn(q, k, cos.unflatten(-1, halves), sin.unflatten(-1, halves), False)
+    return apply_rope(q, k, cos.unflatten(-1, halves), sin.unflatten(-1, halves), False)

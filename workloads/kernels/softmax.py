@@ -107,10 +107,10 @@ def entropy_backward_kernel(
     logits: tl.tensor, stride: tl.tensor, targets: tl.tensor, statistics: tl.tensor,
     d_loss: tl.tensor, d_loss_stride: tl.tensor, share: tl.tensor, d_logits: tl.tensor,
     ignored: tl.tensor, smoothing: tl.tensor,
-    FILLED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TURNS: tl.constexpr,
+    FILLED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`FILLED` says that `d_logits` is right already if `d_loss` is 1."""
-    across: tl.constexpr = (WIDTH + COLUMNS * TURNS - 1) // (COLUMNS * TURNS)
+    across: tl.constexpr = (WIDTH + COLUMNS * ROUNDS - 1) // (COLUMNS * ROUNDS)
     row = (tl.program_id(0) // across).to(tl.int64)
     factor = tl.load(d_loss + row * d_loss_stride)
     if not FILLED or factor != 1.0:
@@ -118,8 +118,8 @@ def entropy_backward_kernel(
         top, spread = tl.load(statistics + 2 * row), tl.load(statistics + 2 * row + 1)
         if share is not None:
             factor *= tl.load(share)
-        for turn in range(TURNS):
-            column = (tl.program_id(0) % across * TURNS + turn) * COLUMNS + tl.arange(0, COLUMNS)
+        for index in range(ROUNDS):
+            column = (tl.program_id(0) % across * ROUNDS + index) * COLUMNS + tl.arange(0, COLUMNS)
             x = read(logits + row * stride + column, column < WIDTH)
             x = _gradient(
                 x, column, target, top, spread, smoothing, factor, target != ignored, WIDTH
@@ -155,8 +155,8 @@ def entropy_and_gradient_kernel(
             tail = _gradient(tail, last, target, top, spread, smoothing, factor, counted, WIDTH)
             tail = rounded(tail, out.dtype.element_ty)
             tl.store(out + last, tail, last < WIDTH, eviction_policy="evict_first")
-        for turn in range(whole):
-            column = (whole - 1 - turn) * COLUMNS + tl.arange(0, COLUMNS)
+        for index in range(whole):
+            column = (whole - 1 - index) * COLUMNS + tl.arange(0, COLUMNS)
             x = tl.load(own + column, eviction_policy="evict_first").to(tl.float32)
             x = _gradient(x, column, target, top, spread, smoothing, factor, counted, WIDTH)
             tl.store(out + column, rounded(x, out.dtype.element_ty), eviction_policy="evict_first")

@@ -92,10 +92,10 @@ class Anatomy:
         sdpa = 2 * self.attention_width * seq_len
         attention = self.qkv + sdpa + self.project
         block = attention + self.mlp
-        products = {
+        matmuls = {
             "whole": self.layers * block + self.head, "blocks": self.layers * block, "block": block,
             "attention": attention, "sdpa": sdpa, "qkv_rope": self.qkv, "mlp": self.mlp,
             "loss": self.head,
         }  # fmt: skip
-        forward = 2 * rows * seq_len * products.get(part, 0)
+        forward = 2 * rows * seq_len * matmuls.get(part, 0)
         return Flops(forward=forward, backward=2 * forward)

@@ -32,8 +32,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1]
     first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     cos, sin = cos.to(x.dtype), sin.to(x.dtype)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return torch.cat([*turned, rest] if rest.shape[-1] else turned, dim=-1)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return torch.cat([*rotated, rest] if rest.shape[-1] else rotated, dim=-1)
 
 
 def make_norm(spec: DecoderSpec) -> nn.Module:
@@ -46,7 +46,7 @@ class Attention(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
         self.head_size, self.dropout = spec.head_size, spec.dropout
-        self.turns_whole_heads = spec.rotated == spec.head_size
+        self.rotates_whole_heads = spec.rotated == spec.head_size
         # For an executor whose attention knows no groups.
         self.repeats_heads = False
         inner = spec.heads * spec.head_size
@@ -63,9 +63,9 @@ class Attention(nn.Module):
             linear(x).unflatten(2, (-1, self.head_size)).transpose(1, 2)
             for linear in (self.query, self.key, self.value)
         )
-        return *self.turn(q, k, cos, sin), v
+        return *self.apply_rope(q, k, cos, sin), v
 
-    def turn(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def apply_rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return rotate(q, cos, sin), rotate(k, cos, sin)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ THETA = 10_000.0
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
         return x * cos + torch.cat((-second, first), dim=-1) * sin
 
-    return turned(q), turned(k)
+    return rotated(q), rotated(k)
 
 
 def build(spec: RopeSpec, request: OpRequest) -> Operator:
@@ -43,8 +43,8 @@ def build(spec: RopeSpec, request: OpRequest) -> Operator:
 
         def call(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
             flat = (x.transpose(1, 2).flatten(0, 1) for x in (q, k))
-            turned = rope(*flat, ids, rope_theta=THETA)
-            return tuple(x.unflatten(0, (rows, length)).transpose(1, 2) for x in turned)
+            rotated = rope(*flat, ids, rope_theta=THETA)
+            return tuple(x.unflatten(0, (rows, length)).transpose(1, 2) for x in rotated)
 
         return flashinfer_variant(call, make.dtype)
 

@@ -68,7 +68,7 @@ def test_traffic_and_memory_are_those_of_real_ranks(pairs, name):
         assert stage["activation_bytes"] == pytest.approx(rank["activation_bytes"], rel=0.15)
         peak = "peak_allocated_bytes" if real["case"]["device"] == "cuda" else "peak_resident_bytes"
         assert stage[peak] == pytest.approx(rank[peak], rel=0.05)
-        assert "leftover" not in codes_of(stage)
+        assert "memory_left_over" not in codes_of(stage)
     summary = emulated["summary"]
     assert summary["compute_ms"] > 0
     assert {summary[key] for key in ("step_ms_mean", "tokens_per_s", "final_loss", "mfu")} == {None}

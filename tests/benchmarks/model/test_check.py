@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.benchmarks.model.check import ROUNDINGS, compare
-from orchestrator.benchmarks.model.saved_steps import SavedSteps, TensorSample
+from orchestrator.benchmarks.model.check import ROUNDINGS, SavedSteps, TensorSample, compare
 
 from ...product import MODELS
 

@@ -91,7 +91,7 @@ def test_full_checkpointing_repeats_the_matmuls_and_selective_only_the_rest():
 def test_the_peak_is_that_of_the_window(device):
     def peak(watch):
         peaks = watch.peaks()
-        return peaks.allocated_bytes if device == "cuda" else peaks.resident_bytes
+        return peaks["peak_allocated_bytes" if device == "cuda" else "peak_resident_bytes"]
 
     place = torch.device(device, 0) if device == "cuda" else torch.device(device)
     torch.ones(2**27, device=place)

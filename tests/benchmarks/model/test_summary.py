@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from orchestrator.benchmarks.model.straggler import find_lag
 from orchestrator.benchmarks.model.summary import step_warnings, summarise
 from orchestrator.benchmarks.warnings import hardware_warnings
-from orchestrator.display.units import number
+from orchestrator.display.text import number
 from orchestrator.results.machine import peak_tflops
 
 from ...cases import gpu_ranks, machine, plan

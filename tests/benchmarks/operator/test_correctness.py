@@ -282,7 +282,7 @@ def test_variants_may_rely_on_the_structure_of_their_inputs():
 
 def test_a_result_that_fresh_inputs_do_not_change_is_said():
     row = verdict(lambda x: x.sum(), (torch.tensor([3, 1, 2]),), torch.sum)
-    assert codes_of(row)[0] == "alike"
+    assert codes_of(row)[0] == "insensitive"
 
 
 def test_a_bias_in_fp8_is_wrong():

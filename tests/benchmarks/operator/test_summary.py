@@ -18,7 +18,7 @@ def result(words="", times=(1.0,), matrix_dtype=None, **fields):
         "eager", "ok", None, rank, None, "eager", matrix_dtype, cache_bytes=60 * 10**6
     )
     environment = launches([1])[0]["environment"] | {"device": "NVIDIA H200"}
-    return results_of(group, [measured], RunContext("now", environment))[0]
+    return next(results_of(group, [measured], RunContext("now", environment)))
 
 
 @pytest.mark.parametrize(
