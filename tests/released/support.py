@@ -58,9 +58,12 @@ def command(line):
     streams = [io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2)]
     handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)}
     thresholds, status = gc.get_threshold(), 0
+    finders = [finder for finder in sys.meta_path if "pytest" not in type(finder).__module__]
     try:
         with (
             mock.patch.object(sys, "argv", ["orchestrator", *shlex.split(line)]),
+            # Where the package is installed, pytest's importer takes it, and runpy cannot use that.
+            mock.patch.object(sys, "meta_path", finders),
             redirect_stdout(streams[0]),
             redirect_stderr(streams[1]),
         ):

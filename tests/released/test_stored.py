@@ -177,7 +177,9 @@ def test_an_interrupted_search_goes_on_without_repeating_a_trial(product):
     assert [r["id"] for r in records_of(run)] == [r["id"] for r in records_of(RUNS["largest"])]
     verdict["winners"][0]["finding"] = TEXT
     del verdict["notes"]
-    assert_as_released(verdict, read_json(run / "search.json"))
+    # Whether a smaller batch is also named as the fastest depends on the clock.
+    found = read_json(run / "search.json")
+    assert_as_released(verdict, found | {"winners": found["winners"][:1]})
 
 
 @pytest.mark.parametrize("table", TABLES)
