@@ -84,7 +84,6 @@ def test_private_modules_are_imported_in_few_files():
         "torch_internals",
         "graphs/internals",
         "graphs/harness",
-        "workloads/kernels/internals",
     }
     assert users("hydra") == {"config/sources"}
 

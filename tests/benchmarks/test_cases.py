@@ -70,8 +70,7 @@ def test_a_warning_of_several_launches_stands_once():
     given = [[paused(1, 9.5), one, two, same], [paused(0, 7), same], [paused(1, 1.2e4)], []]
     (case,) = combine([with_warnings(launch(at, 1.0), *own) for at, own in enumerate(given)])
     assert case.warnings == [
-        "Rank 1 paused for 9.5 ms. This was so in 2 of 4 launches; "
-        "the numbers are the first one's.",
+        "Rank 1 paused for 9.5 ms. Seen in 2 of 4 launches; the numbers are from the first.",
         "It took 1 s.",
         "It took 2 s.",
         "Same.",

@@ -267,7 +267,7 @@ def test_a_warning_of_many_launches_is_one_line(compare):
         record |= with_warnings(record, warning("drift", f"It drifted by {ms} ms.", late_ms=ms))
     (case,) = compare([launches([100] * 3)], [new]).cases
     (text,) = case["warnings"]
-    assert text.startswith("New: It drifted by 5 ms. This was so in 3 of 3 launches")
+    assert text.startswith("New: It drifted by 5 ms. Seen in 3 of 3 launches")
 
 
 def test_markdown_keeps_names_as_text_and_fits_a_comment(compare):

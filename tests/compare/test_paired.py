@@ -110,7 +110,7 @@ def test_nothing_outlives_a_kill(product):
     [
         ("new.stpes=3", "On the new side: "),
         ("replicates=3", "takes no replicates"),
-        ("new.out=x", "no setting of one side"),
+        ("new.out=x", "not a setting of one side"),
         ("budget_s=soon", "budget_s takes a number above 0"),
         ("new.python=/nowhere", "neither a Python nor"),
         ("new.python=bare", "-m pip install torch hydra-core"),

@@ -48,7 +48,7 @@ def test_the_same_policy_in_other_spellings(tmp_path, text, encoding):
     ("text", "message"),
     [
         ("threshold: {time: 5%}", "Did you mean thresholds"),
-        ("thresholds: {time: 5}", "such as 5% or 0.05"),
+        ("thresholds: {time: 5}", "as 5% or 0.05"),
         ("thresholds: {time: -5%}", "thresholds.time is '-5%'"),
         ("floors: {time: 5}", "one of ns, us, ms"),
         ("floors: {time: '1,000 us'}", "floors.time is '1,000 us'"),

@@ -44,7 +44,7 @@ def read(words, *folders, name=None):
         ("steps=1,2", "several values"),
         ("strategy=ddp,fsdp", "several options"),
         ("steps=(", "Cannot parse 'steps=('"),
-        ("steps=${nothing}", "Cannot work out steps"),
+        ("steps=${nothing}", "Cannot resolve steps"),
         ("hydra.job.chdir=true", "would have no effect"),
         ("hydra.run.dir=x out=y", "Give one of them"),
         ("world_size=2", "strategy=single runs on one rank"),
@@ -58,7 +58,7 @@ def read(words, *folders, name=None):
         ("batch_size=2 grad_accum=2 global_batch_size=8", "contradicts"),
         ("optimizer=rmsprop optimizer_impl=fused", "no fused rmsprop"),
         ("strategy=fsdp optimizer=rprop", "sharded weights"),
-        ("strategy=fsdp optimizer=sgd optimizer_impl=fused", "sharded weights"),
+        ("strategy=fsdp optimizer=sgd optimizer_impl=fused", "FSDP's shards"),
         ("device=cpu precision=bf16 optimizer=sgd optimizer_impl=fused", "unchanged"),
         ("strategy=fsdp precision=fp16-mixed strategy.param_dtype=bfloat16", "contradicts"),
         ("device=cpu precision=tf32", "needs a CUDA GPU"),
@@ -197,7 +197,7 @@ def test_experiments_and_primary_configs(tmp_path):
         ("mine", "defaults: [gtp2]", "gtp2"),
         ("mine", "defaults: [mine]", "includes itself"),
         ("mine", "defaults: [gpt2]\nhydra: {job: {env_set: {A: b}}}", "would have no effect"),
-        ("gpt2", "family: gpt2\nlayers: 3", "name of a built-in model"),
+        ("gpt2", "family: gpt2\nlayers: 3", "hidden by a built-in model"),
     ],
 )
 def test_a_faulty_config_file(tmp_path, name, text, message):

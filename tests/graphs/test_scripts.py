@@ -14,7 +14,6 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from orchestrator.cli.report import report
 from orchestrator.graphs import harness, inputs, scripts
 from orchestrator.graphs.capture import GraphRecorder
 
@@ -85,7 +84,7 @@ def written(folder, function, *calls, saved=True, **options):
         for args in calls:
             compiled(*args).backward()
     writer = scripts.Writer(folder, "case", {"eager": "eager"}, as_tests=False)
-    found = report.write_out([report.Seen.by(recorder)], writer, len(calls), ["eager"])
+    found = scripts.write_out([scripts.Seen.by(recorder)], writer, len(calls), ["eager"])
     assert not any(graph["unwritten"] for graph in found["graphs"]), found
     return [scripts.load(folder / graph["file"]) for graph in found["graphs"]], found
 

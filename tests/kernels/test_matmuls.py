@@ -32,30 +32,30 @@ def error(got, want):
 @pytest.fixture
 def taken(monkeypatch):
     """The matmuls that did not go to torch."""
-    matmuls = []
+    products = []
 
-    def algorithm(matmul):
-        matmuls.append(matmul)
-        a, b, out, bias, adds = matmul
+    def algorithm(product):
+        products.append(product)
+        a, b, out, bias, adds = product
         out.copy_(exact(a, b, out if adds else 0 if bias is None else bias))
 
-    def choose(matmul, torchs):
-        torchs(matmul)
-        bias = 0 if matmul.bias is None else matmul.bias
-        assert error(matmul.out, exact(matmul.a, matmul.b, bias)) < 4e-3
+    def choose(product, torchs):
+        torchs(product)
+        bias = 0 if product.bias is None else product.bias
+        assert error(product.out, exact(product.a, product.b, bias)) < 4e-3
         return algorithm
 
     monkeypatch.setattr(matmuls, "LEAST_FLOPS", 2 * 16 * 24 * 32)
     torch.manual_seed(0)
     with matmuls.Tuner(choose).installed("cpu"):
-        yield matmuls
+        yield products
 
 
 def test_a_linear_layer_and_its_backward_are_taken(taken):
     x, weight, bias = (normal(*size).requires_grad_() for size in ((2, 8, 24), (32, 24), (32,)))
     out, d_out = F.linear(x, weight, bias), normal(2, 8, 32)
     out.backward(d_out)
-    assert [matmul.bias is None for matmul in taken] == [False, True, True]
+    assert [product.bias is None for product in taken] == [False, True, True]
     assert error(out, exact(x, weight.T, bias)) < 4e-3
     assert error(x.grad, exact(d_out, weight)) < 4e-3
     assert error(weight.grad, exact(d_out.flatten(0, 1).T, x.flatten(0, 1))) < 4e-3
@@ -67,7 +67,7 @@ def test_a_sum_is_never_raced_but_takes_what_is_known(taken):
     assert error(torch.addmm(out, a, b, out=out), want) < 4e-3 and not taken
     assert torch.mm(a, b, out=out) is out
     assert error(torch.addmm(out, a, b, out=out), 2 * exact(a, b)) < 4e-3
-    assert [matmul.adds for matmul in taken] == [False, True]
+    assert [product.adds for product in taken] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -124,14 +124,14 @@ def test_the_compilers_own_trials_are_left_to_torch(taken):
     backend = aot_autograd(fw_compiler=compiler, bw_compiler=compiler)
     torch.compile(lambda a, b: a @ b, backend=backend)(a, b).backward(normal(16, 32))
     assert len(trials) == 2
-    assert [matmul.out.shape for matmul in taken] == [(16, 32), (16, 24)]
+    assert [product.out.shape for product in taken] == [(16, 32), (16, 24)]
 
 
 def test_each_shape_is_raced_once_until_learning_ends(monkeypatch):
     monkeypatch.setattr(matmuls, "LEAST_FLOPS", 1)
     monkeypatch.setattr(matmuls, "MOST_SHAPES", 2)
     raced = []
-    tuner, b = matmuls.Tuner(lambda matmul, _: raced.append(len(matmul.a))), normal(8, 8)
+    tuner, b = matmuls.Tuner(lambda product, _: raced.append(len(product.a))), normal(8, 8)
     with tuner.installed("cpu"):
         for rows, tuner.learns in ((2, True), (2, True), (3, False), (4, True), (5, True)):
             assert (normal(rows, 8) @ b).shape == (rows, 8)
@@ -153,7 +153,7 @@ def test_the_time_that_counts_is_that_at_a_settled_clock(monkeypatch, proposals,
     """Each algorithm has the ms of a call in a burst, and those after 50 ms of its own."""
     ms = proposals | {"torch": (1.0, 1.0)}
 
-    def race(algorithms, matmul, calls, untimed=0):
+    def race(algorithms, product, calls, untimed=0):
         return [ms[name][untimed * ms[name][0] > 50] for name in algorithms]
 
     monkeypatch.setattr(matmuls, "_race", race)
@@ -180,8 +180,8 @@ def test_every_algorithm_gives_the_product(dtype, form):
     with Library() as library:
         # The last shape makes cuBLAS split the sum, which needs a workspace.
         for m, k, n in ((1000, 264, 520), (776, 1024, 1001), (256, 16384, 128)):
-            for rotated in ((False, False), (False, True), (True, False), (True, True)):
-                a, b = matrix(m, k, rotated[0]), matrix(k, n, rotated[1])
+            for turned in ((False, False), (False, True), (True, False), (True, True)):
+                a, b = matrix(m, k, turned[0]), matrix(k, n, turned[1])
                 out = matrix(m, n, False, torch.float32 if "wide" in form else dtype)
                 bias = normal(n, dtype=dtype, device="cuda") if form == "bias" else None
                 algorithms = library.algorithms(Matmul(a, b, out, bias))

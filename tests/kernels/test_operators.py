@@ -92,7 +92,7 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
     ops, make = torch.ops.orchestrator, partial(random, dtype=BF16, device=kernel_device)
     x, wide, gain = make((2, 3, 8), layout="transposed"), make((2, 3, 8), dtype=FP32), make((8,))
     q, angles, target = make((2, 2, 3, 8)), make((3, 2, 4)), torch.ones(2, 3).long().to(x.device)
-    joined, out, angles = make((1, 3, 192), layout="transposed"), make((1, 3, 64)), make((3, 32))
+    joined, out, halves = make((1, 3, 192), layout="transposed"), make((1, 3, 64)), make((3, 32))
     calls = {
         ops.norm: (x, wide, gain, gain, gain, 1e-5, True, BF16),
         ops.activation: (x, None, None, "silu", True),
@@ -104,8 +104,8 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
         ops.joined_linear: (x, make((6, 8)), [wide[0], wide[1]], None),
         ops.rope: (q, q[:, :1], angles, angles, False),
         ops.join_heads: (q, q, q, None, None, True),
-        ops.turn_heads: (joined, angles, angles, 1),
-        ops.attention: (joined, joined, None, angles, angles, 1),
+        ops.turn_heads: (joined, halves, halves, 1),
+        ops.attention: (joined, joined, None, halves, halves, 1),
         ops.attention_backward: (out, joined, out, make((1, 1, 128), dtype=FP32), None, None, True),
         ops.fp8_quantise: (x, 2, 4, False, True),
     }  # fmt: skip

@@ -88,7 +88,7 @@ def test_what_cannot_run_is_skipped_with_its_reason():
         ("seed=range(0)", "gives no value"),
         ("seed=range(1000000000000)", "may have 10,000"),
         ("seed=range(101) steps=range(1,101)", "10,100 points"),
-        ("seed=range(11) replicates=10000", "over 100,000 cases"),
+        ("seed=range(11) replicates=10000", "at most 100,000 cases"),
         ("replicates=1,2", "replicates holds for the whole run"),
         ("launcher=local,slurm", "launcher holds for the whole run"),
         ("env.RANK=1", "set by the launch"),

@@ -83,7 +83,7 @@ def test_githubs_names_stay_in_their_cell_and_apart(tmp_path, capsys):
         ("export run run/results.jsonl format=json", "is not overwritten"),
         ("export run run/plan.json", "is not overwritten"),
         ("report run out=run/results.jsonl", "is not overwritten"),
-        ("export run a.xlsx", "does not tell a format"),
+        ("export run a.xlsx", "names no format"),
         ("export run a.md table=ranks", "goes with CSV"),
         ("export run a.csv table=rank", "Did you mean ranks?"),
         ("export . a.csv", "such as run"),

@@ -129,8 +129,8 @@ def test_sizes(count, unit):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("sizes=[1XB]", "no size"),
-        ("sizes=[0]", "no size"),
+        ("sizes=[1XB]", "takes 1 byte to"),
+        ("sizes=[0]", "takes 1 byte to"),
         ("sizes=[]", "empty list"),
         ("world_size=1", "two ranks or more"),
         ("collective.span=across world_size=8", "needs two nodes"),

@@ -66,7 +66,7 @@ def test_a_file_model_gets_the_sizes_that_it_names(tmp_path):
     assert plan(words).case.shape == (5,)
     assert plan(f"{words} batch_size=3").case.shape == (3,)
     assert plan(f"{words}:fixed").case.shape is None
-    with pytest.raises(RequestError, match="does not take `batch_size`"):
+    with pytest.raises(RequestError, match="function that takes `batch_size`"):
         plan(f"{words}:fixed global_batch_size=4")
 
 
