@@ -123,6 +123,10 @@ def gc_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        # Moves many new objects to the oldest generation, without the walk that is now due.
+        if collecting and gc.get_count()[0] > 100_000 and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
         if collecting:
             gc.enable()
 

@@ -25,7 +25,7 @@ _OF_THE_CASE = ("workload", "strategy", "executor", "variant", "phase", "world_s
 _KEYS = (*_OF_THE_RECORD, *_OF_THE_CASE)
 _SERIES = ("step_ms", "host_ms", "wait_ms")
 # So few records stay in the processor's cache while they are turned into columns.
-_CHUNK = 50
+_CHUNK = 100
 
 
 def to_frame(records: Iterable[Result]) -> pd.DataFrame:
@@ -37,7 +37,7 @@ def to_frame(records: Iterable[Result]) -> pd.DataFrame:
         top.add(chunk, without=("case", "summary"))
     rest = {name: cells for name, cells in top.columns.items() if name not in ("case", "summary")}
     rest["ranks"] = [
-        own.converted(structs.asdict) if isinstance(own, LazyRanks) else [*map(structs.asdict, own)]
+        own.converted(structs.asdict) if type(own) is LazyRanks else [*map(structs.asdict, own)]
         for own in rest["ranks"]
     ]
     cases.columns["shape"] = [None if own is None else list(own) for own in cases.columns["shape"]]

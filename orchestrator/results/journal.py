@@ -126,7 +126,7 @@ def _with_shards(folder: Path, shards: Sequence[Path], warn: bool) -> Iterator[L
     late = {line[0].key: line for shard in shards for line in _read_if_there(shard, warn)}
     firsts: dict[tuple[str, int], int] = {}
     for record, text in _read_if_there(folder / FILE_NAME, warn):
-        key, mark = record.key, hash(text)
+        key, mark = record.key, hash(text.strip())
         if firsts.get(key) != mark:
             firsts.setdefault(key, mark)
             yield record, text
@@ -146,9 +146,11 @@ def _read_file(file: Path, warn: bool) -> Iterator[Line]:
     try:
         with file.open("rb") as raw:
             lines = io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), errors="replace")
+            # By default each record would be a system call or two.
+            lines._CHUNK_SIZE = 2**17  # type: ignore[attr-defined]
             for number, line in enumerate(lines, start=1):
                 # Files that were joined with `cat` each bring their byte order mark.
-                if not (text := line.strip().removeprefix("\ufeff")):
+                if (text := line.removeprefix("\ufeff")).isspace() or not text:
                     continue
                 try:
                     yield decoder.decode(text, place := f"{name}, line {number},"), text

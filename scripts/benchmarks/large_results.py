@@ -1,11 +1,13 @@
 """Loading up to 100,000 records, and opening a report of 10,000 cases in Chromium.
 
-    python scripts/benchmarks/large_results.py
+    python scripts/benchmarks/large_results.py [--against CHECKOUT]
 
 The records are copies of real ones from an H100, with every sample, as cases of their own. The
 baselines are json with pandas, and a report of the originals. Exit status 1 means a missed target.
+With --against, it only compares the loading time with that of another checkout.
 """
 
+import argparse
 import json
 import statistics
 import subprocess
@@ -59,6 +61,21 @@ def load(path: Path, count: int, how: str) -> tuple[float, float]:
     return statistics.median(float(run[1]) for run in runs), max(float(run[2]) for run in runs)
 
 
+def against(other: Path, rounds: int = 9) -> int:
+    """Interleaved fresh processes, which import the package from their working directory."""
+    times: dict[Path, list[float]] = {ROOT: [], other.resolve(): []}
+    with tempfile.NamedTemporaryFile(suffix=".jsonl") as file:
+        write(Path(file.name), 100_000)
+        command = [sys.executable, "-c", TIMED.format(*LOADERS["load"]), file.name]
+        for number in range(rounds):
+            for home in list(times)[:: -1 if number % 2 else 1]:
+                times[home].append(float(subprocess.check_output(command, cwd=home).split()[1]))
+    for home, own in times.items():
+        print(f"{home}: median {statistics.median(own):.2f} s, {min(own):.2f} to {max(own):.2f}")
+    ours, theirs = map(statistics.median, times.values())
+    return int(ours > theirs)
+
+
 def report(results: Path, page: Path) -> tuple[float, float]:
     """Seconds to write it, and the median of three openings until every chart is drawn."""
     began = time.perf_counter()
@@ -69,6 +86,10 @@ def report(results: Path, page: Path) -> tuple[float, float]:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
+    if other := parser.parse_args().against:
+        return against(other)
     figures = {}
     with tempfile.TemporaryDirectory() as name:
         results, page = Path(name, "results.jsonl"), Path(name, "report.html")
