@@ -190,8 +190,10 @@ class Channel:
     def send(self, message: Message) -> None:
         """Only rank 0's messages reach the supervisor."""
         if self.rank == 0:
+            # A value of the wrong type fails this case here, and would end the run in the reader.
+            from_json(text := to_json(message), type(message))
             with self.scratch.stream.open("a", encoding="utf-8") as stream:
-                stream.write(to_json(message) + "\n")
+                stream.write(text + "\n")
 
     def join_ranks(self) -> "World":
         from ..parallel.mesh import join, open_store, own_device

@@ -50,7 +50,7 @@ class FlopCounter(TorchDispatchMode):
         if name in ("mv", "dot", "addmv"):
             return 2 * args[1 if name == "addmv" else 0].numel()
         if operator in flop_registry:
-            return flop_registry[operator](*args, **kwargs, out_val=output)
+            return round(flop_registry[operator](*args, **kwargs, out_val=output))
         if func.namespace in _COLLECTIVES:
             self.saw_collective = True
         elif _OPAQUE.search(name) or func.namespace not in ("aten", "prim", "profiler"):

@@ -122,9 +122,9 @@ TABLES: Mapping[str, Callable[[Iterable[Result]], pd.DataFrame]] = {
 def _typed(columns: Columns, kind: type) -> Columns:
     """A column of nulls would otherwise have no numeric type, and integers would become floats."""
     for name, hint in get_type_hints(kind).items():
-        if name in columns and hint in (int | None, float | None):
+        if name in columns and hint in (int | None, float | None, int | float | None):
             try:
-                columns[name] = _numbers(columns[name], whole=hint == int | None)
+                columns[name] = _numbers(columns[name], whole=hint != float | None)
             except (TypeError, ValueError, OverflowError) as error:
                 raise RequestError(f"A record's `{name}` is damaged: {error}.") from None
     return columns

@@ -193,7 +193,7 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     roofline_share: Annotated[Real, Detail("roofline", SHARE, mean_rate)] = None
     peak_tflops: Annotated[Amount, _FACT] = None
     peak_gb_per_s: Annotated[Amount, _FACT] = None
-    flops_per_step: Annotated[Count, _FACT] = None
+    flops_per_step: Annotated[int | float | None, _FACT] = None
     bytes_per_step: Annotated[Size, _FACT] = None
 
     parameters: Annotated[Count, _FACT] = None

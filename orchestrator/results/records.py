@@ -100,7 +100,8 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
     blocks: dict[str, int] | None = None
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
-    flops_per_step: int | None = None
+    # Stored runs have a float where the user's own formula gave one.
+    flops_per_step: int | float | None = None
     # A loss that is not finite is stored as null.
     warmup_losses: list[float | None] | None = None
     final_loss: float | None = None

@@ -2,11 +2,15 @@
 
 import signal
 
+import msgspec
+import pytest
+
 from orchestrator.launch import blame, monitor, variables
 from orchestrator.launch.blame import Exit, RankState, StackDump
-from orchestrator.launch.protocol import Scratch, WorkerJob
+from orchestrator.launch.protocol import Channel, RanksMeasured, Scratch, WorkerJob
 from orchestrator.measure.exceptions import Raised, describe_exception
-from orchestrator.measure.heartbeat import HeartbeatReading, Stage
+from orchestrator.measure.heartbeat import Heartbeat, HeartbeatReading, Stage
+from orchestrator.results.records import RankResult
 
 from ..cases import plan, workers_of
 
@@ -80,3 +84,11 @@ def test_the_cause_is_shown_and_not_what_a_pipeline_puts_around_it():
     outer = RuntimeError("\n[Stage 0] failed to run forward:\nargs: (Tensor, Tensor)")
     outer.__cause__ = ValueError("the cause")
     assert describe_exception(outer).text == "ValueError: the cause"
+
+
+def test_a_message_of_the_wrong_type_fails_in_the_worker(tmp_path):
+    job = WorkerJob(workers_of(plan("model=gpt2").case), ".")
+    channel = Channel(Scratch(tmp_path).for_job(job), job, Heartbeat(), 0)
+    with pytest.raises(msgspec.ValidationError, match="threads"):
+        channel.send(RanksMeasured([RankResult(rank=0, threads=1.5)]))
+    assert not channel.scratch.stream.read_text()

@@ -152,3 +152,12 @@ def test_the_commands_import_neither_torch_nor_the_users_file(tmp_path):
     words = [sys.executable, "-c", code, json.dumps(commands, default=str)]
     done = subprocess.run(words, cwd=tmp_path, env={"PYTHONPATH": ROOT}, capture_output=True)
     assert done.stdout.endswith(b"[0, 0, 0, 0, 0, 0] False\n"), done.stderr
+
+
+def test_flops_that_a_users_formula_gave_as_a_float_open(tmp_path):
+    record = copy.deepcopy(RECORDS[0])
+    for part in (record["summary"], *record["ranks"]):
+        part["flops_per_step"] = 2080.0
+    (tmp_path / "results.jsonl").write_text(json.dumps(record) + "\n")
+    for name in ("cases", "ranks"):
+        assert set(orchestrator.load(tmp_path, name)["flops_per_step"]) == {2080}

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import flop_registry
 
 from orchestrator.benchmarks.model.build import as_loss
 from orchestrator.benchmarks.model.count_flops import count_flops, step_flops
@@ -131,6 +132,12 @@ def test_recomputation_is_not_counted_and_the_model_is_left_as_it_was(reentrant)
     net = Net(nn.Linear(4, 6), nn.BatchNorm1d(6))
     assert counted(net, torch.randn(5, 4, requires_grad=True)) == 3 * 2 * 5 * 4 * 6
     assert net[1].num_batches_tracked == 0 and net[0].weight.grad is None
+
+
+def test_a_formula_of_the_users_own_may_give_a_float(monkeypatch):
+    monkeypatch.setitem(flop_registry, torch.ops.aten.addmm, lambda *args, **kwargs: 10.0)
+    flops = counted(nn.Linear(2, 2), torch.ones(1, 2), words="phase=forward")
+    assert (flops, type(flops)) == (10, int)
 
 
 def test_an_operator_without_a_formula_gives_no_figure():
