@@ -42,9 +42,9 @@ class Machine:
 
 class Peak(NamedTuple):
     half: float
-    tf32: float
-    fp32: float
-    gb_per_s: float
+    tf32: float | None
+    fp32: float | None
+    gb_per_s: float | None
 
 
 # The first pattern that matches wins. Slices of a GPU (MIG, vGPU) match none.
@@ -56,10 +56,22 @@ PEAKS = (
     (r"H200", Peak(989, 494.7, 67, 4800)),
     (r"A100-SXM4-80GB", Peak(312, 156, 19.5, 2039)),
     (r"A100[ -]80GB.*", Peak(312, 156, 19.5, 1935)),
-    (r"A100[ -].*", Peak(312, 156, 19.5, 1555)),
+    (r"A100-(SXM4|PCIE)-40GB", Peak(312, 156, 19.5, 1555)),
     (r"L40S", Peak(362, 183, 91.6, 864)),
     (r"L4", Peak(121, 60, 30.3, 300)),
     (r"B200", Peak(2250, 1100, 75, 8000)),
+    # From compute/accelerator/README.md of github.com/stas00/ml-engineering.
+    (r"GH200 14[14]G.*", Peak(989, 494.5, 67, 4800)),
+    (r"GH200( .*)?", Peak(989, 494.5, 67, 4000)),
+    (r"B300( .*)?", Peak(2250, 1125, 80, 8000)),
+    (r"GB200", Peak(2500, 1250, 80, 8000)),
+    (r"GB300", Peak(2500, 1250, 80, None)),
+    (r"AMD Instinct MI300X", Peak(1300, 653.7, 163.4, 5300)),
+    (r"AMD Instinct MI325X", Peak(1300, 653.7, 163.4, 6000)),
+    (r"AMD Instinct MI355X", Peak(2500, None, 157.3, 8000)),
+    # From torchtitan/tools/utils.py of github.com/pytorch/torchtitan.
+    (r"H20", Peak(148, None, None, None)),
+    (r"RTX A6000", Peak(154.85, None, None, None)),
 )
 
 
