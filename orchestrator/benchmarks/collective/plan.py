@@ -40,6 +40,8 @@ class CollectiveConfig(CommonConfig):
     steps: int | Auto = setting("auto", "Timed calls. auto: 20.", minimum=1, maximum=500)
 
 
+# Their buffer has a part for each rank.
+_DIVIDED = ("all_gather", "reduce_scatter", "all_to_all")
 MAX_BYTES = 2**40
 _SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)\s*(?:([kmg])(i?b)?|b)?", re.IGNORECASE)
 # For each kind of test, on a GPU and on the CPU. A matrix of 128 MiB in bfloat16 is 8192 wide.
@@ -101,7 +103,7 @@ def blank_case(config: CollectiveConfig) -> Case:
 
 def size_bytes(case: Case) -> int:
     """Of its buffer. A skipped case has none."""
-    return case.shape[0] * ITEM_BYTES.get(case.dtype, 0) if case.shape else 0
+    return aligned_elements(case) * ITEM_BYTES.get(case.dtype, 0)
 
 
 def on_hardware(config: CollectiveConfig, allocation: Allocation) -> CollectiveConfig:
@@ -137,5 +139,17 @@ def _elements(kind: str, size_bytes: int, dtype: str, ranks: int) -> int:
     elements = max(1, size_bytes // ITEM_BYTES[dtype])
     if kind == "matmul":
         return math.isqrt(elements) ** 2
-    parts = ranks if kind in ("all_gather", "reduce_scatter", "all_to_all") else 1
+    parts = ranks if kind in _DIVIDED else 1
     return max(1, elements // parts) * parts
+
+
+def aligned_elements(case: Case) -> int:
+    """As in nccl-tests, each rank's part is cut to a multiple of 16 bytes, which NCCL moves faster.
+
+    The case's shape stays as it is, and so does its id.
+    """
+    elements, own = case.shape[0] if case.shape else 0, case.workload_args
+    if own.get("kind") not in _DIVIDED:
+        return elements
+    unit = own.get("ranks", 1) * 16 // ITEM_BYTES.get(case.dtype, 16)
+    return elements // unit * unit or elements

@@ -83,7 +83,8 @@ def collective_warnings(case: Case, ranks: Ranks, summary: Summary, cores: int) 
         advice = "Check NCCL_IB_DISABLE, NCCL_IB_HCA, the network plugin and NCCL's log."
         cause = "as ranks on one GPU must." if shared else f"not RDMA or NVLink. {advice}"
         yield _about("nccl_sockets", "NCCL fell back to TCP sockets for {}, " + cause, sockets)
-    if own["ranks"] > own["nodes"] > 1:
+    # An all-to-all sends an equal part to every rank, so most of it leaves the node.
+    if own["ranks"] > own["nodes"] > 1 and own["kind"] != "all_to_all":
         yield warning(
             "mostly_within_nodes",
             "Most of these ranks' traffic stays within nodes, so the bus bandwidth is not the "

@@ -24,6 +24,7 @@ from ...results.case import Case
 from ...results.records import RankResult
 from ...workloads.collectives.kinds import Buffers, Exchange, make_exchange
 from ...workloads.collectives.specs import DEVICE_TESTS
+from .plan import aligned_elements
 
 _TRANSPORT = re.compile(r"Channel .* via (NET/[^/\s]+|[A-Za-z0-9]+)")
 LONGEST_HOLD_MS = 500.0
@@ -88,8 +89,8 @@ def _measure(
     case: Case, subgroup: Subgroup, world: World, heartbeat: Heartbeat
 ) -> tuple[RankResult, str | None]:
     """Also what was wrong with the values."""
-    assert case.shape is not None and case.warmup is not None and case.steps is not None
-    buffers = Buffers(case.shape[0], getattr(torch, case.dtype), world.device)
+    assert case.warmup is not None and case.steps is not None
+    buffers = Buffers(aligned_elements(case), getattr(torch, case.dtype), world.device)
     exchange = make_exchange(case.workload_args["kind"], buffers, subgroup.group)
     heartbeat.enter(Stage.FIRST_STEP)
     mismatches = [_mismatch(exchange, case.seed + 1, "before")]

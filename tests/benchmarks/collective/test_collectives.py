@@ -9,7 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.benchmarks.collective.plan import as_bytes, plan_collective
+from orchestrator.benchmarks.collective.plan import (
+    CollectiveConfig,
+    as_bytes,
+    plan_collective,
+    size_bytes,
+)
 from orchestrator.benchmarks.collective.summary import collective_warnings, summarise_collective
 from orchestrator.launch.placement import Allocation, Member
 from orchestrator.plan.request import read_config
@@ -24,6 +29,7 @@ FACTORS = {
     "all_reduce": 1.5, "all_gather": 0.75, "reduce_scatter": 0.75, "all_to_all": 0.75,
     "broadcast": 1, "send_recv": 1,
 }  # fmt: skip
+GATHER = read_config(["collective=all_gather"]).collective
 SUITE = """
 settings: {world_size: 4, warmup: 1, steps: 3, sizes: [1000, 8KiB]}
 matrix: {collective: [all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, send_recv]}
@@ -34,7 +40,7 @@ include:
 """
 
 
-def test_two_nodes_of_two_ranks_with_a_slow_device_and_a_faulty_link(product):
+def test_two_nodes_of_two_ranks_with_a_slow_device_and_a_faulty_link(product, unforked):
     (product.folder / "all.yaml").write_text(SUITE)
     path = os.pathsep.join([str(ROOT / "tests/faults"), product.environ()["PYTHONPATH"]])
     words = ("suite=all.yaml", *by_hand())
@@ -53,12 +59,13 @@ def test_two_nodes_of_two_ranks_with_a_slow_device_and_a_faulty_link(product):
     assert wrong["reason"] == "Rank 3 had 1 wrong elements after the timed calls."
     for kind, factor in FACTORS.items():
         record = found[kind, "world"][0]
-        size, summary = 992 if factor == 0.75 else 1000, record["summary"]
+        # Each rank's part is cut to a multiple of 16 bytes.
+        size, summary = 960 if factor == 0.75 else 1000, record["summary"]
         seconds = max(statistics.mean(rank["step_ms"]) for rank in record["ranks"]) / 1e3
         assert summary["bytes_per_step"] == size and f"sizes=[{size}]" in record["arguments"]
         assert summary["gb_per_s"] == pytest.approx(size / seconds / 1e9)
         assert summary["bus_gb_per_s"] == pytest.approx(factor * size / seconds / 1e9)
-        assert "mostly_within_nodes" in codes_of(record)
+        assert ("mostly_within_nodes" in codes_of(record)) == (kind != "all_to_all")
     for span, groups in (("node", [0, 0, 1, 1]), ("across", [0, 1, 0, 1])):
         record = found["all_gather", span][0]
         assert [rank["group"] for rank in record["ranks"]] == groups
@@ -143,3 +150,10 @@ def test_sizes(count, unit):
 def test_refusals(words, message):
     with pytest.raises(RequestError, match=message):
         cases(f"collective=all_reduce {words}", cluster(2, 8))
+
+
+@given(st.integers(2, 48), st.integers(2**10, 2**30), st.sampled_from(["bf16", "fp32"]))
+def test_each_ranks_part_is_aligned_as_in_nccl_tests(ranks, size, dtype):
+    config = CollectiveConfig(collective=GATHER, world_size=ranks, sizes=(str(size),), dtypes=(dtype,))
+    (group,) = plan_collective(config, cluster(6, 8))[1].groups
+    assert size_bytes(group.case) == size // ranks // 16 * 16 * ranks
