@@ -3,7 +3,7 @@
 import gzip
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from ..results.records import Profile
 from ..results.warnings import Notice, warning
 from . import traces
 from .exceptions import describe_exception
-from .heartbeat import Stage
+from .heartbeat import Heartbeat, Stage
 from .loop import Loop
 
 STEPS = 3
@@ -33,6 +33,13 @@ def trace(run: Callable[[], None], device: torch.device) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         profiler.export_chrome_trace(str(file := Path(scratch, "trace.json")))
         return file.read_bytes()
+
+
+def _parsed(ranks: Sequence[Any], heartbeat: Heartbeat) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each rank's host and trace. Merging those of a large job takes longer than a hang may."""
+    for host, packed, _ in ranks:
+        heartbeat.tick()
+        yield host, traces.parse(gzip.decompress(packed))
 
 
 def unwritten(error: OSError) -> Notice:
@@ -92,8 +99,7 @@ class Profiler:
             self._save_both(f"rank{rank}", packed, snapshot)
         merged = folder.profile_of(self._case) / "merged.trace.json.gz"
         if ranks:
-            parsed = ((host, traces.parse(gzip.decompress(packed))) for host, packed, _ in ranks)
-            traces.merge(parsed, self._root / merged)
+            traces.merge(_parsed(ranks, loop.heartbeat), self._root / merged)
         return {**self._describe(f"rank{self._rank}", data, memory), "merged_trace": str(merged)}
 
     def of_calls(self, name: str, call: Callable[[], Any]) -> Profile:
