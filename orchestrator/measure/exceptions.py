@@ -12,7 +12,8 @@ from ..workloads.base import WorkloadError
 MAX_CHARACTERS = 400
 _OUT_OF_MEMORY = re.compile(
     r"CUDA (error: )?out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory"
-    r"|STATUS_ALLOC_FAILED|std::bad_alloc|Cuda failure 2 'out of memory'"
+    r"|STATUS_ALLOC_FAILED|std::bad_alloc|Cuda failure (2 )?'out of memory'"
+    r"|Failed to CUDA (host )?(calloc|malloc|alloc)"
 )
 _COMMUNICATION = re.compile(
     r"gloo/transport|NCCL (error|communicator)|Connection (closed|reset) by"
