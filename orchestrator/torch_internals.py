@@ -1,12 +1,14 @@
 """Every use of torch's private interfaces. Tests with real ranks and compiles cover each."""
 
 import functools
+import json
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -191,6 +193,42 @@ def _blocking_calls(module: nn.Module) -> Iterator[tuple[Any, str]]:
             for group in filter(None, groups):
                 for name in ("pre_forward", "pre_backward", "post_backward"):
                     yield group, name
+
+
+@contextmanager
+def watched_fsdp(on_call: Callable[[str, tuple[str, ...]], None]) -> Iterator[None]:
+    """Calls `on_call` before each collective of FSDP2, with its kind and its parameters' names."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
+
+    def watched(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(parameters: list[Any], *args: Any, **kwargs: Any) -> Any:
+            on_call(kind, tuple([own._param_fqn or "" for own in parameters]))
+            return function(parameters, *args, **kwargs)
+
+        return call
+
+    gather, reduce = groups.foreach_all_gather, groups.foreach_reduce
+    with mock.patch.multiple(
+        groups,
+        foreach_all_gather=watched("all_gather", gather),
+        foreach_reduce=watched("reduce_scatter", reduce),
+    ):
+        yield
+
+
+def flight_records() -> list[dict[str, Any]]:
+    """The latest collectives of this process. gloo and NCCL each have a recorder."""
+    c10d = torch._C._distributed_c10d
+    dumps = (getattr(c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"))
+    return [entry for dump in dumps if dump for entry in json.loads(dump()).get("entries", ())]
+
+
+def bind_to_numa_node(gpu: int) -> None:
+    """As torchrun's --numa-binding=node, which cannot be used without numactl or after a fork."""
+    from torch.numa import binding
+
+    cpus = binding._node_get_logical_cpus_to_bind_to(gpu_index=gpu)
+    binding._bind_all_threads_in_current_process_to_logical_cpus(logical_cpu_indices=cpus)
 
 
 def record_memory_history(on: bool) -> None:

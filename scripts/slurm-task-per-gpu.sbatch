@@ -7,10 +7,12 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=1:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
 # Activate your environment here.
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
-srun python -m orchestrator "$@"
+# Consecutive tasks share a socket, as consecutive GPUs usually do.
+srun --distribution=block:block python -m orchestrator "$@"

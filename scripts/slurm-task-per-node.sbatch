@@ -6,9 +6,10 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=1:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
 # Activate your environment here.
-srun python -m orchestrator "$@"
+srun --cpu-bind=none python -m orchestrator "$@"

@@ -10,9 +10,10 @@ import torch
 
 import orchestrator
 from orchestrator.launch import variables
+from orchestrator.launch.placement import Allocation
 from orchestrator.launch.protocol import Scratch, WorkerJob
 
-from .cases import plan, workers_of
+from .cases import machine, plan, workers_of
 from .parallel.test_equivalence import plain_model, plain_training
 from .product import MODELS, PROBES, TINY, records_in
 
@@ -92,8 +93,8 @@ def test_a_cold_cache_is_an_empty_folder_for_one_case(tmp_path):
         workers_of(plan(f"model=gpt2 executor=compile executor.cache=cold seed={n}").case)
         for n in (0, 1)
     ]
-    environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": "/tmp/mine"}
-    added = variables.for_worker(WorkerJob(needs[0], "."), Scratch(tmp_path), environ)
+    job = WorkerJob(needs[0], ".", Allocation.of(machine()).place(False, 1))
+    added = variables.for_worker(job, 0, Scratch(tmp_path), {"TORCHINDUCTOR_CACHE_DIR": "/mine"})
     assert needs[0] != needs[1] and added["TORCHINDUCTOR_CACHE_DIR"].startswith(str(tmp_path))
 
 

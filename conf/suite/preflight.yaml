@@ -1,4 +1,5 @@
 # Health check of an allocation: each device's speed, and intra-node and inter-node bandwidth.
+one_allocation: true
 settings:
   oversubscribe: false
 include:

@@ -1,4 +1,5 @@
 # Weak scaling of DDP and FSDP from 1 to 64 ranks, up to the number of devices.
+one_allocation: true
 settings:
   model: gpt2
   oversubscribe: false

@@ -94,6 +94,10 @@ class BenchmarkKind(ABC, Generic[Config]):
         """Names that the config gives and that torch must have. Only a worker's node can tell."""
         return []
 
+    def user_files(self, config: Config) -> list[str]:
+        """The files, as typed, that every rank reads and that must be the same on every node."""
+        return []
+
     def worker_spec(self, case: Case, replicate: int) -> WorkerSpec:
         return WorkerSpec(
             module=self.worker,

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..results.case import Case
 from ..results.metrics import GATED, MEMORY, TIME, Summary, combine_replicates
-from ..results.records import FAILURES, Result
+from ..results.records import FAILURES, Result, rank_name
 from ..results.stats import mean_interval
 from ..results.warnings import merge_launches
 from .base import BenchmarkKind
@@ -100,7 +100,8 @@ class CaseResults:
         stragglers = Counter(record.summary.straggler_rank for record in self.good)
         for rank in sorted(rank for rank in stragglers if rank is not None):
             often = f" in {stragglers[rank]} of {len(self.good)} launches"
-            found.append(f"Rank {rank} was a straggler{often if len(self.good) > 1 else ''}.")
+            who = rank_name(self.first.ranks, rank)
+            found.append(f"Rank {who} was a straggler{often if len(self.good) > 1 else ''}.")
         return list(dict.fromkeys(found))
 
     @property

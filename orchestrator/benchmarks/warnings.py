@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..display.text import abridged, joined
 from ..results.case import Case
-from ..results.records import Ranks, shares_device
+from ..results.records import Ranks, rank_name, shares_device
 from ..results.stats import grouped
 from ..results.warnings import Notice, warning
 
@@ -30,7 +30,11 @@ def throttling(ranks: Ranks, cap_counts: bool = False, advice: str = "") -> Iter
     """A busy GPU normally runs at its power cap, so that alone gives no warning by default."""
     reasons = sorted({reason for rank in ranks for reason in rank.throttle_reasons or ()})
     if reasons and (cap_counts or reasons != ["power cap"]):
-        text = joined(f"A GPU was throttled: {', '.join(reasons)}.", advice)
+        worst = max(ranks, key=lambda rank: len({*(rank.throttle_reasons or ())} - {"power cap"}))
+        whose = f"The GPU of rank {rank_name(ranks, worst.rank)}" if ranks[1:] else "The GPU"
+        text = joined(
+            f"{whose} was throttled: {', '.join(worst.throttle_reasons or reasons)}.", advice
+        )
         yield warning("throttled", text, reasons=reasons)
 
 
@@ -54,5 +58,6 @@ def rank_warnings(ranks: Ranks) -> Iterator[Notice]:
         if len(numbers) == len(ranks):
             yield notice
         else:
-            text = f"Rank {abridged(list(map(str, numbers)), 8)}: {text}"
+            names = [rank_name(ranks, n) if at < 8 else "" for at, n in enumerate(numbers)]
+            text = f"Rank {abridged(names, 8)}: {text}"
             yield warning(notice.code, text, **notice.fields | {"ranks": numbers})

@@ -9,7 +9,7 @@ from ..compare import formats, gate, paired
 from ..compare.gate import Comparison
 from ..compare.paired import Side, find_python
 from ..compare.policy import Policy, read_policy
-from ..config.overrides import with_output_folder
+from ..config.hydra_keys import without_hydra_keys
 from ..display.text import printable
 from ..errors import RequestError
 from ..results import folder
@@ -86,7 +86,7 @@ def run_paired(words: list[str], flags: argparse.Namespace) -> int:
     given: dict[str, str] = {}
     shared: dict[str, str] = {}
     own: dict[str, dict[str, str]] = {name: {} for name in folder.SIDES}
-    for word in with_output_folder(words, flags.multirun):
+    for word in without_hydra_keys(words, flags.multirun):
         key, equals, value = word.lstrip("+").partition("=")
         side, _, rest = key.partition(".")
         if not equals:

@@ -12,6 +12,7 @@ from ..display.text import plural, size
 from ..errors import RequestError
 from ..launch import torchrun
 from ..launch.placement import Allocation
+from ..launch.pool import SiteNeeds
 from ..launch.supervisor import Listener
 from ..plan.request import read_config, read_request
 from ..results.case import Case
@@ -27,7 +28,7 @@ def examine(words: list[str], flags: argparse.Namespace) -> int:
     if words:
         raise RequestError(f"doctor does not take '{words[0]}'.")
     try:
-        with torchrun.started() as site:
+        with torchrun.started(SiteNeeds()) as site:
             machine = site.allocation.machine
     except RequestError as error:
         emit(labelled([("cannot run", str(error))]))

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from ..benchmarks.registry import WORKLOADS
 from ..config.compose import compose_with_choices, show_hydra_info
-from ..config.overrides import with_output_folder
+from ..config.hydra_keys import without_hydra_keys
 from ..config.parse import complete, parse
 from ..errors import RequestError, suggest
 
@@ -23,12 +23,12 @@ What differs from an application with @hydra.main:
   - All cases of a sweep go into one folder: out=, hydra.run.dir or
     hydra.sweep.dir. The working directory never changes.
   - Sweeps run on orchestrator's own scheduler, which reuses workers and can
-    resume. Other hydra.* keys and Hydra's launcher and sweeper plugins are
-    refused. For Slurm use launcher=slurm."""
+    resume. hydra/launcher=submitit_slurm and its common keys are translated to
+    launcher=slurm. Other hydra.* keys and plugins are refused."""
 
 
 def print_config_or_info(flags: argparse.Namespace) -> None:
-    words = with_output_folder(flags.words, flags.multirun)
+    words = without_hydra_keys(flags.words, flags.multirun)
     if any(word.lstrip("+").startswith("suite=") for word in words):
         raise RequestError("A suite has many configs. dry_run=true lists its cases.")
     for topic in INFO_TOPICS[2:]:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..benchmarks.registry import GROUPS
 from ..config.compose import compose
-from ..config.overrides import with_output_folder
+from ..config.hydra_keys import without_hydra_keys
 from ..config.parse import complete, kind_in
 from ..display.tables import labelled, paragraphs, wrapped
 from ..display.text import joined
@@ -177,7 +177,7 @@ def _command_help(command: Command) -> None:
 def _help(flags: argparse.Namespace) -> None:
     """With a workload, the settings of its kind. Without one, an overview."""
     words = [w for w in flags.words if "=" in w and not w.lstrip("+").startswith("suite=")]
-    composed = compose(with_output_folder(words, False), flags.config_dir, flags.config_name)
+    composed = compose(without_hydra_keys(words, False), flags.config_dir, flags.config_name)
     kind, values = kind_in(composed), complete(composed)
     if kind.group in composed:
         title = f"Settings of {kind.noun}. `describe NAME` has those of {', '.join(kind.groups)}."

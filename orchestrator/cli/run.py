@@ -19,7 +19,7 @@ from ..plan.amend import Amendment, statuses_to_retry
 from ..plan.request import Request
 from ..results import folder, journal
 from ..results.files import to_json
-from ..results.records import Outcome, Result
+from ..results.records import FAILURES, Outcome, Result
 from ..results.stats import grouped
 from ..runner import execute
 from ..runner.run import RunPart
@@ -68,7 +68,9 @@ def _carry_out(action: Callable[[Listener], Outcome]) -> int:
     if not outcome.leads:
         # torchrun and srun end every process as soon as one fails, which would cut off the report.
         if speaks():
-            complain(f"Finished. The leading node has the results, in {outcome.folder}.")
+            for reason in (own.reason for own in outcome.records if own.status in FAILURES):
+                complain(f"error: {reason}")
+            complain(f"The run has ended. The leading node has the results, in {outcome.folder}.")
         return 0
     _report(outcome)
     return int(not outcome.succeeded)

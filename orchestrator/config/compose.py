@@ -18,7 +18,8 @@ from ..benchmarks.registry import GROUPS, WORKLOADS
 from ..errors import RequestError, suggest
 from ..executors.base import ExecutorSpec
 from ..settings.parser import settings_of
-from .overrides import for_hydra, quoted, several, split, unreadable, value_of, with_job_name
+from .hydra_keys import with_job_name
+from .overrides import for_hydra, quoted, several, split, unreadable, value_of
 from .sources import (
     HYDRA_KEYS_UNUSED,
     SUFFIXES,

@@ -129,20 +129,3 @@ def _parse(key: str, value: str) -> Override:
         return OverridesParser.create().parse_overrides([f"++{key}={value}"])[0]
     except (HydraException, RecursionError):
         raise unreadable(f"{key}={value}") from None
-
-
-def with_output_folder(words: Sequence[str], multirun: bool) -> list[str]:
-    """With hydra.run.dir or hydra.sweep.dir as `out`. If both are given, the mode decides."""
-    keys = ("hydra.run.dir", "hydra.sweep.dir")[:: -1 if multirun else 1]
-    parts = {word: word.lstrip("+").partition("=") for word in words}
-    given = {key: value for key, equals, value in parts.values() if equals}
-    key = next((key for key in keys if key in given), None)
-    if key is None:
-        return list(words)
-    if "out" in given:
-        raise RequestError(f"out and {key} both name the results folder. Give one of them.")
-    return [*(w for w in words if parts[w][0] not in keys), f"out={with_job_name(given[key])}"]
-
-
-def with_job_name(folder: str) -> str:
-    return re.sub(r"\$\{hydra[.:]job\.name\}", "orchestrator", folder)

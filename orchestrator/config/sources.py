@@ -34,7 +34,8 @@ ENTRY_POINTS = "orchestrator.configs"
 HERE = "${here}"
 SUFFIXES = (".yaml", ".yml")
 HYDRA_KEYS_UNUSED = (
-    "would have no effect. Of Hydra's own keys only hydra.run.dir and hydra.sweep.dir apply here. "
+    "would have no effect. Of Hydra's own keys only hydra.run.dir and hydra.sweep.dir apply here, "
+    "and on the command line hydra/launcher=submitit_slurm with its keys. "
     "Use --config-dir for your own configs, launcher= for Slurm and env.NAME= for variables."
 )
 # YAML reads 1:30:00 as the number 5400, which Slurm would take for minutes.

@@ -18,7 +18,7 @@ from .sources import SUFFIXES, Dirs, options, placed
 
 # Keys with their values as they would be typed on the command line.
 Words = dict[str, str]
-SECTIONS = ("settings", "matrix", "exclude", "include")
+SECTIONS = ("settings", "matrix", "exclude", "include", "one_allocation")
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -37,6 +37,8 @@ class Suite:
     # For each rule, the values of each key that it matches.
     exclude: Sequence[Mapping[str, set[str]]] = ()
     include: Sequence[Words] = ()
+    # Its points are about the same nodes, so under Slurm they are one job and no array.
+    one_allocation: bool = False
 
     def points(self, given: Mapping[str, Sequence[str]]) -> list[Words]:
         """`given` are the command line's keys, which replace the suite's or add an axis."""
@@ -103,7 +105,11 @@ def _suite(document: Any) -> Suite:
                 has = f"only {', '.join(map(_plain, offered))}" if offered else "no such key"
                 raise ValueError(f"`exclude` names a {key} that never occurs: the matrix has {has}")
         rules.append(rule)
-    return Suite(settings, matrix, rules, list(map(_words, _entries(document, "include"))))
+    together = str(document.get("one_allocation") or "false").lower()
+    if together not in ("true", "false"):
+        raise ValueError("`one_allocation` is true or false")
+    included = list(map(_words, _entries(document, "include")))
+    return Suite(settings, matrix, rules, included, together == "true")
 
 
 def _mapping(node: Any, what: str) -> dict[Any, Any]:

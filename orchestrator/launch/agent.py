@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -98,6 +99,7 @@ def _torchrun(scratch: Scratch, call: TorchrunCall) -> NoReturn:
         for name in [name for name in os.environ if name.startswith("PET_")]:
             del os.environ[name]
         os.environ.update(call.environ)
+        time.sleep(call.delay_s)
         if call.fork:
             _fork_ranks(scratch, call.options)
         else:
@@ -108,7 +110,7 @@ def _torchrun(scratch: Scratch, call: TorchrunCall) -> NoReturn:
         # Reapers exit with 0 whatever their worker did, so this one was killed itself. The
         # others ended on torchrun's SIGTERM, with 143.
         rank, failure = min(error.failures.items(), key=lambda item: item[1].exitcode == 143)
-        write_json(scratch.of_rank(rank, "exit"), Exit(failure.exitcode))
+        scratch.report(rank, "exit", Exit(failure.exitcode))
     except BaseException:
         traceback.print_exc()
     finally:

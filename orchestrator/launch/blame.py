@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from ..display.text import plural, ranges
+from ..display.text import joined, plural, ranges
 from ..measure.exceptions import Raised
 from ..measure.heartbeat import HeartbeatReading, Stage, read_heartbeat
 from ..results.files import read_json
@@ -35,6 +35,12 @@ class RankState:
     reading: HeartbeatReading = field(default_factory=HeartbeatReading)
     raised: Raised | None = None
     exit: Exit | None = None
+    # None where all ranks are on one node.
+    host: str | None = None
+
+    @property
+    def name(self) -> str:
+        return joined(f"Rank {self.rank}", self.host and f"on {self.host}")
 
     @property
     def done(self) -> bool:
@@ -89,19 +95,23 @@ def first_cause(states: Sequence[RankState]) -> Failure | None:
     for state in states:
         if state.exit is not None and state.exit.oom_killed:
             cause = "ran out of host memory and was killed by the kernel"
-            return Failure("oom", f"Rank {state.rank} {cause} {_when(state.reading)}.", state.rank)
+            return Failure("oom", f"{state.name} {cause} {_when(state.reading)}.", state.rank)
     raisers = [state for state in states if state.raised and not state.raised.communication]
     if raisers:
         return _raised(min(raisers, key=lambda state: state.reading.ticks))
-    dead = [state for state in states if state.exit and not state.raised and not state.done]
-    # gloo and NCCL abort a process whose peer is gone, so an abort is the weakest evidence.
-    dead.sort(key=lambda state: state.exit is not None and state.exit.code == -signal.SIGABRT)
-    return _died(dead[0]) if dead else None
+    # gloo and NCCL abort a process whose peer is gone, so an abort is weak evidence.
+    dead = (state for state in _dead(states) if state.exit != Exit(-signal.SIGABRT))
+    return next(map(_died, dead), None)
 
 
 def any_cause(states: Sequence[RankState]) -> Failure | None:
-    """A failure of communication, for when no better cause turns up."""
-    return next((_raised(state) for state in states if state.raised), None)
+    """An abort or a failure of communication, for when no better cause turns up."""
+    raised = (_raised(state) for state in states if state.raised)
+    return next(map(_died, _dead(states)), None) or next(raised, None)
+
+
+def _dead(states: Sequence[RankState]) -> list[RankState]:
+    return [state for state in states if state.exit and not state.raised and not state.done]
 
 
 def hang(states: Sequence[RankState], stacks: Mapping[int, StackDump], limit: str) -> Failure:
@@ -125,7 +135,7 @@ def _hang(states: Sequence[RankState], stacks: Mapping[int, StackDump], limit: s
         return Failure("timeout", f"All {len(states)} ranks hung {where} ({limit}).")
     others = len(states) - len(suspects)
     waited = f" {plural(others, 'other rank')} waited for it." if others else ""
-    return Failure("timeout", f"Rank {first.rank} hung {where} ({limit}).{waited}", first.rank)
+    return Failure("timeout", f"{first.name} hung {where} ({limit}).{waited}", first.rank)
 
 
 def too_slow(states: Sequence[RankState], limit: str) -> Failure:
@@ -140,9 +150,9 @@ def _raised(state: RankState) -> Failure:
     raised, when = state.raised, _when(state.reading)
     place = f", at {raised.place}" if raised.place else ""
     if raised.out_of_memory:
-        reason = f"Rank {state.rank} ran out of memory {when}{place}: {raised.text}"
+        reason = f"{state.name} ran out of memory {when}{place}: {raised.text}"
         return Failure("oom", reason, state.rank)
-    return Failure("error", f"Rank {state.rank} failed {when}{place}: {raised.text}", state.rank)
+    return Failure("error", f"{state.name} failed {when}{place}: {raised.text}", state.rank)
 
 
 def _died(state: RankState) -> Failure:
@@ -154,7 +164,7 @@ def _died(state: RankState) -> Failure:
         how = f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
     else:
         how = f"was killed by signal {-code}"
-    return Failure("crashed", f"Rank {state.rank} {how} {_when(state.reading)}.", state.rank)
+    return Failure("crashed", f"{state.name} {how} {_when(state.reading)}.", state.rank)
 
 
 def _when(reading: HeartbeatReading) -> str:

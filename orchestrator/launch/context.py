@@ -1,5 +1,6 @@
 """Who started this process, torchrun or srun, and its place among those that run the command."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -9,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+import psutil
+
 from ..errors import RequestError
 from ..settings.common import Launcher, Nodes, Slurm
 from .monitor import START_UP_S
@@ -16,7 +19,7 @@ from .monitor import START_UP_S
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchContext:
-    """`node` and `local` order the processes. They are None where the order of arrival decides."""
+    """`node` and `local` order the processes. `node` is None where host names decide."""
 
     by: Literal["torchrun", "srun", "hand"]
     size: int
@@ -24,7 +27,9 @@ class LaunchContext:
     local: int = 0
     # Whether each process stands for one rank, and not for a node.
     one_each: bool = False
-    one_node: bool = False
+    nodes: int = 1
+    # Slurm's, in their order.
+    node_names: tuple[str, ...] = ()
     # Where the leader listens: at the first free one of `ports`, for those who know `token`.
     host: str = ""
     ports: tuple[int, ...] = ()
@@ -49,6 +54,8 @@ def find_context(launcher: Launcher) -> LaunchContext | None:
         return LaunchContext(
             by="hand",
             size=launcher.nodes,
+            nodes=launcher.nodes,
+            node=launcher.node_rank,
             host=host,
             ports=(port,),
             token=f"{launcher.rdzv_id} of {launcher.nodes} nodes",
@@ -69,8 +76,10 @@ def _started_by() -> LaunchContext | None:
         return LaunchContext(
             by="torchrun",
             size=int(environ["WORLD_SIZE"]),
+            nodes=int(environ.get("GROUP_WORLD_SIZE", 1)),
             node=int(environ["GROUP_RANK"]),
-            local=int(environ["LOCAL_RANK"]),
+            # Under --virtual-local-rank, LOCAL_RANK is 0 everywhere.
+            local=int(environ["RANK"]),
             one_each=True,
         )
     return slurm_step(environ)
@@ -82,25 +91,41 @@ FIRST_PORT, PORT_RANGE, PORT_CHOICES = 20_000, 9_000, 8
 FIRST_SPECIAL_STEP = 2**32 - 16
 
 
+def in_srun_task(environ: Mapping[str, str]) -> bool:
+    """False in a batch script, and in the shell of salloc or `srun --pty`."""
+    number = environ.get("SLURM_STEP_ID", "")
+    if not number.isdigit() or int(number) >= FIRST_SPECIAL_STEP:
+        return False
+    # Every step that such a shell starts inherits the variable, but its tasks have no terminal.
+    if "SLURM_PTY_PORT" not in environ:
+        return True
+    try:
+        return psutil.Process(int(environ["SLURM_TASK_PID"])).terminal() is None
+    except (KeyError, psutil.Error):
+        # A container does not see the task.
+        return psutil.Process().terminal() is None
+
+
 def slurm_step(environ: Mapping[str, str]) -> LaunchContext | None:
     """None outside srun, for one task, and in the shell of `srun --pty`."""
-    number = environ.get("SLURM_STEP_ID", "")
-    if not number.isdigit() or int(number) >= FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in environ:
+    if not in_srun_task(environ):
         return None
     try:
         if (tasks := int(environ.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
             return None
-        name = f"{environ['SLURM_JOB_ID']}.{number}.{restart_count(environ)}"
+        name = f"{environ['SLURM_JOB_ID']}.{environ['SLURM_STEP_ID']}.{restart_count(environ)}"
         # The ports are the same in every task, and other ones for a step beside this one.
         start, nodes = zlib.crc32(name.encode()), int(environ["SLURM_STEP_NUM_NODES"])
+        names = expand_hosts(environ["SLURM_STEP_NODELIST"])
         return LaunchContext(
             by="srun",
             size=tasks,
             node=int(environ["SLURM_NODEID"]),
             local=int(environ["SLURM_LOCALID"]),
             one_each=tasks > nodes,
-            one_node=nodes == 1,
-            host=first_host(environ["SLURM_STEP_NODELIST"]),
+            nodes=nodes,
+            node_names=tuple(names),
+            host=names[0],
             ports=tuple(FIRST_PORT + (start + 1013 * n) % PORT_RANGE for n in range(PORT_CHOICES)),
             token=name,
         )
@@ -108,9 +133,19 @@ def slurm_step(environ: Mapping[str, str]) -> LaunchContext | None:
         raise RequestError(f"Slurm's variables do not give this task's rank: {error}.") from None
 
 
-def first_host(hostlist: str) -> str:
-    """The first name in a list such as `gpu[07-09,12],big1`."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hostlist).split(",")[0]
+def expand_hosts(hostlist: str) -> list[str]:
+    """The names in a list such as `gpu[07-09,12],big1`."""
+    names: list[str] = []
+    for pattern in re.split(r",(?![^\[]*\])", hostlist):
+        parts = enumerate(re.split(r"[\[\]]", pattern))
+        choices = (_numbers(part) if at % 2 else [part] for at, part in parts)
+        names += map("".join, itertools.product(*choices))
+    return names
+
+
+def _numbers(text: str) -> list[str]:
+    spans = (span.split("-") for span in text.split(","))
+    return [str(n).zfill(len(s[0])) for s in spans for n in range(int(s[0]), int(s[-1]) + 1)]
 
 
 def address_of(node: str) -> str:
@@ -123,14 +158,6 @@ def address_of(node: str) -> str:
         if match := re.search(r"\bNodeAddr=(\S+)", shown):
             return match[1]
     return node
-
-
-def unused_nodes() -> str | None:
-    environ = os.environ
-    nodes = environ.get("SLURM_JOB_NUM_NODES", "1")
-    if nodes == "1" or "SLURM_STEP_NODELIST" in environ or "TORCHELASTIC_RUN_ID" in environ:
-        return None
-    return f"This job has {nodes} nodes, and the run uses one. Start it with srun to use all."
 
 
 def restart_count(environ: Mapping[str, str]) -> int:

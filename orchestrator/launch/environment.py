@@ -4,9 +4,10 @@ import hashlib
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from .. import __version__
 from ..results.case import Case
@@ -15,7 +16,9 @@ from ..results.records import CodeVersion, Environment, Ranks, Result
 from ..results.warnings import Notice, warning
 from ..settings.env import recorded_variables
 from ..workloads.userfiles import locate
+from .placement import Member
 
+_OF_A_NODE = ("host", "cpu", "cores", "memory_bytes", "gpus", "driver", "versions")
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 
 
@@ -24,21 +27,23 @@ def own_files(case: Case) -> list[str]:
     return list(filter(None, [case.executor_args.get("path"), case.file]))
 
 
+def package_fingerprint(more: Sequence[Path] = ()) -> str:
+    """A hash of this package's source, and of `more` files."""
+    tree = os.walk(Path(__file__).parents[1], followlinks=True)
+    files = sorted(Path(top, own) for top, _, names in tree for own in names if own.endswith(".py"))
+    return _hash(b"".join(map(_content, [*files, *more])))
+
+
 def describe_code(case: Case) -> CodeVersion:
     """The user's commit and a hash of the code."""
-    package = Path(__file__).parents[1]
-    tree = os.walk(package, followlinks=True)
-    files = sorted(Path(top, own) for top, _, names in tree for own in names if own.endswith(".py"))
-    home = Path.cwd()
-    for file in own_files(case):
-        files.append(locate(file)[0])
-        home = files[-1].absolute().parent
+    own = [locate(file)[0] for file in own_files(case)]
+    home = own[-1].absolute().parent if own else Path.cwd()
     commit = _git(home, "rev-parse", "HEAD")
     changes = _git(home, "status", "--porcelain", "--untracked-files=no") if commit else None
     return {
         "git_commit": commit,
         "git_dirty": None if changes is None else bool(changes),
-        "code_fingerprint": _hash(b"".join(map(_content, files))),
+        "code_fingerprint": package_fingerprint(own),
     }
 
 
@@ -48,13 +53,13 @@ def describe(
     ranks: Ranks,
     code: CodeVersion,
     worker_variables: Mapping[str, str] | None,
-    nodes: int = 1,
+    nodes: Sequence[Member] = (),
 ) -> Environment:
     """`machine` is rank 0's node. Where rank 0 did not report its variables, ours stand in."""
     names = {"cuda": [gpu.name for gpu in machine.gpus], "accelerator": list(machine.accelerators)}
     devices = names.get(case.device, [])
     hardware = (machine.cpu, machine.cores, devices)
-    return {
+    described: Environment = {
         "versions": {"orchestrator": __version__, **machine.versions},
         "device": devices[0] if devices else machine.cpu if case.device == "cpu" else "no GPU",
         "driver": machine.driver,
@@ -64,7 +69,7 @@ def describe(
         "memory_bytes": machine.memory_bytes,
         "topology": {
             "backend": "fake" if case.emulation else BACKENDS.get(case.device),
-            "nodes": nodes,
+            "nodes": len(nodes) or 1,
             "ranks_per_host": dict(Counter(rank.host for rank in ranks if rank.host)) or None,
             "gpus": [asdict(gpu) for gpu in machine.gpus],
         },
@@ -72,6 +77,14 @@ def describe(
         **code,
         "hardware_fingerprint": _hash(repr(hardware).encode()),
     }
+    if len(nodes) > 1:
+        described["nodes"] = list(map(_node, nodes))
+    return described
+
+
+def _node(member: Member) -> dict[str, Any]:
+    own = asdict(member.machine)
+    return {name: own[name] for name in _OF_A_NODE} | {"variables": member.variables}
 
 
 class EnvironmentChanges:

@@ -45,16 +45,8 @@ def kill_descendants(pid: int) -> None:
         time.sleep(0.01)
 
 
-def finish_process(*processes: subprocess.Popen[bytes]) -> None:
-    """Gives workers that are done the time to run their exit handlers."""
-    deadline = time.monotonic() + CLEAN_EXIT_S
-    with suppress(subprocess.TimeoutExpired):
-        for process in processes:
-            process.wait(max(0.0, deadline - time.monotonic()))
-
-
 def stop_process(process: subprocess.Popen[bytes]) -> None:
-    """Ends an agent or a reaper. On SIGTERM each kills its descendants."""
+    """Ends an agent, which on SIGTERM kills its descendants."""
     try:
         process.terminate()
         process.send_signal(signal.SIGCONT)

@@ -1,10 +1,11 @@
 """Rank placement: the nodes of a run, and which rank goes on which node and GPU."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..errors import Infeasible
 from ..results.machine import Machine
+from ..results.stats import grouped
 
 CPU_RANKS = 2
 
@@ -16,6 +17,9 @@ class Member:
     node: int
     machine: Machine
     cpus: tuple[int, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+    # Slurm's variables that say what the job has on its node.
+    granted: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class RankPlacement:
     local_rank: int
     local_ranks: int
     threads: int
+    # The local ranks that have the same CPUs, with this one.
+    cpu_peers: tuple[int, ...]
     shared_device: bool
 
 
@@ -65,8 +71,9 @@ class Allocation:
         owners = [at for at, count in enumerate(self._counts(cuda, ranks)) for _ in range(count)]
         members = [self.members[number] for number in owners]
         per_node = Counter(member.node for member in members)
-        per_binding = Counter((member.node, member.cpus) for member in members)
         local_ranks = [rank for count in per_node.values() for rank in range(count)]
+        bound = grouped(range(ranks), lambda rank: (members[rank].node, members[rank].cpus))
+        peers = {key: tuple(local_ranks[rank] for rank in own) for key, own in bound.items()}
         gpus = list(map(_gpu, members, local_ranks)) if cuda else []
         shared = len(set(gpus)) < len(gpus)
         return [
@@ -76,7 +83,8 @@ class Allocation:
                 node=member.node,
                 local_rank=local_ranks[rank],
                 local_ranks=per_node[member.node],
-                threads=max(1, member.machine.cores // per_binding[member.node, member.cpus]),
+                threads=max(1, member.machine.cores // len(peers[member.node, member.cpus])),
+                cpu_peers=peers[member.node, member.cpus],
                 shared_device=shared,
             )
             for rank, member in enumerate(members)

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -18,14 +18,28 @@ from ..results.files import write_json
 from ..results.plan import CaseGroup
 from ..results.records import Failure, Outcome
 from .blame import RankState, StackDump, capture_stack, observe
-from .monitor import Timeouts, watch
+from .mismatch import Calls, read_calls
+from .monitor import Timeouts, Watched, watch
 from .placement import Allocation
 from .protocol import Message, Scratch, WorkerJob, WorkerSpec
 
 # Of one rank's output at a time. What a worker leaves beyond it at its end is cut from the front.
 LOG_CHUNK_BYTES = 2**18
-# Takes whether every case is on the CPU, and the names of torch's that the cases call.
-OpenSite = Callable[[bool, Sequence[str]], AbstractContextManager["Site"]]
+
+
+@dataclass(frozen=True)
+class SiteNeeds:
+    """What a run needs of every node."""
+
+    cpu_only: bool = False
+    # The names in torch that its cases call.
+    functions: Sequence[str] = ()
+    # The user's files as they were typed, and where relative paths start.
+    files: Sequence[str] = ()
+    home: str = "."
+
+
+OpenSite = Callable[[SiteNeeds], AbstractContextManager["Site"]]
 
 Work = Callable[[OpenSite], Outcome]
 
@@ -43,8 +57,27 @@ class Processes(Protocol):
         """Returns when they are gone."""
 
 
+class Workers(Watched, Protocol):
+    """All ranks of one job."""
+
+    @property
+    def assignments(self) -> int: ...
+
+    def send(self, groups: Sequence[CaseGroup]) -> None:
+        """An assignment of no groups tells the workers to leave."""
+
+    def messages(self) -> list[Message]:
+        """What rank 0 has reported since the last call."""
+
+    def take_logs(self) -> dict[int, bytes]:
+        """What the ranks have printed since the last call."""
+
+    def end(self, clean: bool) -> None:
+        """With `clean`, they have been told to leave, and get the time for it."""
+
+
 class WorkerGroup:
-    """The workers of one job that are this process's to look after."""
+    """The `Workers` that one torchrun has started."""
 
     def __init__(self, scratch: Scratch, ranks: Iterable[int], processes: Processes) -> None:
         self.assignments = 0
@@ -54,21 +87,22 @@ class WorkerGroup:
         self._last_logs: dict[int, bytes] | None = None
 
     def send(self, groups: Sequence[CaseGroup]) -> None:
-        """An assignment of no groups tells the workers to leave."""
         self.assignments += 1
         write_json(self._scratch.assignment(self.assignments), groups)
 
     def poll(self) -> list[RankState]:
-        return [self._current(observe(self._scratch, rank)) for rank in self._log_offsets]
+        return [self.current(observe(self._scratch, rank)) for rank in self._log_offsets]
 
     def stacks(self) -> dict[int, StackDump]:
         return {rank: capture_stack(self._scratch, rank) for rank in self._log_offsets}
+
+    def collectives(self, ask_workers: bool) -> dict[int, Calls]:
+        return read_calls(self._scratch, self._log_offsets, ask_workers)
 
     def launcher_failure(self) -> str | None:
         return self._processes.failure()
 
     def messages(self) -> list[Message]:
-        """What rank 0 has reported since the last call."""
         with self._scratch.stream.open("rb") as stream:
             stream.seek(self._stream_offset)
             lines = stream.read().split(b"\n")[:-1]
@@ -76,14 +110,12 @@ class WorkerGroup:
         return msgspec.convert(list(map(json.loads, lines)), list[Message])
 
     def take_logs(self) -> dict[int, bytes]:
-        """What the ranks have printed since the last call."""
         if self._last_logs is not None:
             logs, self._last_logs = self._last_logs, {}
             return logs
         return {rank: text for rank in self._log_offsets if (text := self._read_log(rank))}
 
     def end(self, clean: bool) -> None:
-        """With `clean`, they have been told to leave, and get the time for it."""
         try:
             if clean:
                 self._processes.finish()
@@ -92,7 +124,7 @@ class WorkerGroup:
             self._last_logs = {rank: self._rest_of_log(rank) for rank in self._log_offsets}
             shutil.rmtree(self._scratch.root, ignore_errors=True)
 
-    def _current(self, state: RankState) -> RankState:
+    def current(self, state: RankState) -> RankState:
         """A rank that is done with an earlier assignment has not started this one."""
         if state.done and state.reading.step != self.assignments:
             return replace(state, reading=replace(state.reading, stage=Stage.START_UP, step=0))
@@ -122,7 +154,7 @@ class Site(Protocol):
     @property
     def allocation(self) -> Allocation: ...
 
-    def start(self, job: WorkerJob) -> WorkerGroup: ...
+    def start(self, job: WorkerJob) -> Workers: ...
 
     def own_log(self) -> bytes:
         """What the launcher itself has printed."""
@@ -140,7 +172,7 @@ class Pool:
         self.starts, self.reused = 0, False
         self.folder = run.absolute()
         self._site, self._logs, self._home = site, logs, home
-        self._workers: WorkerGroup | None = None
+        self._workers: Workers | None = None
         self._spec: WorkerSpec | None = None
 
     def prepare(self, spec: WorkerSpec) -> None:

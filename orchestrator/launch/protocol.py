@@ -3,9 +3,10 @@
 import itertools
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import TYPE_CHECKING, Literal
@@ -18,6 +19,7 @@ from ..results.plan import CaseGroup
 from ..results.records import Check, RankResult, Status
 from ..results.warnings import Notice
 from ..settings.env import recorded_variables
+from .placement import RankPlacement
 from .storage import local_temp
 
 
@@ -91,14 +93,24 @@ Message = Started | RanksMeasured | Verified | GraphsCaptured | VariantsChosen |
 
 
 @dataclass(frozen=True)
+class Rendezvous:
+    """Where the torchruns of one job meet, and their workers. `name` is its key in the store."""
+
+    address: str
+    port: int
+    name: str
+    agents: int
+
+
+@dataclass(frozen=True)
 class WorkerJob:
-    """What workers are started for. `store_prefix` is set where they meet in a TCP store."""
+    """What workers are started for. Without a `rendezvous`, one torchrun starts them all."""
 
     spec: WorkerSpec
     # The directory that the user's relative paths start from.
     home: str
-    shared_device: bool = False
-    store_prefix: str | None = None
+    placements: Sequence[RankPlacement] = ()
+    rendezvous: Rendezvous | None = None
     # The run's folder, for the files that workers write themselves.
     folder: str | None = None
 
@@ -108,7 +120,12 @@ class WorkerJob:
         return None if self.folder is None or self.spec.replicate else Path(self.folder)
 
 
-RankFile = Literal["heartbeat", "error", "exit", "stack", "log"]
+RankFile = Literal["heartbeat", "error", "exit", "stack", "log", "fsdp", "ask", "recorded"]
+
+
+# Building paths would be most of the cost of watching a rank.
+_joined = lru_cache(4096)(Path.joinpath)
+_LAST_WORDS: tuple[RankFile, ...] = ("error", "exit")
 
 
 @dataclass(frozen=True)
@@ -137,14 +154,30 @@ class Scratch:
         return self.root / f"assignment{number}.json"
 
     def of_rank(self, rank: int, what: RankFile) -> Path:
-        return self.root / f"rank{rank}.{what}"
+        return _joined(self.root, f"rank{rank}.{what}")
 
     def for_job(self, job: WorkerJob) -> "Scratch":
         """A folder of their own for one set of workers."""
         scratch = Scratch(Path(mkdtemp(prefix="workers-", dir=self.root)))
         write_json(scratch.root / "job.json", job)
         scratch.stream.touch()
+        for own in job.placements:
+            for what in _LAST_WORDS:
+                scratch._room(own.rank, what).write_bytes(b" " * 4096)
         return scratch
+
+    def report(self, rank: int, what: RankFile, value: object) -> None:
+        """Writes a rank's error or exit, into room that was taken before the disk could fill."""
+        with (
+            suppress(FileNotFoundError),
+            self._room(rank, what).open("r+", encoding="utf-8") as room,
+        ):
+            room.write(to_json(value))
+            room.flush()
+            self._room(rank, what).replace(self.of_rank(rank, what))
+
+    def _room(self, rank: int, what: RankFile) -> Path:
+        return self.root / f"rank{rank}.{what}.room"
 
     def read_job(self) -> WorkerJob:
         return from_json((self.root / "job.json").read_bytes(), WorkerJob)
@@ -158,6 +191,8 @@ def new_scratch() -> Iterator[Scratch]:
 
 
 if TYPE_CHECKING:
+    import torch
+
     from ..parallel.mesh import World
 
 POLL_S = 0.01
@@ -195,11 +230,27 @@ class Channel:
             with self.scratch.stream.open("a", encoding="utf-8") as stream:
                 stream.write(text + "\n")
 
-    def join_ranks(self) -> "World":
-        from ..parallel.mesh import join, open_store, own_device
+    def take_device(self) -> "torch.device":
+        """Selects this rank's device, and binds the process to a GPU's NUMA node."""
+        from ..measure.numa import bind_near
+        from ..parallel.mesh import own_device
 
-        store = open_store(self.scratch.root / "store", self.job.store_prefix)
-        return join(own_device(self.job.spec.device), store, self.job.spec.offloaded)
+        device = own_device(self.job.spec.device)
+        if device.type == "cuda":
+            bind_near(
+                device.index, self.job.placements[0].cpu_peers, self.job.placements[0].threads
+            )
+        return device
+
+    def join_ranks(self) -> "World":
+        from ..measure.collective_log import serve_flight_recorder
+        from ..parallel.mesh import file_store, join, tcp_store
+
+        at, own = self.job.rendezvous, partial(self.scratch.of_rank, self.rank)
+        store = tcp_store(at.address, at.port, at.name) if at else file_store(self.scratch.root)
+        if self.job.spec.world_size > 1:
+            serve_flight_recorder(own("ask"), own("recorded"))
+        return join(self.take_device(), store, self.job.spec.offloaded)
 
 
 @dataclass(frozen=True)
@@ -210,3 +261,4 @@ class TorchrunCall:
     options: list[str]
     environ: dict[str, str]
     fork: bool
+    delay_s: float

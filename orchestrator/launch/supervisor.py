@@ -27,7 +27,7 @@ from ..results.warnings import Notice
 from . import environment
 from .blame import RankState
 from .monitor import Timeouts
-from .placement import Allocation, RankPlacement
+from .placement import Allocation, Member, RankPlacement
 from .pool import Pool
 from .protocol import GraphsCaptured, Message, RanksMeasured, Started, Verified, WorkerSpec
 
@@ -83,6 +83,8 @@ class CaseReport:
     started_at: str
     environment: Environment
     shared_device: bool = False
+    # Each rank's, unless the case was skipped.
+    hosts: Sequence[str] = ()
     ranks: Ranks = ()
     verified: Verified | None = None
     graphs: GraphReport | None = None
@@ -91,15 +93,20 @@ class CaseReport:
     def result(self, summary: Summary, warnings: Iterable[Notice] = ()) -> Result:
         verified = self.verified or Verified()
         result = self._record("incorrect" if verified.reason else "ok", self.ranks, summary)
-        return result.replace(
-            reason=verified.reason, failed_rank=verified.rank, check=verified.check
-        ).warned(*warnings, *verified.notices)
+        reason, rank = verified.reason, verified.rank
+        if reason and rank is not None and len(set(self.hosts)) > 1:
+            reason = f"{reason} Rank {rank} is on {self.hosts[rank]}."
+        result = result.replace(reason=reason, failed_rank=rank, check=verified.check)
+        return result.warned(*warnings, *verified.notices)
 
     def failed(self) -> Result:
         failure = self.failure
         assert failure is not None
-        count = 1 if failure.status == "skipped" else self.task.case.processes
-        ranks = [RankResult(rank=rank, stack=failure.stacks.get(rank)) for rank in range(count)]
+        hosts: Sequence[str | None] = self.hosts or [None]
+        ranks = [
+            RankResult(rank=rank, host=host, stack=failure.stacks.get(rank))
+            for rank, host in enumerate(hosts)
+        ]
         result = self._record(failure.status, ranks, Summary())
         return result.replace(reason=failure.reason, failed_rank=failure.rank)
 
@@ -130,6 +137,13 @@ class Supervisor:
         self._changes = environment.EnvironmentChanges(recorder.records)
         self._code: dict[tuple[Any, ...], CodeVersion] = {}
         self._said: set[str] = set()
+        self._notices: list[Notice] = []
+
+    def warn_of_the_run(self, notices: Iterable[Notice]) -> None:
+        """Shows these now, and puts them into every record."""
+        for notice in notices:
+            self._notices.append(notice)
+            self._warn_once(notice.text)
 
     def skip(self, task: Task, reason: str) -> None:
         place, failure = self.describe(task.case, (), None), Failure("skipped", reason)
@@ -154,6 +168,7 @@ class Supervisor:
             started_at=started_at,
             environment=self.describe(case, ranks, variables),
             shared_device=self._placements(case)[0].shared_device,
+            hosts=[member.machine.host for member in self._members(case)],
             ranks=ranks,
             verified=last.get(Verified),
             graphs=last[GraphsCaptured].report if GraphsCaptured in last else None,
@@ -166,10 +181,11 @@ class Supervisor:
         for change in changes:
             self._warn_once(change.text)
         reused = self.pool.reused and not task.point.skip
+        first = [*self._notices, *task.point.notices]
         launch = {"replicate": task.replicate, "arguments": [*task.arguments]}
         for result in results:
             bare = result.replace(warnings=[], warning_codes=[], reused_workers=reused, **launch)
-            self.recorder.add([bare.warned(*task.point.notices, *result.notices, *changes)])
+            self.recorder.add([bare.warned(*first, *result.notices, *changes)])
         self.listener.finished(task, [result.status for result in results])
 
     def flush(self) -> None:
@@ -180,9 +196,9 @@ class Supervisor:
     def describe(
         self, case: Case, ranks: Ranks, variables: Mapping[str, str] | None
     ) -> Environment:
-        nodes, machine = 1, self.allocation.machine
+        nodes, machine = list[Member](), self.allocation.machine
         with suppress(Infeasible):
-            nodes = len({placement.node for placement in self._placements(case)})
+            nodes = list({member.node: member for member in self._members(case)}.values())
         return environment.describe(case, machine, ranks, self.code_of(case), variables, nodes)
 
     def code_of(self, case: Case) -> CodeVersion:
@@ -194,6 +210,10 @@ class Supervisor:
 
     def _placements(self, case: Case) -> list[RankPlacement]:
         return self.allocation.place(case.device == "cuda", case.processes)
+
+    def _members(self, case: Case) -> list[Member]:
+        """Each rank's."""
+        return [self.allocation.members[own.member] for own in self._placements(case)]
 
     def _with_snapshot(self, case: Case, failure: Failure) -> Failure:
         path = folder.profile_of(case) / folder.OUT_OF_MEMORY.format(failure.rank or 0)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ..display.text import joined
 from ..errors import RequestError
 from ..results.files import read_json, to_json
 from ..results.machine import Machine
@@ -17,11 +18,14 @@ from . import variables
 from .lifetime import CLEAN_EXIT_S, EXIT_WAIT_S, kill_descendants, stop_process
 from .monitor import START_UP_S
 from .placement import Allocation
-from .pool import WorkerGroup
+from .pool import SiteNeeds, WorkerGroup
 from .protocol import Scratch, TorchrunCall, WorkerJob, new_scratch
 from .variables import module_command
 
 _MachineOrRefusal: Any = Machine | str
+# Nodes join c10d's rendezvous by compare-and-set. If all come at once, the retries grow with the
+# square of their number.
+STAGGER_S = 0.015
 
 
 class LocalSite:
@@ -41,36 +45,8 @@ class LocalSite:
         return Allocation.of(self._wait_for_machine())
 
     def start(self, job: WorkerJob) -> WorkerGroup:
-        first = self.allocation.place(job.spec.device == "cuda", job.spec.world_size)[0]
-        job = replace(job, shared_device=first.shared_device)
-        if self._agent.poll() is not None:
-            self.close()
-            self._agent = self._new_agent(())
-            self._wait_for_machine()
-        scratch = self._scratch.for_job(job)
-        root = scratch.root
-        options = [
-            "--nnodes=1",
-            f"--nproc-per-node={job.spec.world_size}",
-            "--max-restarts=0",
-            # torchrun's own store would listen on every interface. A file needs no port at all.
-            "--rdzv-backend=c10d",
-            "--rdzv-conf=store_type=file",
-            f"--rdzv-endpoint={root / 'rendezvous'}",
-            f"--rdzv-id={root.name}",
-            "--local-addr=127.0.0.1",
-            f"--log-dir={root / 'elastic'}",
-            "--no-python",
-        ]
-        environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} | variables.at_start(job, first)
-        fork = self._cpu_only and variables.allow_forking(job, first)
-        call = TorchrunCall(str(root), options, environ, fork)
-        assert self._agent.stdin is not None
-        with suppress(BrokenPipeError):
-            self._agent.stdin.write(to_json(call).encode() + b"\n")
-            self._agent.stdin.flush()
-        launch = _Launch(self._agent, scratch, self._scratch)
-        return WorkerGroup(scratch, range(job.spec.world_size), launch)
+        placements = self.allocation.place(job.spec.device == "cuda", job.spec.world_size)
+        return self.launch(replace(job, placements=placements))
 
     def own_log(self) -> bytes:
         return self._scratch.agent_log.read_bytes()
@@ -108,26 +84,81 @@ class LocalSite:
             raise RequestError(data)
         return data
 
+    def launch(self, job: WorkerJob) -> WorkerGroup:
+        """Runs torchrun for the ranks that `job` places here."""
+        if self._agent.poll() is not None:
+            self.close()
+            self._agent = self._new_agent(())
+            self._wait_for_machine()
+        scratch, first = self._scratch.for_job(job), job.placements[0]
+        options = [
+            f"--nproc-per-node={len(job.placements)}",
+            "--max-restarts=0",
+            "--rdzv-backend=c10d",
+            *rendezvous_options(job, scratch),
+            f"--log-dir={scratch.root / 'elastic'}",
+            "--no-python",
+        ]
+        environ = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} | variables.at_start(job, first)
+        fork = self._cpu_only and variables.allow_forking(job, first)
+        call = TorchrunCall(str(scratch.root), options, environ, fork, first.member * STAGGER_S)
+        assert self._agent.stdin is not None
+        with suppress(BrokenPipeError):
+            self._agent.stdin.write(to_json(call).encode() + b"\n")
+            self._agent.stdin.flush()
+        name = joined("torchrun", job.rendezvous and f"on {self.allocation.machine.host}")
+        ranks = [own.rank for own in job.placements]
+        return WorkerGroup(
+            scratch, ranks, _Launch(name, ranks, self._agent, scratch, self._scratch)
+        )
+
+
+def rendezvous_options(job: WorkerJob, scratch: Scratch) -> list[str]:
+    if (own := job.rendezvous) is None:
+        # torchrun's own store would listen on every interface. A file needs no port at all.
+        return [
+            "--nnodes=1",
+            "--rdzv-conf=store_type=file",
+            f"--rdzv-endpoint={scratch.root / 'rendezvous'}",
+            f"--rdzv-id={scratch.root.name}",
+            "--local-addr=127.0.0.1",
+        ]
+    member, host = (
+        job.placements[0].member,
+        f"[{own.address}]" if ":" in own.address else own.address,
+    )
+    return [
+        f"--nnodes={own.agents}",
+        # Our own beats find a lost node. torchrun's would also drop one whose clock is behind.
+        "--rdzv-conf=is_host=false,keep_alive_interval=604800",
+        f"--rdzv-endpoint={host}:{own.port}",
+        f"--rdzv-id={own.name}",
+        # c10d orders the nodes by this text, and uses only the first as an address.
+        f"--local-addr={f'~{member:06}' if member else own.address}",
+    ]
+
 
 @dataclass(frozen=True)
 class _Launch:
     """One torchrun below the agent."""
+
+    name: str
+    ranks: Sequence[int]
 
     agent: subprocess.Popen[bytes]
     scratch: Scratch
     site: Scratch
 
     def failure(self) -> str | None:
-        code = self._code()
-        if code is None:
+        if (code := self._code()) is None or self._all_exited():
             return None
         if code < 0:
-            return f"torchrun was killed by signal {-code} ({signal.strsignal(-code)})."
-        return f"torchrun ended with status {code} before its workers: {_last_words(self.site)}"
+            return f"{self.name} was killed by signal {-code} ({signal.strsignal(-code)})."
+        return f"{self.name} ended with status {code} before its workers: {_last_words(self.site)}"
 
     def finish(self) -> None:
         deadline = time.monotonic() + CLEAN_EXIT_S
-        while self._code() is None and time.monotonic() < deadline:
+        while self._code() is None and not self._all_exited() and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def stop(self) -> None:
@@ -138,6 +169,9 @@ class _Launch:
             else:
                 kill_descendants(self.agent.pid)
                 time.sleep(0.02)
+
+    def _all_exited(self) -> bool:
+        return all(self.scratch.of_rank(rank, "exit").exists() for rank in self.ranks)
 
     def _code(self) -> int | None:
         code = read_json(self.scratch.ended, int)
@@ -150,10 +184,10 @@ def _last_words(scratch: Scratch) -> str:
 
 
 @contextmanager
-def started(cpu_only: bool = False, functions: Sequence[str] = ()) -> Iterator[LocalSite]:
+def started(needs: SiteNeeds) -> Iterator[LocalSite]:
     """This machine. The agent and all that it starts are gone after the block."""
     with new_scratch() as scratch:
-        site = LocalSite(scratch, cpu_only, functions)
+        site = LocalSite(scratch, needs.cpu_only, needs.functions)
         try:
             yield site
         finally:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..settings.env import FORK
+from .addresses import interface_towards
 from .placement import RankPlacement
 from .protocol import Scratch, WorkerJob
 from .storage import is_local, local_temp
@@ -52,19 +53,27 @@ def allow_forking(job: WorkerJob, placement: RankPlacement) -> bool:
     return at_start(job, placement).items() <= for_child(cpu_only=True).items()
 
 
-def for_worker(job: WorkerJob, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:
+def for_worker(
+    job: WorkerJob, rank: int, scratch: Scratch, environ: Mapping[str, str]
+) -> dict[str, str]:
     """What a worker adds to the environment that torchrun gave it, before it imports torch."""
-    added = _compiler_cache(job, scratch, environ)
-    if environ["LOCAL_WORLD_SIZE"] == environ["WORLD_SIZE"]:
+    own = {placement.rank: placement for placement in job.placements}[rank]
+    # Under a launcher that starts one process for each rank, a node has several torchruns.
+    added = {"LOCAL_RANK": str(own.local_rank), "LOCAL_WORLD_SIZE": str(own.local_ranks)}
+    added |= {"GROUP_RANK": str(own.node)} | _compiler_cache(job, scratch, environ)
+    if own.local_ranks == job.spec.world_size:
         added["GLOO_SOCKET_IFNAME"] = "lo"
         if job.spec.device != "cpu":
             # NCCL's monitoring service would take one fixed port for every run on the machine.
             added |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+    elif job.rendezvous and (interface := interface_towards(job.rendezvous.address)):
+        # Left alone, gloo goes by the host's name, which often resolves to loopback.
+        added["GLOO_SOCKET_IFNAME"] = environ.get("GLOO_SOCKET_IFNAME", interface)
     if job.spec.logs_nccl and environ.get("NCCL_DEBUG") != "TRACE":
         added["NCCL_DEBUG"] = "INFO"
-    if job.shared_device:
+    if own.shared_device:
         # NCCL refuses two ranks on one GPU, unless each seems to be on a host of its own.
-        added |= {"NCCL_HOSTID": f"orchestrator-{environ['RANK']}", "NCCL_IB_DISABLE": "1"}
+        added |= {"NCCL_HOSTID": f"orchestrator-{rank}", "NCCL_IB_DISABLE": "1"}
     return added | dict(job.spec.env)
 
 

@@ -18,7 +18,6 @@ from types import FrameType, ModuleType
 from ..measure.exceptions import describe_exception
 from ..measure.heartbeat import Heartbeat
 from ..results.decode import gc_paused
-from ..results.files import write_json
 from . import variables
 from .blame import STACK_SIGNAL, Exit
 from .lifetime import adopt_orphans, die_with_parent, kill_descendants
@@ -52,7 +51,7 @@ def fork_worker(scratch: Scratch, rank: int, parent: int) -> None:
     try:
         code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
         oom_killed = code == -signal.SIGKILL and _oom_kills() > oom_kills
-        write_json(scratch.of_rank(rank, "exit"), Exit(code, oom_killed))
+        scratch.report(rank, "exit", Exit(code, oom_killed))
     finally:
         _stop(0, None)
 
@@ -96,7 +95,7 @@ def main(scratch: Scratch, parent: int) -> None:
     )
     channel = Channel(scratch, job, Heartbeat(scratch.of_rank(rank, "heartbeat")), rank)
     try:
-        os.environ.update(variables.for_worker(job, scratch, os.environ))
+        os.environ.update(variables.for_worker(job, rank, scratch, os.environ))
         # Another node need not have the directory.
         with suppress(OSError):
             os.chdir(job.home)
@@ -108,7 +107,7 @@ def main(scratch: Scratch, parent: int) -> None:
         try:
             traceback.print_exc()
         finally:
-            write_json(scratch.of_rank(rank, "error"), describe_exception(error))
+            scratch.report(rank, "error", describe_exception(error))
         # While this rank lives, the others wait for it instead of failing too.
         while True:
             signal.pause()

@@ -14,14 +14,15 @@ from pathlib import Path
 import psutil
 import torch
 
+from ..display.text import ranges
 from ..errors import did_you_mean
 from ..results.machine import Gpu, Machine, asks_for_interpreter
 from ..results.records import RankResult
 from ..workloads.ops.packages import MODEL_PACKAGES, PACKAGES
 from ..workloads.ops.pointwise import find_function, function_names
-from . import nvml
+from . import numa, nvml
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def probe_machine() -> Machine:
@@ -107,22 +108,16 @@ def _version(module: str, *distributions: str) -> str | None:
 
 def _cores() -> int:
     """The cores that this process may use. In a container that is often fewer than it sees."""
-    cores = len(os.sched_getaffinity(0))
-    version_1 = ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(*version_1)
-    return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
+    quotas = _cgroup_limits("cpu.max") + _cgroup_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    allowed = (math.ceil(quota / period) for quota, period in quotas if quota > 0)
+    return min([len(os.sched_getaffinity(0)), *allowed])
 
 
 def memory_limits() -> list[int]:
-    """The container's limit in bytes, if it has one."""
-    return _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
-
-
-def _cgroup_numbers(*names: str) -> list[int]:
-    """The numbers in some cgroup files; none where a file is missing or says `max`."""
-    with suppress(OSError, ValueError):
-        return [int(word) for name in names for word in (CGROUP / name).read_text().split()]
-    return []
+    """In bytes: those of a container, a Slurm job and its step."""
+    return [
+        own[0] for own in _cgroup_limits("memory.max") + _cgroup_limits("memory.limit_in_bytes")
+    ]
 
 
 def describe_rank(rank: int, device: torch.device) -> RankResult:
@@ -134,4 +129,21 @@ def describe_rank(rank: int, device: torch.device) -> RankResult:
     else:
         name = cpu_name() if device.type == "cpu" else _accelerator_name(device.index)
     own = RankResult(rank=rank, host=socket.gethostname(), threads=torch.get_num_threads())
+    own = own.replace(cpus=ranges(sorted(os.sched_getaffinity(0))), numa_node=numa.own_node())
     return own.replace(device=str(device), device_name=name, device_uuid=uuid)
+
+
+def _cgroup_limits(*names: str) -> list[list[int]]:
+    """The numbers in these files, for each cgroup from this process's own up to the root."""
+    found, controller = [], names[0].partition(".")[0]
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, own = line.split(":", 2)
+        # Version 2 has one tree, and version 1 has one for each controller.
+        if not controllers or controller in controllers.split(","):
+            top, path = CGROUP / (controllers and controller), Path(own.lstrip("/"))
+            for level in (path, *path.parents):
+                # A file is missing, or says `max`, where there is no limit.
+                with suppress(OSError, ValueError):
+                    texts = ((top / level / name).read_text() for name in names)
+                    found.append([int(word) for text in texts for word in text.split()])
+    return found

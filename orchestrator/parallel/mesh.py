@@ -41,6 +41,10 @@ def make_meshes(layout: Layout, device_type: str) -> Meshes:
         names = ("outer", "context", "inner")
         context = init_device_mesh(device_type, sizes, mesh_dim_names=names)["context"]
     data = whole["replicate", "shard"] if layout.replicate > 1 else whole["shard"]
+    # A mesh's groups do not inherit the world's timeout, and NCCL's default is 10 minutes.
+    for group in (*whole.get_all_groups(), *(() if context is None else context.get_all_groups())):
+        if dist.get_backend(group) != "fake":
+            group.set_timeout(NO_TIMEOUT)
     return Meshes(
         data=data if data.size() > 1 else None,
         tensor=whole["tensor"] if layout.tensor > 1 else None,
@@ -110,13 +114,13 @@ class World:
         dist.destroy_process_group()
 
 
-def open_store(file: Path, prefix: str | None) -> dist.Store:
-    """A store in `file`, or with `prefix` a namespace in the one that the nodes share."""
-    if prefix is None:
-        store: dist.Store = dist.FileStore(str(file), int(os.environ["WORLD_SIZE"]))
-        store.set_timeout(NO_TIMEOUT)
-        return store
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+def file_store(folder: Path) -> dist.Store:
+    store = dist.FileStore(str(folder / "store"), int(os.environ["WORLD_SIZE"]))
+    store.set_timeout(NO_TIMEOUT)
+    return store
+
+
+def tcp_store(address: str, port: int, prefix: str) -> dist.Store:
     return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NO_TIMEOUT))
 
 

@@ -101,6 +101,9 @@ class StrategySpec(ABC):
     def warnings(self, model: Model) -> Iterator[Notice]:
         yield from ()
 
+    def placement_warnings(self, ranks: int, per_node: int) -> Iterator[Notice]:
+        yield from ()
+
 
 Materialise = Callable[[Literal["device", "host"]], None]
 
@@ -287,6 +290,11 @@ class Fsdp1(Sharded):
 
         return wrap(model, world, self)
 
+    def placement_warnings(self, ranks: int, per_node: int) -> Iterator[Notice]:
+        if self.sharding == "hybrid":
+            advice = f"strategy.replicas={ranks // per_node}"
+            yield from _across_nodes(ranks // self.replicas, ranks, per_node, advice)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh(Fsdp):
@@ -371,6 +379,23 @@ class Mesh(Fsdp):
         layout = self.layout(1)
         if layout.data * layout.context > 1:
             yield from super().warnings(model)
+
+    def placement_warnings(self, ranks: int, per_node: int) -> Iterator[Notice]:
+        layout = self.layout(ranks)
+        inner = layout.context * layout.tensor
+        if layout.replicate > 1 and layout.shard > 1 and per_node % inner == 0:
+            advice = f"strategy.replicate=auto strategy.shard={per_node // inner}"
+            yield from _across_nodes(layout.shard * inner, ranks, per_node, advice)
+
+
+def _across_nodes(group: int, ranks: int, per_node: int, advice: str) -> Iterator[Notice]:
+    """`group` consecutive ranks hold one copy of the model."""
+    if ranks > per_node > 1 and per_node % group:
+        text = (
+            f"HSDP shards over {group} ranks and a node has {per_node}, so all-gathers cross "
+            f"nodes. To shard within each node, set {advice}."
+        )
+        yield warning("sharded_across_nodes", text, group=group, per_node=per_node)
 
 
 def _tp_and_cp(config: TrainingConfig, model: TransformerSpec, layout: Layout) -> Iterator[str]:

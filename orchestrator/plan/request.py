@@ -1,20 +1,24 @@
 """What a command asked for: one config or many, checked but with `auto` still in them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from ..benchmarks.model.config import Best, ModelConfig, Search
 from ..benchmarks.registry import RUN_KEYS, WORKLOADS, kind_for
 from ..config.compose import Composer
-from ..config.overrides import is_text, split, swept, with_output_folder
+from ..config.hydra_keys import without_hydra_keys
+from ..config.overrides import is_text, split, swept
 from ..config.parse import parse
 from ..config.sources import Dirs, options
 from ..config.suite import Suite, Words, find_suite, read_suite
+from ..display.text import joined
 from ..errors import Infeasible, RequestError, UnknownKey
-from ..settings.common import MAX_CASES, CommonConfig
+from ..settings.common import MAX_CASES, CommonConfig, Slurm
+from ..settings.parser import show
 from ..workloads.userfiles import user_path
 from .search_space import search_space
 
@@ -43,12 +47,23 @@ class Request:
     def search(self) -> Search | None:
         return self.shared.search if isinstance(self.shared, ModelConfig) else None
 
+    @property
+    def settings(self) -> dict[str, str]:
+        """The values that each key takes, but for those that may differ from node to node."""
+        values = defaultdict[str, dict[str, None]](dict)
+        for point in self.points:
+            for key, node in asdict(point.config).items():
+                own = node.items() if isinstance(node, dict) else [("", node)]
+                for option, value in own if key not in ("out", "launcher") else ():
+                    values[joined(key, option, by=".")][show(value)] = None
+        return {key: ",".join(own) for key, own in values.items()}
+
 
 def read_request(
     words: Sequence[str], config_dirs: Dirs = (), name: str | None = None, multirun: bool = False
 ) -> Request:
     """Refuses typos, and a sweep that could run nowhere. `name` is that of the primary config."""
-    words = with_output_folder(words, multirun or any(re.match(r"\+*suite=", w) for w in words))
+    words = without_hydra_keys(words, multirun or any(re.match(r"\+*suite=", w) for w in words))
     deletions = [word for word in words if word.startswith("~")]
     given = dict(split(word) for word in words if not word.startswith("~"))
     chosen = given.pop("suite", None)
@@ -71,6 +86,8 @@ def read_request(
     if isinstance(first := requested[0].config, ModelConfig) and isinstance(first.search, Best):
         pairs = zip(points, requested, strict=True)
         requested = read([more for point, one in pairs for more in search_space(point, one.config)])
+    if suite.one_allocation and "launcher.jobs" not in given:
+        requested = list(map(_in_one_job, requested))
     request = Request(tuple(requested), str(Path.cwd()))
     check_request(request)
     return request
@@ -78,6 +95,12 @@ def read_request(
 
 def read_config(words: Sequence[str], dirs: Dirs = (), name: str | None = None) -> CommonConfig:
     return read_request(words, dirs, name).shared
+
+
+def _in_one_job(point: RequestedPoint) -> RequestedPoint:
+    if not isinstance(launcher := point.config.launcher, Slurm):
+        return point
+    return replace(point, config=replace(point.config, launcher=replace(launcher, jobs=1)))
 
 
 def _of_the_run(key: str) -> bool:

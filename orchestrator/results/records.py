@@ -19,8 +19,9 @@ FAILURES = ("incorrect", "oom", "error", "crashed", "timeout")
 
 NOT_TIMED = warning("interpreted", "Triton's interpreter ran the kernels, so nothing was timed.")
 _TRUE_IF_INTERPRETED = (
-    "rank", "host", "device", "device_name", "device_uuid", "threads", "parameters", "blocks",
-    "executor_stats", "graphs", "graph_breaks", "recompiles", "warmup_losses", "final_loss",
+    "rank", "host", "device", "device_name", "device_uuid", "threads", "cpus", "numa_node",
+    "parameters", "blocks", "executor_stats", "graphs", "graph_breaks", "recompiles",
+    "warmup_losses", "final_loss",
 )  # fmt: skip
 
 
@@ -74,6 +75,8 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
     device_name: str | None = None
     device_uuid: str | None = None
     threads: int | None = None
+    cpus: str | None = None
+    numa_node: int | None = None
     interpreted: bool = False
 
     step_ms: list[float] = []
@@ -157,6 +160,7 @@ class Environment(CodeVersion):
     topology: Topology
     variables: dict[str, str]
     hardware_fingerprint: str
+    nodes: NotRequired[list[dict[str, Any]]]
 
 
 class Membership(TypedDict):
@@ -267,3 +271,9 @@ class Outcome:
 def shares_device(ranks: Ranks) -> bool:
     gpus = [rank.device_uuid for rank in ranks if rank.device_uuid]
     return len(set(gpus)) < len(gpus)
+
+
+def rank_name(ranks: Ranks, rank: int) -> str:
+    """Its number, and its host if the ranks are on several."""
+    hosts = {own.rank: own.host for own in ranks}
+    return f"{rank} on {hosts[rank]}" if len(set(hosts.values())) > 1 else str(rank)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..launch import torchrun
-from ..launch.context import LaunchContext, find_context, unused_nodes
+from ..launch.context import LaunchContext, find_context
 from ..launch.pool import OpenSite, Work
 from ..launch.supervisor import Listener
 from ..plan import saved
@@ -30,8 +30,6 @@ def execute(request: Request, listener: Listener) -> Outcome:
             run = Run(request, path.absolute(), str(path), listener)
             job = slurm.submit(run)
         return slurm.follow(run, job)
-    if warning := unused_nodes():
-        listener.warn(warning)
 
     def work(open_site: OpenSite) -> Outcome:
         if earlier := before_requeue(request):
@@ -42,7 +40,7 @@ def execute(request: Request, listener: Listener) -> Outcome:
             mark(path)
             return Run(request, path.absolute(), str(path), listener).carry_out(open_site)
 
-    return _at(place, work)
+    return _at(place, work, listener, request)
 
 
 def resume(
@@ -79,7 +77,7 @@ def resume(
         with reopened() as run:
             return run.carry_out(open_site)
 
-    return _at(find_context(launcher), work)
+    return _at(find_context(launcher), work, listener)
 
 
 def dry_run(request: Request) -> tuple[list[str], list[str]]:
@@ -118,9 +116,12 @@ def _launcher_of(path: Path, amendment: Amendment) -> Launcher:
     return amendment.apply(saved.load_request(path)).shared.launcher
 
 
-def _at(place: LaunchContext | None, work: Work) -> Outcome:
+def _at(
+    place: LaunchContext | None, work: Work, listener: Listener, request: Request | None = None
+) -> Outcome:
+    """A node that resumes a run need not have its request."""
     if place is None:
         return work(torchrun.started)
     from ..launch.multinode.member import take_part
 
-    return take_part(place, work)
+    return take_part(place, work, request.settings if request else {}, listener.say)

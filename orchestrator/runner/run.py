@@ -1,5 +1,6 @@
 """A run in its folder, from whatever is there to the last record."""
 
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,8 @@ from ..benchmarks.registry import kind_for, run_tasks
 from ..config.parse import to_yaml
 from ..errors import Infeasible, RequestError
 from ..launch.placement import Allocation
-from ..launch.pool import OpenSite, Pool, Site
+from ..launch.pool import OpenSite, Pool, Site, SiteNeeds
+from ..launch.shortfalls import shortfalls
 from ..launch.supervisor import Listener, Supervisor, Task
 from ..measure.heartbeat import Stage
 from ..plan import saved, schedule
@@ -124,10 +126,9 @@ class Run:
         if (outcome := self.finished_by(points, records)) is not None:
             return outcome
         recorder = Recorder(self.part.journal(self.path), records)
-        configs = [point.config for point in self.request.points]
-        functions = {name for own in configs for name in kind_for(own).torch_functions(own)}
+        needs, launcher = _needs(self.request), self.request.shared.launcher
         self.listener.show(Stage.START_UP.label)
-        with open_site(all(c.device == "cpu" for c in configs), sorted(functions)) as site:
+        with open_site(needs) as site:
             # Another job of an array may have made the plan while torch started.
             points = points or saved.load_plan(self.path, self.request) or self._plan(site)
             tasks = self.tasks(points)
@@ -135,6 +136,8 @@ class Run:
             _refuse_unfit(left, site.allocation)
             self.commit()
             with self._supervisor(site, recorder) as supervisor:
+                lacking = shortfalls(site.allocation, launcher, os.environ, needs.cpu_only)
+                supervisor.warn_of_the_run(lacking)
                 if self.request.search is not None:
                     outcome = self._search(points, supervisor)
                 else:
@@ -192,6 +195,14 @@ class Run:
             if recorder.unwritten and not clean:
                 self.listener.rescue(recorder.unwritten)
             pool.close(clean)
+
+
+def _needs(request: Request) -> SiteNeeds:
+    configs = [point.config for point in request.points]
+    functions = {name for own in configs for name in kind_for(own).torch_functions(own)}
+    files = {file for own in configs for file in kind_for(own).user_files(own)}
+    cpu_only = all(own.device == "cpu" for own in configs)
+    return SiteNeeds(cpu_only, sorted(functions), sorted(files), request.home)
 
 
 def _refuse_unfit(tasks: Sequence[Task], allocation: Allocation) -> None:

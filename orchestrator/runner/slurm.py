@@ -26,6 +26,9 @@ SCRIPT = "job.sbatch"
 FIRST_POLL_S, LAST_POLL_S = 1.0, 30.0
 # So many answers in a row may fail, as they do while a controller restarts.
 PATIENCE = 20
+_OF_THE_SITE = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# These would run the job several times, block sbatch, or hide the job from squeue.
+_NOT_FOR_US = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SQUEUE_")
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,15 @@ def submit(run: Run) -> SlurmJob | None:
     by_hand = any(word.startswith(("--gres", "--gpus")) for word in slurm.sbatch_args)
     if run.request.shared.device != "cpu" and not (slurm.gpus_per_node or by_hand):
         run.listener.warn("launcher.gpus_per_node is not set, so the job may get no GPU.")
+    for text in sbatch.container_warnings(slurm, run.path):
+        run.listener.warn(text)
     save(script, sbatch.script(run.request, run.path, numbers, parts))
     first_time = not logs.exists()
     logs.mkdir(exist_ok=True)
     try:
-        done = _call(["sbatch", "--parsable", str(script)])
+        # SBATCH_ variables override a script's options, and the command line overrides those.
+        options = sbatch.options(slurm, run.path, numbers, parts)
+        done = _call(["sbatch", "--parsable", *options, str(script)])
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"sbatch timed out. See squeue, and `resume {run.shown}`.") from None
     if done.returncode:
@@ -155,7 +162,14 @@ def _last_words(path: Path, job: SlurmJob) -> str:
 
 
 def _call(command: list[str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
+    """Without the variables of a job that this process runs in, which a new job would inherit."""
+    inherited = ("SLURM_", "SRUN_") if "SLURM_JOB_ID" in os.environ else ()
+    environ = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _OF_THE_SITE or not name.startswith((*inherited, *_NOT_FOR_US))
+    }
+    return subprocess.run(command, env=environ, capture_output=True, errors="replace", timeout=300)
 
 
 def mark(path: Path) -> None:

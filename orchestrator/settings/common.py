@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,9 +33,14 @@ class Nodes:
         REQUIRED, f"HOST or HOST:PORT of the node that leads. The port defaults to {TORCHRUN_PORT}."
     )
     rdzv_id: str = setting("none", "Only nodes with the same id join each other.")
+    node_rank: int | None = setting(
+        None, "This node's position; 0 is the endpoint's. null: by host name.", minimum=0
+    )
     join_timeout_s: float = setting(600.0, "How long to wait for the other nodes.", above=0)
 
     def __post_init__(self) -> None:
+        if (self.node_rank or 0) >= self.nodes:
+            raise RequestError(f"launcher.node_rank must be below launcher.nodes={self.nodes}.")
         if not 0 < self.address[1] < 2**16:
             raise RequestError(f"launcher.rdzv_endpoint={self.rdzv_endpoint} has no valid port.")
 
@@ -51,9 +58,10 @@ class Slurm:
     nodes: int = setting(1, "Nodes of each job.", minimum=1)
     gpus_per_node: str | None = setting(None, "A number, or TYPE:NUMBER.")
     cpus_per_node: int | None = setting(None, "null: all that the job is given.", minimum=1)
-    mem: str | None = setting(None, "Memory of each node, such as 200G.")
+    mem: str | None = setting(None, "Memory per node, such as 200G. null: all, if exclusive.")
     exclusive: bool = setting(True, "Keep other jobs off the nodes, as they disturb timings.")
     time: str | None = setting(None, "Limit of each job: minutes, H:M:S or D-H:M:S.")
+    requeue: bool = setting(True, "Near the time limit, requeue a job that has made progress.")
     partition: str | None = setting(None, "As for sbatch.")
     account: str | None = setting(None, "As for sbatch.")
     qos: str | None = setting(None, "As for sbatch.")
@@ -69,6 +77,8 @@ class Slurm:
     wait: bool = setting(False, "Wait for the jobs, and print the results.")
 
     def __post_init__(self) -> None:
+        for name in ("sbatch_args", "srun_args"):
+            object.__setattr__(self, name, _rejoined(getattr(self, name)))
         if self.time is not None and not _TIME.fullmatch(self.time):
             raise RequestError(
                 f"launcher.time={self.time} is not a time that Slurm reads. Write minutes, "
@@ -81,6 +91,20 @@ class Slurm:
         for word in self.sbatch_args:
             if not re.match(r"--[a-z][a-z-]*(=|$)", word):
                 raise RequestError(f"launcher.sbatch_args has {word}. Write --NAME=VALUE.")
+
+
+def _rejoined(arguments: Sequence[str]) -> tuple[str, ...]:
+    """A list is cut at every comma, also at the one in --container-mounts=/a:/a,/b:/b."""
+    whole: list[str] = []
+    for at, argument in enumerate(arguments):
+        if not whole or not re.match(r"-[\w-]+=", whole[-1]) or argument.startswith("-"):
+            whole.append(argument)
+        elif shutil.which(argument):
+            # A program that srun is to put around Python, with its own arguments.
+            return (*whole, *arguments[at:])
+        else:
+            whole[-1] += f",{argument}"
+    return tuple(whole)
 
 
 Launcher = Local | Nodes | Slurm

@@ -26,11 +26,11 @@ _SECRET_VALUE = re.compile(
     r"://[^/\s]*@|^[^\s:/@]+:[^\s/]+@\S|://\S*[?&][\w-]*(sig|token|key|secret|pass|auth|cred)",
     re.IGNORECASE,
 )
-FORK = "ORCHESTRATOR_FORK"
+FORK, NUMA_BINDING = "ORCHESTRATOR_FORK", "ORCHESTRATOR_NUMA_BINDING"
 RECORDED_PREFIXES = (
     "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32_", "NCCL_", "GLOO_", "FI_", "UCX_", "PYTORCH_",
     "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "OMP_", "MKL_", "KMP_", "MALLOC_",
-    "LD_PRELOAD", FORK,
+    "OFI_NCCL_", "SHARP_", "HIP_", "HSA_", "RCCL_", "LD_PRELOAD", FORK, NUMA_BINDING,
 )  # fmt: skip
 
 

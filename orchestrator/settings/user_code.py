@@ -1,9 +1,12 @@
 """Checks a user's Python file without running it, so a typo costs no start of torch."""
 
 import ast
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from ..display.text import joined
 from ..errors import RequestError, nearest, suggest
 from ..workloads.models.base import ModelSpec
 from ..workloads.models.specs import FileSpec
@@ -58,6 +61,33 @@ def check_defined(target: str) -> ast.FunctionDef | None:
     if len(definitions) != 1 or name in bound or definitions[0].decorator_list:
         return None
     return definitions[0]
+
+
+def with_local_imports(file: Path) -> set[Path]:
+    """`file`, and all that it imports from its own folder or the working directory."""
+    file, found = file.absolute(), set[Path]()
+    pending, roots = [file], (file.parent, Path.cwd())
+    while pending:
+        if (own := pending.pop()) not in found and own.is_file():
+            found.add(own)
+            # A module that does not parse is for the worker to report, if it is imported at all.
+            with suppress(RequestError):
+                nodes = ast.walk(_syntax_tree(own))
+                pending += (path for node in nodes for path in _imported(node, own, roots))
+    return found
+
+
+def _imported(node: ast.AST, file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    """The files that an import statement would run, if they existed."""
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return
+    if level := getattr(node, "level", 0):
+        roots = file.parents[level - 1 : level]
+    for root, alias in itertools.product(roots, node.names):
+        place = root
+        for part in joined(getattr(node, "module", None), alias.name, by=".").split("."):
+            yield from (place / f"{part}.py", place / part / "__init__.py")
+            place /= part
 
 
 def _syntax_tree(path: Path) -> ast.Module:

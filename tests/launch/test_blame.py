@@ -7,12 +7,13 @@ import pytest
 
 from orchestrator.launch import blame, monitor, variables
 from orchestrator.launch.blame import Exit, RankState, StackDump
+from orchestrator.launch.placement import Allocation
 from orchestrator.launch.protocol import Channel, RanksMeasured, Scratch, WorkerJob
 from orchestrator.measure.exceptions import Raised, describe_exception
 from orchestrator.measure.heartbeat import Heartbeat, HeartbeatReading, Stage
 from orchestrator.results.records import RankResult
 
-from ..cases import plan, workers_of
+from ..cases import machine, plan, workers_of
 
 RUNNING = HeartbeatReading(pid=1, stage=Stage.TIMED_STEPS, step=3, ticks=50)
 LOST_PEER = Raised("RuntimeError: Connection closed by peer", None, False, communication=True)
@@ -24,8 +25,8 @@ def test_a_death_is_the_cause_of_the_errors_and_aborts_around_it():
         RankState(1, RUNNING, exit=Exit(-signal.SIGABRT)),
         RankState(2, RUNNING, exit=Exit(-signal.SIGKILL)),
     ]
-    assert blame.first_cause(states[:1]) is None
-    assert blame.any_cause(states[:1]).rank == 0
+    assert blame.first_cause(states[:2]) is None
+    assert [blame.any_cause(states[:count]).rank for count in (1, 2)] == [0, 1]
     failure = blame.first_cause(states)
     assert (failure.status, failure.rank) == ("crashed", 2) and "SIGKILL" in failure.reason
 
@@ -70,11 +71,12 @@ def test_a_compiler_cache_on_nfs_is_not_used(tmp_path, monkeypatch):
     mounts = psutil.disk_partitions(all=True)
     nfs = mounts[0]._replace(mountpoint=str(tmp_path / "home"), fstype="nfs4")
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [*mounts, nfs])
-    job = WorkerJob(workers_of(plan("model=gpt2 executor=compile").case), ".")
+    placements = Allocation.of(machine()).place(False, 1)
+    job = WorkerJob(workers_of(plan("model=gpt2 executor=compile").case), ".", placements)
 
     def cache(folder):
-        environ = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHINDUCTOR_CACHE_DIR": folder}
-        return variables.for_worker(job, Scratch(tmp_path), environ)["TORCHINDUCTOR_CACHE_DIR"]
+        name = "TORCHINDUCTOR_CACHE_DIR"
+        return variables.for_worker(job, 0, Scratch(tmp_path), {name: folder})[name]
 
     assert cache(f"{tmp_path}/homely") == f"{tmp_path}/homely"
     assert not cache(f"{tmp_path}/home/cache").startswith(str(tmp_path))
@@ -92,3 +94,11 @@ def test_a_message_of_the_wrong_type_fails_in_the_worker(tmp_path):
     with pytest.raises(msgspec.ValidationError, match="threads"):
         channel.send(RanksMeasured([RankResult(rank=0, threads=1.5)]))
     assert not channel.scratch.stream.read_text()
+
+
+@pytest.mark.parametrize(
+    "cause", ["Failed to CUDA calloc 10485760 bytes", "Cuda failure 2 'out of memory'"]
+)
+def test_nccl_out_of_memory_is_no_failure_of_communication(cause):
+    raised = describe_exception(RuntimeError(f"NCCL error in: x.cpp:1\nLast error:\n{cause}"))
+    assert raised.out_of_memory and not raised.communication

@@ -1,8 +1,9 @@
 """Several processes that run the same command: the user's own torchrun, and nodes by hand."""
 
-import json
-import shutil
+import signal
+import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -41,31 +42,37 @@ def test_two_torchrun_nodes_run_a_sweep_over_their_ranks(product):
     assert (first.status, second.status, second.stdout, second.out.exists()) == (0, 0, "", False)
 
 
-def can_mount():
-    command = ["unshare", "--map-root-user", "--mount", "true"]
-    return shutil.which("unshare") and subprocess.run(command, capture_output=True).returncode == 0
+def test_one_torchrun_with_virtual_local_ranks(product):
+    launcher = torchrun("--nproc-per-node=2", "--virtual-local-rank")
+    record = product.run(*PROBES, "+strategy=ddp", launcher=launcher).record
+    assert (record["status"], len(record["ranks"])) == ("ok", 2)
+    assert record["environment"]["topology"]["nodes"] == 1
 
 
-def test_nodes_by_hand_survive_faults_without_a_shared_file_system(product):
-    at = {"rank": 1, "after": 3}
-    probe = {"seeds": {"1": at | {"action": "segfault"}, "2": at | {"action": "hang"}}}
-    points = [{"seed": seed} | ({"timeout_s": 10} if seed == 2 else {}) for seed in range(4)]
-    (product.folder / "faults.json").write_text(json.dumps({"include": points}))
-    words = ("suite=faults.json", *PROBES, "+strategy=ddp", *by_hand())
-    out = product.folder / "private" / "run"
-    out.parent.mkdir()
-    leader = product.start(*words, probe=probe, out=out)
+def test_one_script_starts_two_runs_at_one_endpoint(product):
+    (product.folder / "twice.py").write_text(
+        "import sys, orchestrator\n"
+        "for seed in range(2):\n"
+        "    frame = orchestrator.run([*sys.argv[1:], f'seed={seed}', f'out=run{seed}'])\n"
+        "    print(*frame['status'], *frame['seed'], len(frame['ranks'][0]))\n"
+    )
+    command = [sys.executable, "twice.py", *PROBES, "+strategy=ddp", "device=cpu", *by_hand()]
+    options = {"cwd": product.folder, "env": product.environ(), "stdout": subprocess.PIPE}
+    for node in [subprocess.Popen(command, text=True, **options) for _ in range(2)]:
+        assert node.communicate(timeout=300)[0].splitlines() == ["ok 0 2", "ok 1 2"]
+
+
+def test_another_id_is_refused_and_another_programs_port_is_waited_for(product):
+    words = (*PROBES, *by_hand())
+    leader = product.start(*words)
     wait_for_leader(leader)
-    hide = f'mount -t tmpfs -o ro none "{out.parent}" && exec "$@"'
-    apart = ("unshare", "--map-root-user", "--mount", "sh", "-c", hide, "sh") if can_mount() else ()
-    follower = product.run(*words, probe=probe, out=out, wrapper=apart)
-    run = product.finish(leader)
-    assert (run.status, follower.status, follower.stdout) == (1, 0, "")
-    outcomes = [(record["status"], record["failed_rank"]) for record in run.records]
-    assert outcomes == [("ok", None), ("crashed", 1), ("timeout", 1), ("ok", None)]
-    assert "in misbehave" in run.by_seed[2]["ranks"][1]["stack"][0]
-    log = (out / "logs/rank1.log").read_text()
-    assert log.count("noise on stdout") == 4 and "Segmentation fault" in log
+    other = product.run(*words, "launcher.rdzv_id=other")
+    assert other.status == 2 and "endpoint of run 'none of 2 nodes'" in other.stderr
+    leader.send_signal(signal.SIGINT)
+    assert product.finish(leader).status == 130
+    with socket.create_server(("127.0.0.1", int(words[-1].rpartition(":")[2]))):
+        alone = product.run(*words, "launcher.join_timeout_s=2")
+    assert alone.status == 1 and "waiting for the leading node at 127.0.0.1:" in alone.stderr
 
 
 def test_a_node_that_is_stopped_fails_no_case(product):
@@ -79,6 +86,7 @@ def test_a_node_that_is_stopped_fails_no_case(product):
     follower.terminate()
     run = product.finish(leader)
     assert (run.status, product.finish(follower).status) == (1, 143)
+    assert run.records[0]["warning_codes"][0]["code"] == "shared_host"
     assert "was stopped" in run.stderr and [r["status"] for r in records_in(run.out)] == ["ok"]
 
 
@@ -92,3 +100,18 @@ def test_on_a_gpu(product):
         assert run.status == 0, run.stdout + run.stderr
     for record in (*records_in(own.out), *records_in(nodes[0].out)):
         assert record["summary"]["peak_allocated_bytes"] > 0 and len(record["ranks"]) > 1
+
+
+@pytest.mark.gpu
+def test_two_nodes_on_one_gpu_give_the_loss_of_one_node(product):
+    words = ("+model=gpt2", "+strategy=fsdp", "world_size=2", "batch_size=2", "seq_len=128")
+    words += ("warmup=1", "steps=3")
+    endpoint, out = by_hand(), product.folder / "nodes"
+    nodes = [product.start(*words, *endpoint, device="cuda", out=out) for _ in range(2)]
+    one = product.run(*words, device="cuda")
+    assert [run.status for run in map(product.finish, nodes)] == [0, 0]
+    (two,) = records_in(out)
+    print("losses:", two["summary"]["final_loss"], one.summary["final_loss"])
+    assert two["summary"]["final_loss"] == pytest.approx(one.summary["final_loss"], rel=1e-4)
+    topology = two["environment"]["topology"]
+    assert (topology["nodes"], topology["backend"], two["shared_device"]) == (2, "nccl", True)

@@ -34,6 +34,8 @@ def misbehave(action, device):
         print("waiting", flush=True)
         while not os.path.exists(PROBE["file"]):  # noqa: PTH110
             time.sleep(0.05)
+    elif action == "print":
+        print("noise" * 10_000)
     elif action == "sys.exit":
         sys.exit("set DATA_DIR")
     elif action == "stop":

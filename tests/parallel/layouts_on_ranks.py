@@ -15,10 +15,11 @@ from orchestrator.benchmarks.model.build import build_model
 from orchestrator.benchmarks.model.parallelise import parallelise
 from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.launch import variables
+from orchestrator.launch.placement import Allocation
 from orchestrator.launch.protocol import Scratch, WorkerJob, WorkerSpec
 from orchestrator.measure.machine import probe_machine
-from orchestrator.parallel.mesh import join, open_store, own_device
-from orchestrator.parallel.strategies import layout_of
+from orchestrator.parallel.mesh import NO_TIMEOUT, file_store, join, own_device
+from orchestrator.parallel.strategies import layout_of, strategy_of
 from orchestrator.plan.request import read_config
 from tests.cases import plan_config
 
@@ -31,12 +32,21 @@ def trained(case, world):
     step = make_step(Passes(parallel, case), world)
     step.run()
     loss = step.run()
+    if world.size > 1:
+        check_timeouts(strategy_of(case).meshes(world))
     with FullyShardedDataParallel.summon_full_params(parallel.wrapper), torch.no_grad():
         weights = {
             name.replace("_fsdp_wrapped_module.", ""): whole(name, parameter, layout_of(case))
             for name, parameter in model.module.named_parameters(remove_duplicate=False)
         }
     return None if loss is None else loss.item(), weights
+
+
+def check_timeouts(meshes):
+    """A rank that waits for another's long compilation must not be aborted."""
+    for mesh in filter(None, vars(meshes).values()):
+        for group in mesh.get_all_groups():
+            assert group._get_backend(world.device).options._timeout == NO_TIMEOUT
 
 
 def whole(name, parameter, layout):
@@ -68,11 +78,10 @@ def compare(words):
 if __name__ == "__main__":
     folder, machine = Path(sys.argv[1]), probe_machine()
     spec = WorkerSpec(module=__name__, device=sys.argv[2], world_size=int(os.environ["WORLD_SIZE"]))
-    job = WorkerJob(
-        spec, str(folder), spec.device == "cuda" and spec.world_size > len(machine.gpus)
-    )
-    os.environ.update(variables.for_worker(job, Scratch(folder), os.environ))
-    world = join(own_device(spec.device), open_store(folder / "store", None))
+    placements = Allocation.of(machine).place(spec.device == "cuda", spec.world_size)
+    job, rank = WorkerJob(spec, str(folder), placements), int(os.environ["RANK"])
+    os.environ.update(variables.for_worker(job, rank, Scratch(folder), os.environ))
+    world = join(own_device(spec.device), file_store(folder))
     for number, words in enumerate(json.loads(sys.argv[3])):
         # A rank that fails ends all, or the others would wait for it.
         faulthandler.dump_traceback_later(int(os.getenv("PATIENCE_S", "240")), exit=True)

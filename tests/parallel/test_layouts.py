@@ -10,7 +10,10 @@ import pytest
 
 from orchestrator import RequestError
 from orchestrator.benchmarks.model.summary import summarise
+from orchestrator.benchmarks.registry import kind_for
+from orchestrator.launch.placement import Allocation, Member
 from orchestrator.parallel.strategies import layout_of
+from orchestrator.plan.request import read_config
 
 from ..cases import gpu_ranks, machine, plan
 from ..conftest import DEVICES
@@ -113,3 +116,22 @@ def test_ranks_that_share_rows_do_not_count_them_again():
     summary, _ = summarise(case, ranks)
     assert (summary.tokens_per_s, summary.tokens_per_s_per_device) == (4800, 600)
     assert summary.flops_per_step == 2 * 10**12
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("strategy=hsdp", "strategy.replicate=auto strategy.shard=8"),
+        ("strategy=hsdp strategy.tensor=2", "strategy.replicate=auto strategy.shard=4"),
+        ("strategy=fsdp1 strategy.sharding=hybrid", "strategy.replicas=4"),
+    ],
+)
+def test_hsdp_across_nodes_is_warned_of_and_the_advice_ends_that(words, advice):
+    def warnings(words):
+        config = read_config(f"model=llama3-8b {words}".split())
+        nodes = Allocation(tuple(Member(number, machine(8)) for number in range(4)))
+        return kind_for(config).plan(config, nodes)[1].warnings
+
+    (text,) = warnings(words)
+    assert "shards over 16 ranks and a node has 8" in text and text.endswith(f"set {advice}.")
+    assert not warnings(f"{words} {advice}")

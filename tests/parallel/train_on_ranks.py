@@ -17,11 +17,12 @@ from orchestrator.benchmarks.model.build import build_model
 from orchestrator.benchmarks.model.parallelise import parallelise
 from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.launch import variables
+from orchestrator.launch.placement import Allocation
 from orchestrator.launch.protocol import Scratch, WorkerJob
 from orchestrator.measure.heartbeat import Heartbeat
 from orchestrator.measure.loop import CLOCKS, Waits
 from orchestrator.measure.machine import probe_machine
-from orchestrator.parallel.mesh import join, open_store, own_device
+from orchestrator.parallel.mesh import file_store, join, own_device
 from orchestrator.plan.request import read_config
 from tests.cases import plan_config, workers_of
 
@@ -70,9 +71,10 @@ if __name__ == "__main__":
         for name, words in json.loads(sys.argv[2]).items()
     }
     first = next(iter(plans.values()))
-    job = WorkerJob(workers_of(first.case), str(folder), first.shared_device)
-    os.environ.update(variables.for_worker(job, Scratch(folder), os.environ))
-    world = join(own_device(first.case.device), open_store(folder / "store", None))
+    placements = Allocation.of(machine).place(first.case.device == "cuda", size)
+    job, rank = WorkerJob(workers_of(first.case), str(folder), placements), int(os.environ["RANK"])
+    os.environ.update(variables.for_worker(job, rank, Scratch(folder), os.environ))
+    world = join(own_device(first.case.device), file_store(folder))
     results = {}
     for name, plan in plans.items():
         try:

@@ -1,4 +1,8 @@
-"""A real Slurm of two nodes on this machine, with its own ports, key and config folder."""
+"""A real Slurm of two nodes on this machine, with its own ports, key and config folder.
+
+As at many sites, it binds CPUs, gives little memory by default, and has salloc start a step. Each
+node has two GPUs, which are links to harmless devices.
+"""
 
 import getpass
 import os
@@ -33,18 +37,23 @@ SlurmdLogFile={folder}/slurmd-%n.log
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/affinity
+TaskPluginParam=autobind=threads
+LaunchParameters=use_interactive_step
+GresTypes=gpu
+DefMemPerNode=500
 SlurmdParameters=config_overrides
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SelectType=select/cons_tres
-SelectTypeParameters=CR_Core
+SelectTypeParameters=CR_Core_Memory
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
 KillWait=10
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
+NodeName=DEFAULT Sockets=1 CoresPerSocket=2 ThreadsPerCore=1 RealMemory=4000 Gres=gpu:2
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=usual Nodes=n[1-2] Default=YES PriorityTier=1
 PartitionName=urgent Nodes=n[1-2] PriorityTier=2 PreemptMode=OFF
 """
@@ -117,12 +126,18 @@ def running(folder: Path):
     (folder / "munge.key").chmod(0o600)
     for name in ("state", "spool-n1", "spool-n2"):
         (folder / name).mkdir()
+    for number, device in enumerate(("null", "zero")):
+        (folder / f"gpu{number}").symlink_to(f"/dev/{device}")
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+    # Under the names that Debian gives them, the daemons ignore Gres.
+    for name in ("munged", "slurmctld", "slurmd", "slurmstepd"):
+        (folder / name).symlink_to(min(USR.glob(f"sbin/{name}*")))
 
     def start(name, *words):
         with (folder / "daemons.log").open("a") as log:
             daemons.append(
                 subprocess.Popen(
-                    [min(USR.glob(f"sbin/{name}*")), *map(str, words)],
+                    [folder / name, *map(str, words)],
                     env=os.environ | cluster.variables,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -144,7 +159,7 @@ def running(folder: Path):
         wait_until(lambda: ready((folder / "munge.socket").exists))
         start("slurmctld", "-D")
         for node in ("n1", "n2"):
-            start("slurmd", "-D", "-N", node, "-d", min(USR.glob("sbin/slurmstepd*")))
+            start("slurmd", "-D", "-N", node, "-d", folder / "slurmstepd")
         idle = ("sinfo", "--noheader", "--partition=usual", "--format=%D %T")
         wait_until(lambda: ready(lambda: cluster.call(*idle, check=False) == "2 idle"))
         yield cluster

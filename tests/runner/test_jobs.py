@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from orchestrator.launch.context import expand_hosts
+
 from ..parallel.test_equivalence import plain_training
 from ..product import PROBES, ROOT, TINY, records_in, wait_until
 
@@ -74,7 +76,7 @@ def test_a_preempted_script_of_the_users_own_goes_on(slurm, product):
     words = ("-m", *PROBES, "+strategy=ddp", "seed=0,1", "steps=2", "device=cpu")
     example = (ROOT / "scripts/slurm-task-per-gpu.sbatch").read_text().splitlines()
     script = [line for line in example if "--gpus" not in line and "--cpus" not in line]
-    script = "\n".join(script).replace("srun python", f"srun {shlex.quote(sys.executable)}")
+    script = "\n".join(script).replace(" python ", f" {shlex.quote(sys.executable)} ")
     (product.folder / "job").write_text(script + "\n")
     sizes = ("--nodes=1", "--ntasks-per-node=2")
     environ = product.environ(GATED)
@@ -102,7 +104,5 @@ def test_what_slurm_refuses_leaves_no_folder(slurm, product):
 
 
 @pytest.mark.parametrize("hosts", ["a", "gpu[07-09,12],b1", "r[1-2]n[003,5-6]", "x-1,y[1-2]"])
-def test_the_first_host_is_slurms(slurm, hosts):
-    from orchestrator.launch.context import first_host
-
-    assert first_host(hosts) == slurm.call("scontrol", "show", "hostnames", hosts).split()[0]
+def test_host_lists_are_read_as_slurm_reads_them(slurm, hosts):
+    assert expand_hosts(hosts) == slurm.call("scontrol", "show", "hostnames", hosts).split()

@@ -3,7 +3,7 @@
 from ...launch.protocol import Channel, RanksMeasured
 from ...measure.heartbeat import Stage
 from ...measure.reset import ProcessState
-from ...parallel.mesh import emulated_world, own_device
+from ...parallel.mesh import emulated_world
 from ...parallel.strategies import layout_of
 from ...results.warnings import warning
 from ...workloads.userfiles import load_function
@@ -14,7 +14,7 @@ LEFTOVER = warning("memory_left_over", "This peak includes memory that the previ
 
 def serve(channel: Channel) -> None:
     spec, heartbeat, state = channel.job.spec, channel.heartbeat, None
-    device = own_device(spec.device)
+    device = channel.take_device()
     for (group,) in channel.assignments():
         case, ranks = group.case, []
         if state is None:

@@ -18,7 +18,8 @@ from ...results.records import Result
 from ...results.warnings import warning
 from ...settings.parser import changed, env_arguments, show
 from ...settings.training import PRECISION_SPECS, model_spec_of
-from ...workloads.models.specs import FAMILIES
+from ...workloads.models.specs import FAMILIES, HfSpec
+from ...workloads.userfiles import locate
 from ..base import BenchmarkKind, ConfigGroup
 from ..cases import CaseResults, Cases
 from ..columns import case_table
@@ -74,6 +75,13 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
 
     def gpu_steps(self, config: ModelConfig) -> StepCounts:
         return plan.GPU_STEPS
+
+    def user_files(self, config: ModelConfig) -> list[str]:
+        targets = (getattr(spec, "path", None) for spec in (config.model, config.executor))
+        files = [own.removesuffix(f":{locate(own)[1]}") for own in targets if own]
+        if isinstance(config.model, HfSpec):
+            files += [config.model.id, f"{config.model.id}/config.json"]
+        return files
 
     def worker_spec(self, case: Case, replicate: int) -> WorkerSpec:
         model, executor = model_spec_of(case), executor_of(case)

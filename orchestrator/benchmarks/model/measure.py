@@ -6,16 +6,18 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from ...executors.cuda_graphs import capture_stream, captured
 from ...executors.registry import executor_of
 from ...measure import interpreter, nvml, nvtx
+from ...measure.collective_log import compared_across_ranks
 from ...measure.compilation import CompileWatch
 from ...measure.heartbeat import Heartbeat, Stage
 from ...measure.loop import CLOCKS, Loop, Waits, collecting
@@ -64,7 +66,12 @@ class Ready:
 
 
 def measure_rank(
-    case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt, files: Path | None = None
+    case: Case,
+    world: World,
+    heartbeat: Heartbeat,
+    on_built: OnBuilt,
+    files: Path | None = None,
+    fsdp_log: Path | None = None,
 ) -> tuple[RankResult, SavedSteps | None]:
     """The saved steps are for the check against eager, if the case has one."""
     compiler, profiler = CompileWatch(heartbeat), Profiler(case, files, world.rank, world.device)
@@ -72,12 +79,28 @@ def measure_rank(
     with profiler.until_out_of_memory(), stream:
         ready = _set_up(case, world, heartbeat, on_built)
         with ready.passes.parallel.hooks.context(), interpreter.watched() as interpreted:
-            result = _time(ready, compiler, profiler, world)
+            with _comparing(ready, world, fsdp_log) as compare_ranks:
+                result = _time(ready, compiler, profiler, world, compare_ranks)
             result = _look_closer(result, ready, profiler, world)
     return result.replace(interpreted=bool(interpreted)), ready.saved
 
 
-def _time(ready: Ready, compiler: CompileWatch, profiler: Profiler, world: World) -> RankResult:
+def _comparing(
+    ready: Ready, world: World, log: Path | None
+) -> AbstractContextManager[Callable[[], None]]:
+    if log is None or world.size == 1 or not isinstance(ready.passes.parallel.wrapper, FSDPModule):
+        return nullcontext(lambda: None)
+    data = strategy_of(ready.passes.case).meshes(world).data
+    return compared_across_ranks(log, world.rank if data is None else int(data.mesh.min()), world)
+
+
+def _time(
+    ready: Ready,
+    compiler: CompileWatch,
+    profiler: Profiler,
+    world: World,
+    compare_ranks: Callable[[], None],
+) -> RankResult:
     passes, loop, heartbeat, result = ready.passes, ready.loop, ready.loop.heartbeat, ready.result
     case, hooks, keeps_losses = passes.case, passes.parallel.hooks, has_loss(passes.case)
     assert case.warmup is not None and case.steps is not None
@@ -86,6 +109,7 @@ def _time(ready: Ready, compiler: CompileWatch, profiler: Profiler, world: World
     world.barrier()
     with first_step.running(), compiler.unseen() if hooks.builds_kernels else nullcontext():
         losses = loop.run(Stage.FIRST_STEP, 1, keeps_losses).losses
+    compare_ranks()
     if hooks.after_first_step is not None:
         hooks.after_first_step()
     if not case.emulation:
@@ -111,6 +135,7 @@ def _time(ready: Ready, compiler: CompileWatch, profiler: Profiler, world: World
         clocks = gpu.clocks() if gpu else {}
         world.synchronize()
     peaks = memory.peaks()
+    compare_ranks()
 
     loss = window.last_loss.item() if window.last_loss is not None and keeps_losses else None
     warnings = [*compiler.warnings(hooks.uses_dynamo, compile_s), *hooks.warnings()]

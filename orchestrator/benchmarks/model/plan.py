@@ -66,6 +66,8 @@ def resolve(
         if key not in sizes and (value := getattr(config, key)) != "auto":
             text = f"{key}={value} had no effect: {taker} does not take `{key}`."
             warnings.append(warning("unused_setting", text, key=key))
+    if not config.emulate:
+        warnings += config.strategy.placement_warnings(processes, first.local_ranks)
     ranks_per_gpu = -(-first.local_ranks // len(machine.gpus)) if first.shared_device else 1
     config = _with_sizes(config, machine, sizes, ranks_per_gpu)
     config = replace(config, executor=config.executor.resolved(config, config.strategy))

@@ -12,7 +12,7 @@ from ...parallel.strategies import layout_of
 from ...results.case import Case
 from ...results.machine import peak_tflops
 from ...results.metrics import Summary, Traffic, combine_ranks, total
-from ...results.records import RankResult, Ranks, Result, shares_device
+from ...results.records import RankResult, Ranks, Result, rank_name, shares_device
 from ...results.stats import grouped, spread
 from ...results.warnings import Notice, warning
 from ...settings.training import PRECISIONS
@@ -128,8 +128,8 @@ def step_warnings(case: Case, ranks: Ranks, summary: Summary, lag: Lag | None) -
         yield warning("uneven_steps", text, mean_ms=mean, median_ms=median)
     if lag is not None and not lag.recurring:
         text = (
-            f"Rank {lag.rank} delayed the other ranks by {lag.longest_ms:.4g} ms in one step. "
-            "Raise steps to see whether that recurs."
+            f"Rank {rank_name(ranks, lag.rank)} delayed the other ranks by {lag.longest_ms:.4g} ms "
+            "in one step. Raise steps to see whether that recurs."
         )
         yield warning("rank_paused", text, rank=lag.rank, pause_ms=lag.longest_ms)
     if case.warmup == 0:

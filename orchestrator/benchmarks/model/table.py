@@ -11,7 +11,7 @@ from ...executors.registry import executor_of
 from ...launch.blame import stack_rows
 from ...parallel.strategies import StrategySpec, layout_of, strategy_of
 from ...results.metrics import METRICS
-from ...results.records import RankResult, Result
+from ...results.records import RankResult, Result, rank_name
 from ...settings.parser import changed
 from ...settings.shapes import show_shape
 from ..columns import MAX_RANK_ROWS, ranks_on_device, shown_metrics
@@ -185,7 +185,8 @@ def _straggler(record: Result) -> str:
         return f"{MISSING} (this layout's waits are not measured)"
     if s.straggler_rank is not None:
         excess = number(s.straggler_excess_ms, 3)
-        return f"rank {s.straggler_rank}, which works {excess} ms per step longer than the others"
+        who = rank_name(record.ranks, s.straggler_rank)
+        return f"rank {who}, which works {excess} ms per step longer than the others"
     if (record.case.steps or 0) < MIN_STRAGGLER_STEPS:
         return f"{MISSING} (needs {MIN_STRAGGLER_STEPS} steps)"
     return "none"
@@ -200,12 +201,13 @@ def _rank_table(record: Result) -> list[str]:
         host = rank.peak_resident_bytes if record.case.device == "cpu" else None
         times = map(number, (statistics.fmean(rank.step_ms), *waits))
         peaks = map(size, (rank.peak_allocated_bytes, rank.peak_reserved_bytes, host))
-        return Row("", [str(rank.rank), rank.device or "", *times, *peaks])
+        node = joined(record.nodes > 1 and rank.host)
+        return Row("", [str(rank.rank), node, rank.device or "", *times, *peaks])
 
     ranks, caption = list(record.ranks), []
     if len(ranks) > MAX_RANK_ROWS:
         caption = [f"These are the {MAX_RANK_ROWS} of {len(ranks)} ranks that work longest."]
         ranks = sorted(ranks, key=work_ms, reverse=True)[:MAX_RANK_ROWS]
-    titles = ["rank", "device", "compute ms" if record.emulated else "step ms"]
+    titles = ["rank", "host", "device", "compute ms" if record.emulated else "step ms"]
     titles += ["work ms", "wait ms", "peak allocated", "peak reserved", "peak resident"]
     return [*table(titles, list(map(row, ranks))), *caption]

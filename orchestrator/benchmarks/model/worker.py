@@ -28,7 +28,8 @@ def serve(channel: Channel) -> None:
                 heartbeat.enter(Stage.CONSTRUCTION)
                 load_function(case.file)
             state = ProcessState(world.device)
-        result, saved = measure_rank(case, world, heartbeat, state.keep_track_of, job.files)
+        log = channel.scratch.of_rank(world.rank, "fsdp")
+        result, saved = measure_rank(case, world, heartbeat, state.keep_track_of, job.files, log)
         heartbeat.enter(Stage.GATHERING)
         # Sent before the check, since eager may need more memory than there is.
         channel.send(RanksMeasured(world.gather(result) or []))

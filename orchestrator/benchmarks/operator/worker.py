@@ -10,7 +10,6 @@ from ... import torch_internals
 from ...errors import suggest
 from ...launch.protocol import Channel, MeasuredVariant, VariantsChosen, VariantsMeasured
 from ...measure.heartbeat import Stage
-from ...parallel.mesh import own_device
 from ...parallel.precision import set_tf32
 from ...results.plan import CaseGroup
 from ...workloads.ops.base import Operator, OpRequest
@@ -26,7 +25,7 @@ from .runner import VariantRunner
 
 def serve(channel: Channel) -> None:
     spec = channel.job.spec
-    device = own_device(spec.device)
+    device = channel.take_device()
     torch.zeros(1, device=device)
     context = OperatorContext(device, channel.heartbeat, channel.job.files)
     channel.heartbeat.enter(Stage.CONSTRUCTION)
