@@ -154,6 +154,8 @@ def test_refusals(words, message):
 
 @given(st.integers(2, 48), st.integers(2**10, 2**30), st.sampled_from(["bfloat16", "float32"]))
 def test_each_ranks_part_is_aligned_as_in_nccl_tests(ranks, size, dtype):
-    config = CollectiveConfig(collective=GATHER, world_size=ranks, sizes=(str(size),), dtypes=(dtype,))
+    config = CollectiveConfig(
+        collective=GATHER, world_size=ranks, sizes=(str(size),), dtypes=(dtype,)
+    )
     (group,) = plan_collective(config, cluster(6, 8))[1].groups
     assert size_bytes(group.case) == size // ranks // 16 * 16 * ranks
