@@ -15,9 +15,14 @@ import torch._dynamo
 from torch import nn
 from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 from torch._dynamo.utils import counters
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+LoaderIterator = _BaseDataLoaderIter
+_KEPT: list[Any] = []
+_FSDP_WAITS = ("pre_forward", "pre_backward", "post_backward")
 
 
 @dataclass(frozen=True)
@@ -182,6 +187,49 @@ def wrap_blocking_calls(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
         setattr(owner, name, torch.compiler.disable(wrap(getattr(owner, name))))
 
 
+def blocking_methods() -> list[tuple[type, str]]:
+    """The same methods as of their classes, for a model that is not at hand."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    return [(DistributedDataParallel, "_sync_buffers"), *((FSDPParamGroup, n) for n in _FSDP_WAITS)]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def never_compile(function: Any, nor_its_calls: bool = False) -> None:
+    """Unlike torch.compiler.disable, this breaks no graph and costs nothing per call."""
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    inner = FrameAction.SKIP if nor_its_calls else FrameAction.DEFAULT
+    strategy = FrameExecStrategy(FrameAction.SKIP, inner)
+    torch._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_model_parallel(module: nn.Module) -> bool:
+    """Whether weights are DTensors that are split in another way than FSDP and HSDP split them."""
+    fsdp = any(isinstance(unit, FSDPModule) for unit in module.modules())
+    for weight in module.parameters():
+        if placements := getattr(weight, "placements", ()):
+            hybrid = len(placements) == 2 and placements[0].is_replicate()
+            if not fsdp or not (len(placements) == 1 or hybrid):
+                return True
+    return False
+
+
+def whole_parameters(modules: Iterable[nn.Module]) -> int | None:
+    """None under FSDP1, whose ranks have only their flat shards."""
+    together = nn.ModuleList(modules)
+    if any(isinstance(unit, FullyShardedDataParallel) for unit in together.modules()):
+        return None
+    return sum(weight.numel() for weight in together.parameters()) or None
+
+
 def _blocking_calls(module: nn.Module) -> Iterator[tuple[Any, str]]:
     if isinstance(module, DistributedDataParallel):
         yield module, "_sync_buffers"
@@ -191,7 +239,7 @@ def _blocking_calls(module: nn.Module) -> Iterator[tuple[Any, str]]:
             # torch 2.11 has one group of parameters in a unit; later releases have a list.
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             for group in filter(None, groups):
-                for name in ("pre_forward", "pre_backward", "post_backward"):
+                for name in _FSDP_WAITS:
                     yield group, name
 
 
@@ -278,3 +326,22 @@ def host_allocations() -> Iterator[list[int]]:
         threads = torch.autograd._disable_profiler_legacy()
     for events in threads:
         changes += [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]
+
+
+def script_like(wrapper: Any, original: Any) -> None:
+    """Lets TorchScript take `wrapper` for the builtin that it wraps, if that is one."""
+    from torch.jit import _builtins
+
+    if (name := _builtins._find_builtin(original)) is not None:
+        _builtins._register_builtin(wrapper, name)
+        # The table goes by id, which must not pass to another function.
+        _KEPT.append(wrapper)
+
+
+def in_fake_mode() -> bool:
+    """As while DTensor works out the shapes of an operator's outputs."""
+    return torch._guards.active_fake_mode() is not None
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0

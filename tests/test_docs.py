@@ -34,6 +34,13 @@ SMALLER = {
 }
 # Other tests run these for real: the smoke suite, and a download.
 SMOKE, DOWNLOAD = "+suite=smoke", "+model=hf"
+TRAIN = """import torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    model(torch.ones(2, 2)).sum().backward()
+    optimizer.step()
+"""
 
 
 def blocks(language, page=None):
@@ -62,6 +69,7 @@ def prepare(folder, words):
     for file in ("mine.py", "../main/mine.py"):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_text(code)
+    (folder / "train.py").write_text(TRAIN)
     (folder / "policy.yaml").write_text(blocks("yaml", "gating.md")[0])
     (folder / "shapes.yaml").write_text(blocks("yaml", "shapes.md")[0])
     script = folder / "runs/a/graphs/gpt2_bb07f548_1.py"
@@ -102,6 +110,8 @@ def tiny(words):
                 "variants": "[eager]",
                 "shapes": "[[8,8,8]]" if given["op"] == "mm" else "[[8,8]]",
             }
+    elif "script" in given:
+        given |= {"steps": "1", "warmup": "1"}
     elif "collective" in given or given.get("suite") == "preflight":
         given |= {"sizes": "[1KiB]", "steps": "1", "warmup": "1", "world_size": "2"}
     else:

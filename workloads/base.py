@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import MISSING, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -59,6 +59,11 @@ class BuildRequest:
         """The numbers of this rank's samples in the global batch."""
         count = (self.batch_size or 0) * self.micro_batches
         return range(self.rank * count, (self.rank + 1) * count)
+
+    @property
+    def data_seed(self) -> int:
+        """For a stream of batches. It fits NumPy's 32 bits."""
+        return derive_seed(self.seed, f"data {self.rank}") % 2**32
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,9 @@ class Model:
     parameter with the given name. `rows` and `seq_len` are those of one micro-batch, if known.
     `flops` is None where they have to be counted from a run. A piece of a model has no loss, but
     `onward`, which turns its output into something to start backward from.
+
+    `batches` serve every step, or only the first if there is a `stream` of later micro-batches.
+    `flops_at` gives the FLOPs of one of those from its sequence length.
     """
 
     module: nn.Module
@@ -130,6 +138,8 @@ class Model:
     flops: Flops | None = None
     initialise: Callable[[str, torch.Tensor], None] | None = None
     onward: Callable[[Any], torch.Tensor | None] | None = None
+    stream: Generator[Batch, None, None] | None = None
+    flops_at: Callable[[int], Flops] | None = None
 
 
 def derive_seed(seed: int, name: str) -> int:

@@ -39,7 +39,9 @@ def placed(batch: Batch, device: torch.device, dtype: torch.dtype | None) -> Bat
     """`batch` with its tensors as leaves on `device`, the floating ones in `dtype` if given."""
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
-        moved = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
+        # As a training loop copies a pinned batch: without waiting for the device.
+        moved = tensor.detach().to(device, non_blocking=device.type != "cpu")
+        moved = moved.to(dtype) if dtype is not None and moved.is_floating_point() else moved
         return moved.requires_grad_(
             tensor.requires_grad and (moved.is_floating_point() or moved.is_complex())
         )

@@ -45,7 +45,7 @@ class BenchmarkKind(ABC, Generic[Config]):
     name: ClassVar[str]
     noun: ClassVar[str]
     config: type[Config]
-    # The group that chooses the workload, and all groups that the kind brings.
+    # The group or plain key that chooses the workload, and all groups that the kind brings.
     group: ClassVar[str]
     groups: ClassVar[Mapping[str, ConfigGroup]]
     # The module whose `serve(channel)` each rank runs.

@@ -19,10 +19,11 @@ _CLASSES = (
     "emulation.kind:EmulatedBenchmark",
     "operator.kind:OperatorBenchmark",
     "collective.kind:CollectiveBenchmark",
+    "script.kind:ScriptBenchmark",
 )
 _ALL: list[BenchmarkKind[Any]] = [resolve_name(f"{__package__}.{own}")() for own in _CLASSES]
 KINDS = {kind.name: kind for kind in _ALL}
-# The config groups that choose a workload.
+# The config groups and keys that choose a workload.
 WORKLOADS = tuple(dict.fromkeys(kind.group for kind in _ALL))
 
 
@@ -56,7 +57,7 @@ def run_tasks(tasks: Sequence[Task], supervisor: Supervisor) -> None:
 
 
 GROUPS: Mapping[str, ConfigGroup] = {
-    **{kind.group: kind.groups[kind.group] for kind in KINDS.values()},
+    **{kind.group: kind.groups[kind.group] for kind in KINDS.values() if kind.groups},
     **{name: group for kind in KINDS.values() for name, group in kind.groups.items()},
     "launcher": ConfigGroup("name", {"local": Local, "nodes": Nodes, "slurm": Slurm}),
 }

@@ -43,7 +43,8 @@ def _print_config(words: Sequence[str], flags: argparse.Namespace) -> None:
     composed, choices = compose_with_choices(words, *sources, flags.multirun)
     tree: Any = complete(composed)
     # As in Hydra, a config can be looked at before it is complete.
-    if any(group in tree and "???" not in tree[group].values() for group in WORKLOADS):
+    chosen = (tree[group] for group in WORKLOADS if group in tree)
+    if any(not isinstance(own, dict) or "???" not in own.values() for own in chosen):
         tree = asdict(parse(composed))
     # Only the keys of Hydra's that have an effect here.
     hydra = {mode: {"dir": tree["out"]} for mode in ("run", "sweep")}

@@ -36,12 +36,13 @@ COMMANDS = {
     "doctor": doctor.DOCTOR,
 }
 USAGE = """\
-Benchmarks PyTorch models under a parallel strategy, operators and collectives.
+Benchmarks PyTorch models, training scripts, operators and collectives.
 
 Usage: python -m orchestrator [FLAGS] KEY=VALUE ...
        python -m orchestrator COMMAND ...
 
   python -m orchestrator +model=gpt2 +strategy=fsdp
+  python -m orchestrator script=train.py 'script_args=[--lr,3e-4]' world_size=8
   python -m orchestrator +op=rms_norm shapes=4096x4096
   python -m orchestrator +collective=all_reduce
   python -m orchestrator -m +model=gpt2 strategy=ddp,fsdp batch_size=8,16

@@ -18,10 +18,13 @@ MAX_POINTS = 10_000
 _WORD = re.compile(r"(\+{0,2})([^=]+)=(.*)", re.DOTALL)
 # Hydra's grammar would stumble over the spaces, commas and brackets in these, or retype them.
 _TEXT_KEY = re.compile(
-    r"out|(model|op|executor)\.path|network\.results|model\.(id|revision)|shapes_file|"
+    r"out|script|script_args|(model|op|executor)\.path|network\.results|model\.(id|revision)|shapes_file|"
     r"op\.equation|timer\.kernels|env\..*|launcher\..*"
 )
-_TEXT_LISTS = ("launcher.sbatch_args", "launcher.setup", "launcher.srun_args", "launcher.container")
+_TEXT_LISTS = (
+    "script_args", "launcher.sbatch_args", "launcher.setup", "launcher.srun_args",
+    "launcher.container",
+)  # fmt: skip
 _ITEM = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,]*)\s*(,|\Z)""", re.DOTALL)
 
 
@@ -69,6 +72,8 @@ def swept(key: str, value: str, options: Sequence[str] = ()) -> list[str]:
     """The texts of the values that a multirun gives `key`. `options` are for `glob`."""
     if key == "op.equation" and not value.startswith(("'", '"')):
         return [value]
+    if key in _TEXT_LISTS and value.startswith("["):
+        return re.split(r"(?<=\]),(?=\[)", value)
     if is_text(key) and not value.startswith(("range(", "choice(")):
         return _items(value)
     if "," not in value and "(" not in value:

@@ -16,7 +16,8 @@ from ..settings.common import CommonConfig
 from ..settings.parser import parse_settings, settings_of, show
 
 NO_WORKLOAD = (
-    "Choose a workload, for example +model=gpt2 or +op=mm. `python -m orchestrator list` shows all."
+    "Choose a workload, for example +model=gpt2, +op=mm or script=train.py. "
+    "`python -m orchestrator list` shows the built-in ones."
 )
 # What the primary config chooses for every run, also for one that has no such group.
 _UNUSED = {

@@ -24,7 +24,8 @@ BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 
 def own_files(case: Case) -> list[str]:
     """The user's executor and workload, each as FILE.py:FUNCTION."""
-    return list(filter(None, [case.executor_args.get("path"), case.file]))
+    script = case.workload if case.workload_args["family"] == "script" else None
+    return list(filter(None, [case.executor_args.get("path"), case.file, script]))
 
 
 def package_fingerprint(more: Sequence[Path] = ()) -> str:

@@ -40,6 +40,8 @@ class WorkerSpec:
     cold_cache: bool = False
     # Only NCCL's log says which transports it uses.
     logs_nccl: bool = False
+    # The user's script gets the thread count that torchrun alone would give it.
+    runs_script: bool = False
     replicate: int = 0
 
 
@@ -242,15 +244,21 @@ class Channel:
             )
         return device
 
-    def join_ranks(self) -> "World":
+    def open_store(self) -> "torch.distributed.Store":
+        """The one that all ranks share. From now on, a hung rank can list its collectives."""
         from ..measure.collective_log import serve_flight_recorder
-        from ..parallel.mesh import file_store, join, tcp_store
+        from ..parallel.mesh import file_store, tcp_store
 
         at, own = self.job.rendezvous, partial(self.scratch.of_rank, self.rank)
         store = tcp_store(at.address, at.port, at.name) if at else file_store(self.scratch.root)
         if self.job.spec.world_size > 1:
             serve_flight_recorder(own("ask"), own("recorded"))
-        return join(self.take_device(), store, self.job.spec.offloaded)
+        return store
+
+    def join_ranks(self) -> "World":
+        from ..parallel.mesh import join
+
+        return join(self.take_device(), self.open_store(), self.job.spec.offloaded)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ def for_child(cpu_only: bool = False) -> dict[str, str]:
 def at_start(job: WorkerJob, placement: RankPlacement) -> dict[str, str]:
     """What must be set before a worker's process starts, as LD_PRELOAD must."""
     added = {"OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS") or str(placement.threads)}
+    if job.spec.runs_script and not os.getenv("OMP_NUM_THREADS"):
+        added = {"OMP_NUM_THREADS": "1"} if placement.local_ranks > 1 else {}
     if job.spec.device == "cpu":
         added["CUDA_VISIBLE_DEVICES"] = ""
     return added | dict(job.spec.env)

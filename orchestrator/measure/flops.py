@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections import Counter
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
-from ..torch_internals import TorchDispatchMode
+from ..torch_internals import TorchDispatchMode, in_fake_mode
 
 # Operators with matmuls inside, for which there is no formula.
 _OPAQUE = re.compile("rnn|lstm|gru|attention|transformer|trilinear|grouped_mm|int_mm")
@@ -20,12 +22,40 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.forward = self.backward = 0
-        self.in_backward = self.saw_collective = False
+        self.in_backward = self.saw_collective = self.read_a_value = False
         self.unknown: set[str] = set()
+        self._by_dtype = Counter[torch.dtype]()
+
+    @property
+    def matmul_dtype(self) -> str | None:
+        """The one that has most of the FLOPs."""
+        for dtype, _ in self._by_dtype.most_common(1):
+            tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+            return "tf32" if tf32 else str(dtype).removeprefix("torch.")
+        return None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # It comes back here with this rank's shards.
+        if DTensor in types:
+            return NotImplemented
+        # Under inference_mode, linear and matmul arrive whole and not as the matmuls they run.
+        if torch.is_inference_mode_enabled() and func.overloadpacket not in flop_registry:
+            with self:
+                if (output := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return output
         output = func(*args, **(kwargs or {}))
-        flops = self._count(func, args, kwargs or {}, output)
+        self.read_a_value |= func is torch.ops.aten._local_scalar_dense.default
+        try:
+            flops = 0 if in_fake_mode() else self._count(func, args, kwargs or {}, output)
+        except Exception:
+            # This runs inside the user's operator, which must not fail for it.
+            self.unknown.add(f"{func.namespace}::{func.overloadpacket.__name__} on these inputs")
+            return output
+        if (type(flops) is not int or flops) and any(map(_is_irregular, args)):
+            self.unknown.add(f"{func.overloadpacket.__name__} on sparse or nested tensors")
+            return output
+        if flops and isinstance(args[0], torch.Tensor):
+            self._by_dtype[args[0].dtype] += flops
         if not self.in_backward:
             self.forward += flops
         # Inside backward, gradients are on only while a checkpoint is being recomputed.
@@ -53,6 +83,10 @@ class FlopCounter(TorchDispatchMode):
             return round(flop_registry[operator](*args, **kwargs, out_val=output))
         if func.namespace in _COLLECTIVES:
             self.saw_collective = True
-        elif _OPAQUE.search(name) or func.namespace not in ("aten", "prim", "profiler"):
+        elif _OPAQUE.search(name) or func.namespace not in ("aten", "prim", "profiler", "fsdp"):
             self.unknown.add(f"{func.namespace}::{name}")
         return 0
+
+
+def _is_irregular(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_nested or value.layout != torch.strided)

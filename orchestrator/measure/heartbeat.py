@@ -12,6 +12,7 @@ from pathlib import Path
 
 _LAYOUT = struct.Struct("5q")
 _PID, _STAGE, _STEP, _TICKS, _COMPILING = range(5)
+_MILESTONE = 2**28
 
 
 class Stage(IntEnum):
@@ -67,6 +68,10 @@ class Heartbeat:
 
     def tick(self) -> None:
         self._slots[_TICKS] += 1
+
+    def pass_milestone(self) -> None:
+        """For a point that all ranks pass, where their ticks in between may differ in number."""
+        self._slots[_TICKS] = (self._slots[_TICKS] // _MILESTONE + 1) * _MILESTONE
 
     def set_compiling(self, compiling: bool) -> None:
         self._slots[_COMPILING] = compiling

@@ -12,7 +12,7 @@ class MemoryWatch:
     """Starts the peaks afresh. Neither that nor reading them waits for the device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._kept = device, (0, 0)
         if device.type != "cpu":
             self.earlier_peak_bytes = torch.accelerator.max_memory_allocated(device)
             torch.accelerator.reset_peak_memory_stats(device)
@@ -20,14 +20,24 @@ class MemoryWatch:
             self.earlier_peak_bytes = _peak_resident_bytes()
         self.resident_was_reset = _reset_peak_resident()
 
+    def keep(self) -> None:
+        """Before someone else resets the device's peaks."""
+        if self._device.type != "cpu":
+            stats = torch.accelerator.memory_stats(self._device)
+            allocated, reserved = self._kept
+            self._kept = (
+                max(allocated, stats["allocated_bytes.all.peak"]),
+                max(reserved, stats["reserved_bytes.all.peak"]),
+            )
+
     def peaks(self) -> dict[str, int | None]:
         """Fields of a RankResult."""
         if self._device.type == "cpu":
             return {"peak_resident_bytes": _peak_resident_bytes()}
-        stats, idle = torch.accelerator.memory_stats(self._device), _idle_graph_bytes(self._device)
+        self.keep()
         return {
-            "peak_allocated_bytes": stats["allocated_bytes.all.peak"] + idle,
-            "peak_reserved_bytes": stats["reserved_bytes.all.peak"],
+            "peak_allocated_bytes": self._kept[0] + _idle_graph_bytes(self._device),
+            "peak_reserved_bytes": self._kept[1],
             "peak_resident_bytes": _peak_resident_bytes() if self.resident_was_reset else None,
         }
 

@@ -27,12 +27,21 @@ STEPS = 3
 
 def trace(run: Callable[[], None], device: torch.device) -> bytes:
     """`run` must wait for the device before it returns."""
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
-    with profile(activities=activities, acc_events=True) as profiler:
+    with tracing(device) as data:
         run()
+    return data[0]
+
+
+@contextmanager
+def tracing(device: torch.device) -> Iterator[list[bytes]]:
+    """Afterwards the list holds the block's trace."""
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
+    data: list[bytes] = []
+    with profile(activities=activities, acc_events=True) as profiler:
+        yield data
     with tempfile.TemporaryDirectory() as scratch:
         profiler.export_chrome_trace(str(file := Path(scratch, "trace.json")))
-        return file.read_bytes()
+        data.append(file.read_bytes())
 
 
 def _parsed(ranks: Sequence[Any], heartbeat: Heartbeat) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -94,12 +103,18 @@ class Profiler:
         world.synchronize()
         data = trace(steps, self._device)
         ranks = world.gather((socket.gethostname(), gzip.compress(data, 3), memory))
+        return self.of_ranks(data, memory, ranks, loop.heartbeat)
+
+    def of_ranks(
+        self, data: bytes, memory: bytes | None, ranks: Sequence[Any] | None, heartbeat: Heartbeat
+    ) -> Profile:
+        """From this rank's trace. Rank 0 also has each rank's host, packed trace and snapshot."""
         for rank, (_, packed, snapshot) in enumerate(ranks or ()):
-            loop.heartbeat.tick()
+            heartbeat.tick()
             self._save_both(f"rank{rank}", packed, snapshot)
         merged = folder.profile_of(self._case) / "merged.trace.json.gz"
         if ranks:
-            traces.merge(_parsed(ranks, loop.heartbeat), self._root / merged)
+            traces.merge(_parsed(ranks, heartbeat), self._root / merged)
         return {**self._describe(f"rank{self._rank}", data, memory), "merged_trace": str(merged)}
 
     def of_calls(self, name: str, call: Callable[[], Any]) -> Profile:
@@ -119,6 +134,10 @@ class Profiler:
     def _memory_of(self, run: Callable[[], Any]) -> bytes | None:
         self.record_memory(True)
         run()
+        return self.take_memory()
+
+    def take_memory(self) -> bytes | None:
+        """The snapshot of what `record_memory` has noted."""
         snapshot = torch_internals.memory_snapshot() if self._has_memory else None
         self.record_memory(False)
         return snapshot

@@ -56,7 +56,7 @@ class Pipeline:
         self._mesh, self._tied = mesh, tied
         number, stages = mesh.get_local_rank(), mesh.size()
         self._first, self._last = number == 0, number == stages - 1
-        self._tokens, self._targets = map(torch.cat, zip(*(b.args for b in batches), strict=True))
+        self.take(batches)
         loss = torch.empty((), device="meta", requires_grad=True)
         self._stage = stage = PipelineStage(
             module,
@@ -69,6 +69,9 @@ class Pipeline:
         )
         share: Callable[..., Tensor] = lambda loss, _: loss / len(batches)  # noqa: E731
         self._schedule = SCHEDULES[schedule](stage, len(batches), share, scale_grads=False)
+
+    def take(self, batches: Sequence[Batch]) -> None:
+        self._tokens, self._targets = map(torch.cat, zip(*(b.args for b in batches), strict=True))
 
     def announce_to(self, announce: Callable[[Any], None]) -> None:
         """Has each micro-batch's forward and backward say when it begins and ends."""

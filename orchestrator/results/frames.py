@@ -23,9 +23,15 @@ _LEADING = ("id", "replicate", "status", "reason")
 _OF_THE_RECORD = ("id", "replicate", "status", "emulated", "shared_device")
 _OF_THE_CASE = ("workload", "strategy", "executor", "variant", "phase", "world_size")
 _KEYS = (*_OF_THE_RECORD, *_OF_THE_CASE)
-_SERIES = ("step_ms", "host_ms", "wait_ms")
+_ALWAYS = ("step_ms", "host_ms", "wait_ms")
+_SERIES = (
+    *_ALWAYS,
+    "data_wait_ms",
+    *(f"step_{part}_ms" for part in ("forward", "backward", "optimizer", "other")),
+)
 # So few records stay in the processor's cache while they are turned into columns.
 _CHUNK = 100
+_WIDE = 50
 
 
 def to_frame(records: Iterable[Result]) -> pd.DataFrame:
@@ -92,11 +98,15 @@ def _ranks(records: Iterable[Result], keys: Columns) -> Iterator[list[RankResult
 
 def samples_frame(records: Iterable[Result]) -> pd.DataFrame:
     """A row for each timed step of each rank. Its texts are categories, as rows are many."""
-    keys, numbers, counts = {name: list[Any]() for name in _KEYS}, [], []
-    series = {name: array.array("d") for name in _SERIES}
+    keys, numbers, counts = {name: list[Any]() for name in _KEYS}, [], list[int]()
+    series = {name: array.array("d") for name in _ALWAYS}
     for rank in itertools.chain.from_iterable(_ranks(records, keys)):
         numbers.append(rank.rank)
-        counts.append(max(len(getattr(rank, name) or ()) for name in _SERIES))
+        # Most runs have no parts of each step.
+        if (rank.data_wait_ms or rank.step_other_ms) and len(series) < len(_SERIES):
+            gaps = [math.nan] * sum(counts)
+            series |= {name: array.array("d", gaps) for name in _SERIES if name not in series}
+        counts.append(max(len(getattr(rank, name) or ()) for name in series))
         for name, values in series.items():
             own = getattr(rank, name) or []
             values.fromlist(own + [math.nan] * (counts[-1] - len(own)))
@@ -137,7 +147,7 @@ def _numbers(values: list[Any], whole: bool) -> Any:
     gaps = numpy.isnan(floats)
     largest = numpy.abs(floats[~gaps]).max(initial=0)
     # The FLOPs of a step on thousands of GPUs pass 2^63.
-    if not whole or largest >= 2**63:
+    if not whole or largest >= 2**63 or (floats[~gaps] % 1).any():
         return floats
     if largest >= 2**53:
         return pd.array(values, dtype="Int64")
@@ -145,7 +155,9 @@ def _numbers(values: list[Any], whole: bool) -> Any:
 
 
 def _frame(columns: Columns) -> pd.DataFrame:
-    return pd.DataFrame({name: _series(values) for name, values in columns.items()}, copy=False)
+    # A copy joins the columns into blocks. Without, pandas warns when one is added to a wide frame.
+    series = {name: _series(values) for name, values in columns.items()}
+    return pd.DataFrame(series, copy=len(series) > _WIDE)
 
 
 def _series(values: Any) -> "pd.Series[Any]":

@@ -134,6 +134,7 @@ class RankMetrics(Record, frozen=True, kw_only=True):
     optimizer_bytes: Annotated[Count, _HELD] = None
     activation_bytes: Annotated[Count, _HELD] = None
     alloc_retries: Annotated[Count, Detail("retries", PLAIN, first, largest, collected=True)] = None
+    memory_growth_bytes: Annotated[Real, Detail("growth per step", BYTES, fmean, largest)] = None
     launch_ms: Annotated[Real, Detail("host time to queue a step", MS, fmean, largest)] = None
     end_to_end_ms: Annotated[Real, Detail("end to end", MS, fmean, largest)] = None
     construct_s: Annotated[Real, _SET_UP] = None
@@ -152,6 +153,11 @@ class RankMetrics(Record, frozen=True, kw_only=True):
 class Traffic(TypedDict):
     count: int
     bytes: int
+
+
+class Pause(TypedDict):
+    count: int
+    seconds: float
 
 
 def _rate(label: str, help: str = "Of the whole job", better: Any = "higher") -> Metric:
@@ -183,6 +189,7 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     tokens_per_s: Annotated[Amount, _rate("Tokens/s")] = None
     tokens_per_s_per_device: Annotated[Real, _rate("Tokens/s per device", "Of one rank")] = None
     samples_per_s: Annotated[Amount, replace(_rate("Samples/s"), unless="tokens_per_s")] = None
+    padding_share: Annotated[Real, Detail("padding", SHARE, fmean)] = None
     mfu: Annotated[Real, Metric("MFU", SHARE, mean_rate, help="Of the dense peak FLOP/s")] = None
     speedup: Annotated[Amount, Metric("Speed-up", FACTOR, fmean, help="Over the reference")] = None
     reference: Annotated[str | None, _FACT] = None
@@ -201,8 +208,14 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     compile_cache: Annotated[str | None, _FACT] = None
     straggler_rank: Annotated[Count, _FACT] = None
     straggler_excess_ms: Annotated[Real, Detail("straggler's excess", MS, fmean)] = None
+    straggler_cause: Annotated[str | None, _FACT] = None
+    bound_by: Annotated[str | None, _FACT] = None
     slow_ranks: Annotated[list[int] | None, _FACT] = None
 
+    data_wait_ms: Annotated[Real, Metric("Input wait", MS, fmean, help="Of the worst rank")] = None
+    communication_ms: Annotated[Real, Detail("communication wait", MS, fmean)] = None
+    other_ms: Annotated[Real, Detail("other", MS, fmean)] = None
+    pauses: Annotated[dict[str, Pause] | None, _FACT] = None
     forward_ms: Annotated[Real, Detail("forward", MS, fmean)] = None
     backward_ms: Annotated[Real, Detail("backward", MS, fmean)] = None
     optimizer_ms: Annotated[Real, Detail("optimizer", MS, fmean)] = None

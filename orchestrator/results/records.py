@@ -10,7 +10,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from .case import Case
 from .graph_report import GraphReport
-from .metrics import Amount, RankMetrics, Size, Summary
+from .metrics import Amount, Pause, RankMetrics, Size, Summary
 from .warnings import Warned, WarningCode, warning
 
 SCHEMA = 1
@@ -82,6 +82,13 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
     step_ms: list[float] = []
     host_ms: list[float] = []
     wait_ms: list[float] | None = None
+    data_wait_ms: list[float] | None = None
+    step_forward_ms: list[float] | None = None
+    step_backward_ms: list[float] | None = None
+    step_optimizer_ms: list[float] | None = None
+    step_other_ms: list[float] | None = None
+    starved_ms: float | None = None
+    pauses: dict[str, Pause] | None = None
     kernels: list[KernelTime] | None = None
     profile: Profile | None = None
     bytes_per_step: Size = None
@@ -101,8 +108,11 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
 
     parameters: int | None = None
     blocks: dict[str, int] | None = None
-    samples_per_step: int | None = None
-    tokens_per_step: int | None = None
+    # Means, where batches vary. Positions are tokens with their padding.
+    samples_per_step: int | float | None = None
+    tokens_per_step: int | float | None = None
+    positions_per_step: int | float | None = None
+    matmul_dtype: str | None = None
     # Stored runs have a float where the user's own formula gave one.
     flops_per_step: int | float | None = None
     # A loss that is not finite is stored as null.

@@ -13,7 +13,7 @@ from ..workloads.models.specs import FileSpec
 from ..workloads.ops.specs import FileOpSpec
 from ..workloads.userfiles import locate
 
-OFFERED = ("device", "dtype", "shape", "batch_size", "seq_len")
+OFFERED = ("device", "dtype", "shape", "batch_size", "seq_len", "data_rank", "data_ranks")
 
 
 # The sizes that a model takes, each with the default that its own code gives it, if any.
@@ -49,7 +49,7 @@ def _parameters(target: str, offered: Sequence[str]) -> dict[str, ast.expr | Non
 def check_defined(target: str) -> ast.FunctionDef | None:
     """The function's definition, or None if only running the file could tell what it is."""
     file, name = locate(target)
-    tree = _syntax_tree(file)
+    tree = syntax_tree(file)
     statements = list(_top_level(tree))
     functions = [node for node in statements if isinstance(node, ast.FunctionDef)]
     definitions = [node for node in functions if node.name == name]
@@ -72,7 +72,7 @@ def with_local_imports(file: Path) -> set[Path]:
             found.add(own)
             # A module that does not parse is for the worker to report, if it is imported at all.
             with suppress(RequestError):
-                nodes = ast.walk(_syntax_tree(own))
+                nodes = ast.walk(syntax_tree(own))
                 pending += (path for node in nodes for path in _imported(node, own, roots))
     return found
 
@@ -90,7 +90,7 @@ def _imported(node: ast.AST, file: Path, roots: Sequence[Path]) -> Iterator[Path
             place /= part
 
 
-def _syntax_tree(path: Path) -> ast.Module:
+def syntax_tree(path: Path) -> ast.Module:
     try:
         source = path.read_bytes()
     except OSError as error:

@@ -130,3 +130,13 @@ def test_submitits_keys_submit_a_scaling_suite_as_one_job(slurm, product):
     assert all(part in shown for part in ("TimeLimit=00:09:00", "mem=6G", "Comment=mine"))
     assert {record["environment"]["topology"]["nodes"] for record in run.records} == {1, 2}
     assert {record["environment"]["variables"]["NCCL_MARK"] for record in run.records} == {"1"}
+
+
+def test_a_script_is_submitted_to_two_nodes(slurm, product):
+    script = f"script={ROOT / 'tests/scripts/sleepy.py'}"
+    words = (script, "script_args=--wrap ddp --slow-rank 1 --load 150", "steps=4")
+    run = product.run(*words, "launcher=slurm", "launcher.nodes=2", "launcher.time=10:00")
+    slurm.drain()
+    (record,) = records_in(run.out)
+    assert (record["environment"]["topology"]["nodes"], len(record["ranks"])) == (2, 2)
+    assert (record["summary"]["straggler_rank"], record["summary"]["straggler_cause"]) == (1, "input")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import flop_registry
 
-from orchestrator.benchmarks.model.build import as_loss
+from orchestrator.benchmarks.model.build import as_loss, count_batch
 from orchestrator.benchmarks.model.count_flops import count_flops, step_flops
 from orchestrator.parallel.fsdp import choose_units
 from orchestrator.parallel.strategies import Fsdp
@@ -19,6 +19,7 @@ from orchestrator.workloads.models.gpt2 import Gpt2
 from orchestrator.workloads.models.specs import FileSpec, Gpt2Spec
 
 from ..cases import machine, plan
+from ..product import MODELS
 
 
 @pytest.fixture
@@ -164,3 +165,49 @@ def test_a_file_in_a_package_may_import_relatively(build, tmp_path):
     (tmp_path / "user_package/sizes.py").write_text("WIDTH = 7")
     source = "from .sizes import WIDTH\ndef make(): return nn.Linear(WIDTH, 1), ()"
     assert build(source, name="user_package/net.py").module.in_features == 7
+
+
+def test_tokens_come_from_the_mask_and_any_output_with_a_loss_is_sharded(product):
+    model = (
+        "+model=file",
+        f"model.path={MODELS / 'counted.py'}:padded",
+        "batch_size=3",
+        "seq_len=16",
+    )
+    run = product.run("-m", *model, "strategy=ddp,fsdp,fsdp1", "strategy.wrap=whole", "steps=2")
+    losses = [record["summary"]["final_loss"] for record in run.records]
+    assert run.status == 0 and losses == pytest.approx(losses[:1] * 3, rel=1e-5)
+    for record in run.records:
+        assert [rank["tokens_per_step"] for rank in record["ranks"]] == [6, 6]
+        assert record["summary"]["padding_share"] == 0.75
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words", "tokens"),
+    [
+        ({"input_ids": torch.ones(2, 1).long(), "attention_mask": torch.ones(2, 64)}, "", 2),
+        ({"x": torch.ones(2, 5).long()}, "", 10),
+        ({"x": torch.ones(64, 2, 8)}, "", 128),
+        ({"x": torch.ones(2, 32, 8)}, "", None),
+        ({"x": torch.ones(2, 32, 8)}, "model.tokens=7", 7),
+    ],
+)
+def test_tokens_are_counted_stated_or_unknown(inputs, words, tokens):
+    case = plan(f"model=file model.path={MODELS / 'counted.py'}:padded {words}").case
+    model = Model(nn.Embedding(1, 1), (Batch(kwargs=inputs),), Structure(()), 2, 64)
+    assert count_batch(model, case, model.batches[0]).tokens == tokens
+
+
+def test_flops_under_inference_mode_count_and_layer_drop_is_said():
+    class Distilled(nn.Linear):
+        def forward(self, x):
+            with torch.inference_mode():
+                super().forward(x)
+            return super().forward(x)
+
+    class Dropping(nn.Linear):
+        def forward(self, x):
+            return super().forward(super().forward(x) if torch.rand(()) < 0.5 else x)
+
+    assert counted(Distilled(4, 4), torch.ones(1, 4), words="phase=forward") == 2 * 32
+    assert "FLOPs vary from step to step" in counted(Dropping(4, 4), torch.ones(1, 4))

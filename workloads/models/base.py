@@ -71,6 +71,20 @@ class ModelSpec:
         return importlib.import_module(f"{__package__}.{self.family}")
 
 
+@dataclass(frozen=True, kw_only=True)
+class SyntheticSpec(ModelSpec):
+    """A model whose inputs we draw."""
+
+    fresh_batches: bool = setting(False, "Draw a new batch for each step, on the device.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageSpec(SyntheticSpec):
+    min_seq_len: int | None = setting(
+        None, "Draw fresh batches, each with a length from this to seq_len.", minimum=2
+    )
+
+
 @dataclass(frozen=True)
 class Anatomy:
     """The parameters in the matmuls that one token passes: of one block, and of the head."""

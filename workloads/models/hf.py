@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..base import Batch, BuildRequest, Flops, Model, Structure, WorkloadError
 from ..userfiles import user_path
 from .blocks import find_blocks
-from .language import check_length, count_flops, token_batches
+from .language import at_any_length, check_length, count_flops, fresh_tokens, token_batches
 from .specs import HfSpec
 from .weights import cast_parameters, initialise, weightless
 
@@ -29,18 +29,23 @@ def build(spec: HfSpec, request: BuildRequest) -> Model:
         fill = partial(_copy, _checkpoint(spec, module.config), fill)
     kinds = set(module._no_split_modules or ())
     declared = tuple(m for m in module.modules() if type(m).__name__ in kinds)
+    flops = partial(_flops, module, config, request.batch_size)
+    fresh = fresh_tokens(spec, request, config.vocab_size)
     return Model(
         module=module,
-        batches=tuple(
-            Batch(kwargs={"input_ids": batch.args[0], "labels": batch.args[0]})
-            for batch in token_batches(request, config.vocab_size)
-        ),
+        batches=tuple(map(_by_name, token_batches(request, config.vocab_size))),
         structure=Structure(blocks=declared or find_blocks(module, None)),
         rows=request.batch_size,
         seq_len=request.seq_len,
-        flops=_flops(module, config, request.batch_size, request.seq_len),
+        flops=flops(request.seq_len),
         initialise=fill,
+        stream=fresh and (_by_name(batch) for batch in fresh),
+        flops_at=at_any_length(flops),
     )
+
+
+def _by_name(batch: Batch) -> Batch:
+    return Batch(kwargs={"input_ids": batch.args[0], "labels": batch.args[0]})
 
 
 def skeleton(spec: HfSpec) -> nn.Module:

@@ -1,12 +1,16 @@
 """What language models share: synthetic token batches, the loss, and a FLOP count by weights."""
 
-from collections.abc import Iterator
+import math
+import random
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import astuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from ..base import Batch, BuildRequest, Flops, WorkloadError, derive_seed
+from .base import LanguageSpec
 
 
 def mean_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -30,6 +34,36 @@ def token_batches(request: BuildRequest, vocab_size: int) -> tuple[Batch, ...]:
     return tuple(
         Batch((part[:, :-1].contiguous(), part[:, 1:].contiguous()))
         for part in torch.stack(rows).to(request.device).split(request.batch_size)
+    )
+
+
+def fresh_tokens(
+    spec: LanguageSpec, request: BuildRequest, vocab_size: int
+) -> Generator[Batch, None, None] | None:
+    """The micro-batches of later steps, if the spec asks for new ones."""
+    rows, longest, seed = request.batch_size, request.seq_len, request.data_seed
+    assert rows is not None and longest is not None
+
+    def batches() -> Generator[Batch, None, None]:
+        lengths, generator = random.Random(seed), torch.Generator(request.device).manual_seed(seed)
+        while True:
+            shape = rows, lengths.randint(spec.min_seq_len or longest, longest) + 1
+            tokens = torch.randint(vocab_size, shape, generator=generator, device=request.device)
+            yield Batch((tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()))
+
+    return batches() if spec.fresh_batches or spec.min_seq_len else None
+
+
+def at_any_length(flops: Callable[[int], Flops | None]) -> Callable[[int], Flops] | None:
+    """The same without the module, which will be sharded. Counts are a x length + b x length^2."""
+    one, two = flops(1), flops(2)
+    if one is None or two is None:
+        return None
+    return lambda length: Flops(
+        *(
+            first * length + (second - 2 * first) * math.comb(length, 2)
+            for first, second in zip(astuple(one), astuple(two), strict=True)
+        )
     )
 
 

@@ -8,7 +8,14 @@ import litgpt
 from torch import Tensor, nn
 
 from ..base import BuildRequest, Model, Structure, WorkloadError
-from .language import check_length, count_flops, mean_cross_entropy, token_batches
+from .language import (
+    at_any_length,
+    check_length,
+    count_flops,
+    fresh_tokens,
+    mean_cross_entropy,
+    token_batches,
+)
 from .specs import LitGptSpec
 from .weights import cast_parameters, initialise, weightless
 
@@ -31,14 +38,17 @@ def build(spec: LitGptSpec, request: BuildRequest) -> Model:
     cast_parameters(gpt, request.dtype)
     width = config.n_layer * config.n_head * config.head_size
     share = config.n_expert_per_token / config.n_expert if config.n_expert else 1.0
+    flops = partial(count_flops, gpt, width, share, request.batch_size)
     return Model(
         module=WithLoss(gpt),
         batches=token_batches(request, config.vocab_size),
         structure=Structure(blocks=tuple(gpt.transformer.h)),
         rows=request.batch_size,
         seq_len=request.seq_len,
-        flops=count_flops(gpt, width, share, request.batch_size, request.seq_len),
+        flops=flops(request.seq_len),
         initialise=partial(initialise, request.seed, config.n_layer),
+        stream=fresh_tokens(spec, request, config.vocab_size),
+        flops_at=at_any_length(flops),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base import Batch, BuildRequest, Model, Splits, Structure, derive_seed
-from .language import token_batches
+from .language import fresh_tokens, token_batches
 from .specs import TransformerSpec
 from .weights import initialise
 
@@ -98,6 +98,8 @@ def as_model(
         flops=spec.anatomy.flops(part, request.batch_size, request.seq_len),
         initialise=partial(initialise, request.seed, spec.layers),
         onward=None if part in ("whole", "loss") else _onward(request.seed),
+        stream=fresh_tokens(spec, request, spec.vocab_size),
+        flops_at=partial(spec.anatomy.flops, part, request.batch_size),
     )
 
 

@@ -1,5 +1,7 @@
 """ResNet v1.5 as a plain single-device module."""
 
+from collections.abc import Generator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -62,6 +64,15 @@ def build(spec: ResNetSpec, request: BuildRequest) -> Model:
     pairs = zip(
         *(torch.stack(rows).split(request.batch_size) for rows in (images, labels)), strict=True
     )
+
+    def fresh(rows: int) -> Generator[Batch, None, None]:
+        generator = torch.Generator(request.device).manual_seed(request.data_seed)
+        while True:
+            shape, on = (rows, 3, spec.image_size, spec.image_size), request.device
+            x = torch.empty(shape, device=on, dtype=request.dtype, memory_format=layout)
+            y = torch.randint(spec.classes, (rows,), generator=generator, device=on)
+            yield Batch((x.normal_(generator=generator), y))
+
     return Model(
         module=module,
         batches=tuple(
@@ -71,4 +82,5 @@ def build(spec: ResNetSpec, request: BuildRequest) -> Model:
         structure=Structure(blocks=tuple(module.blocks)),
         rows=request.batch_size,
         seq_len=None,
+        stream=fresh(request.batch_size) if spec.fresh_batches else None,
     )

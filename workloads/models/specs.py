@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from ..base import REQUIRED, setting
-from .base import PARTS_WITHOUT_WEIGHTS, Anatomy, ModelSpec, Part
+from .base import PARTS_WITHOUT_WEIGHTS, Anatomy, LanguageSpec, ModelSpec, Part, SyntheticSpec
 
 _FAMILY = "The code that builds the model."
 _LAYERS = "null keeps the model's own number of blocks."
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerSpec(ModelSpec):
+class TransformerSpec(LanguageSpec):
     layers: int = setting(12, "Transformer blocks.", minimum=1)
     width: int = setting(768, "Hidden size.", minimum=1)
     heads: int = setting(12, "Attention heads.", minimum=1)
@@ -142,7 +142,7 @@ class DecoderSpec(TransformerSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResNetSpec(ModelSpec):
+class ResNetSpec(SyntheticSpec):
     """ResNet v1.5 with bottleneck blocks, on synthetic images."""
 
     family: Literal["resnet"] = setting("resnet", _FAMILY)
@@ -171,7 +171,7 @@ class ResNetSpec(ModelSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HfSpec(ModelSpec):
+class HfSpec(LanguageSpec):
     """A causal language model of Transformers."""
 
     family: Literal["hf"] = setting("hf", _FAMILY)
@@ -197,7 +197,7 @@ class HfSpec(ModelSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LitGptSpec(ModelSpec):
+class LitGptSpec(LanguageSpec):
     """One of LitGPT's configs, with random weights."""
 
     family: Literal["litgpt"] = setting("litgpt", _FAMILY)
@@ -235,13 +235,17 @@ class FileSpec(ModelSpec):
     family: Literal["file"] = setting("file", _FAMILY)
     path: str = setting(
         REQUIRED,
-        "FILE.py:FUNCTION, which returns (module, inputs). It receives whichever of device, "
-        "dtype, shape, batch_size and seq_len it names. FUNCTION defaults to make.",
+        "FILE.py:FUNCTION, which returns (module, inputs) or (module, loader). It receives "
+        "whichever of device, dtype, shape, batch_size, seq_len, data_rank and data_ranks it "
+        "names. FUNCTION defaults to make.",
     )
     blocks: str | None = setting(
         None,
         "Class name of the blocks to shard, checkpoint or compile one by one. By default, the "
         "members of the outermost ModuleList, ModuleDict or Sequential containers.",
+    )
+    tokens: int | None = setting(
+        None, "The tokens in one rank's micro-batch. null: counted from the inputs.", minimum=1
     )
 
 

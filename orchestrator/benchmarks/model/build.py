@@ -5,14 +5,16 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...measure.inputs import BatchCount, count_inputs
 from ...parallel import precision
 from ...parallel.mesh import World
-from ...parallel.strategies import layout_of
+from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
 from ...settings.training import model_spec_of
-from ...workloads.base import BuildRequest, Model, derive_seed
+from ...workloads.base import Batch, BuildRequest, Model, derive_seed
+from ...workloads.usercalls import tensors_in
 
 
 def build_model(case: Case, world: World) -> Model:
@@ -29,6 +31,8 @@ def build_model(case: Case, world: World) -> Model:
         compute_dtype=getattr(torch, case.dtype),
     )
     model = spec.build(request)
+    if case.file and strategy_of(case).communicates:
+        model.module.register_forward_hook(_expose_loss)
     # After the build, so that the case has the last word over what a user's file sets at import.
     precision.set_tf32(case)
     # Ranks start from the same weights, and must not also share their dropout masks.
@@ -39,6 +43,35 @@ def build_model(case: Case, world: World) -> Model:
     elif not model.module.training:
         model.module.train()
     return model
+
+
+def _expose_loss(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP starts its backward from the output's tensors, and finds none in an unknown object."""
+    known = isinstance(output, Tensor | Mapping | tuple | list) or is_dataclass(output)
+    return {"loss": output.loss} if not known and hasattr(output, "loss") else None
+
+
+def count_batch(model: Model, case: Case, batch: Batch) -> BatchCount:
+    """A whole micro-batch, before ranks take their shares of it."""
+    rows, length = model.rows, model.seq_len
+    if not case.file:
+        varies = length and model.stream is not None
+        return BatchCount(
+            rows,
+            tensors_in(batch)[0].numel() if varies else rows and length and rows * length,
+            None,
+        )
+    count = count_inputs(model.module, batch.args, batch.kwargs)
+    # A loader's last batch may be short. One that seems too long does not have the batch first.
+    if model.stream is None or (rows and (count.samples or 0) > rows):
+        count = count._replace(samples=rows)
+    if stated := case.workload_args.get("tokens"):
+        return count._replace(tokens=stated, positions=None)
+    # Embeddings, of the sizes that were asked for.
+    starts = (set(own.shape[:2]) for own in tensors_in(batch) if own.ndim > 1)
+    if count.tokens is None and rows and length and {rows, length} in starts:
+        return count._replace(tokens=rows * length)
+    return count
 
 
 def as_loss(output: Any) -> Tensor | None:

@@ -1,5 +1,6 @@
 """graphs=true in a worker: a few steps of a model that is built anew, with its graphs captured."""
 
+from contextlib import closing
 from pathlib import Path
 
 from ...executors.base import SWITCHES
@@ -17,6 +18,7 @@ from ...results.case import Case
 from ...results.graph_report import GraphReport
 from ...settings.case_options import stored_options
 from .build import build_model
+from .feed import Feed
 from .parallelise import parallelise
 from .phases import Passes, make_step
 
@@ -31,8 +33,9 @@ def capture(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
     model = build_model(case, world)
     on_built(model.module)
     passes = Passes(parallelise(model, case, world), case)
-    step = make_step(passes, world)
-    with passes.parallel.hooks.context(), recorder.recording():
+    feed = Feed(model, passes)
+    step = feed.around(make_step(passes, world))
+    with closing(feed), passes.parallel.hooks.context(), recorder.recording():
         for _ in range(STEPS):
             heartbeat.tick()
             recorder.start_step()

@@ -163,6 +163,13 @@ def time_breakdown(cases: Cases) -> Chart:
     return chart("time-breakdown", "Where the time goes", caption, views)
 
 
+def step_parts(cases: Cases, parts: Mapping[str, str]) -> Chart:
+    """For scripts, whose arguments say nothing about what compares with what."""
+    batches = charts.batches(cases, _MOST_BARS)
+    views = (_stack(f"Scripts{more}", own, parts, "time") for more, own in batches)
+    return chart("step-parts", "The parts of a step", "Of the rank that works longest.", views)
+
+
 def memory_breakdown(cases: Cases) -> Chart:
     caption = (
         "The parts peak at different moments and leave out temporaries, so they do not add up to "

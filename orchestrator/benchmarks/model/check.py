@@ -26,6 +26,7 @@ from ...results.warnings import warning
 from ...settings.training import model_spec_of
 from ...workloads.base import derive_seed
 from .build import build_model, floating_tensors
+from .feed import Feed
 from .parallelise import Parallel, parallelise
 from .phases import Passes, StepPart, make_step
 
@@ -314,7 +315,8 @@ def _eager(
             noise = torch.empty_like(own, dtype=torch.float32)
             own.copy_(own * noise.uniform_(1 - unit, 1 + unit, generator=generator))
     passes = Passes(parallel, plain)
-    step, saved = saving_first_steps(make_step(passes, world), passes, sizes)
+    feed = Feed(model, passes)
+    step, saved = saving_first_steps(feed.around(make_step(passes, world)), passes, sizes)
     before, drew = _random_state(world.device), False
     for _ in range(checked_steps(case)):
         eager.heartbeat.tick()
@@ -322,6 +324,7 @@ def _eager(
         drew = _random_state(world.device) != before
         if any(world.share(drew)):
             break
+    feed.close()
     world.synchronize()
     return saved, drew
 

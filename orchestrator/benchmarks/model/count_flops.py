@@ -1,8 +1,11 @@
 """Runs a user's model once, eagerly, to count its FLOPs and find weights without a gradient."""
 
+import operator
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy
 import torch
 from torch import nn
 
@@ -15,6 +18,7 @@ from .build import as_loss
 
 # An unused pooler or head is common, and too small to matter.
 UNREACHED_SHARE = 0.05
+RANDOM_PASSES = 16
 
 
 def count_flops(model: Model, case: Case) -> tuple[Flops | None, list[Notice]]:
@@ -23,28 +27,47 @@ def count_flops(model: Model, case: Case) -> tuple[Flops | None, list[Notice]]:
         return model.flops, []
     if model.initialise is not None:
         return None, [uncounted("there is no formula for this model")]
-    counter, batch = FlopCounter(), model.batches[0]
-    warnings: list[Notice] = []
-    backward = case.phase in BACKWARD_PHASES
     try:
-        with _restored(model.module, case), counter, torch.set_grad_enabled(backward):
-            with precision.autocast(case):
-                loss = as_loss(model.module(*batch.args, **batch.kwargs))
-            counter.in_backward = True
-            if backward and loss is not None:
-                loss.backward()
-                warnings += _unreached(model.module)
+        with _restored(model.module, case):
+            before = _random_state()
+            counters = [_one_pass(model, case)]
+            # Layer drop and the like draw a number and branch on it.
+            drew_in_python, drew_in_torch = map(operator.ne, before, _random_state())
+            if drew_in_python or (drew_in_torch and counters[0].read_a_value):
+                counters += [_one_pass(model, case) for _ in range(RANDOM_PASSES - 1)]
+            reached = any(weight.grad is not None for weight in model.module.parameters())
+            warnings = list(_unreached(model.module)) if reached else []
     except Exception as error:
         # If the error is the model's own, the first real step raises it again.
         return None, [uncounted(f"counting them raised {type(error).__name__}")]
-    if counter.saw_collective and case.world_size > 1:
+    if any(own.saw_collective for own in counters) and case.world_size > 1:
         text = "The model calls collectives itself. Waits in them can hide a straggler."
         warnings.append(warning("model_communicates", text))
-    if counter.unknown:
-        names = ", ".join(sorted(counter.unknown))
-        warnings.append(uncounted(f"there is no formula for {names}"))
-    known = counter.forward and not counter.unknown
-    return Flops(counter.forward, counter.backward) if known else None, warnings
+    if unknown := sorted({name for own in counters for name in own.unknown}):
+        return None, [*warnings, uncounted(f"there is no formula for {', '.join(unknown)}")]
+    if len({own.forward for own in counters}) > 1:
+        text = (
+            f"FLOPs vary from step to step. FLOPs and MFU use the mean of {RANDOM_PASSES} passes."
+        )
+        warnings.append(warning("flops_vary", text))
+    forward = sum(own.forward for own in counters) // len(counters)
+    backward = sum(own.backward for own in counters) // len(counters)
+    return Flops(forward, backward) if forward else None, warnings
+
+
+def _one_pass(model: Model, case: Case) -> FlopCounter:
+    counter, batch, backward = FlopCounter(), model.batches[0], case.phase in BACKWARD_PHASES
+    with counter, torch.set_grad_enabled(backward):
+        with precision.autocast(case):
+            loss = as_loss(model.module(*batch.args, **batch.kwargs))
+        counter.in_backward = True
+        if backward and loss is not None:
+            loss.backward()
+    return counter
+
+
+def _random_state() -> tuple[object, object]:
+    return (random.getstate(), repr(numpy.random.get_state())), torch.get_rng_state().tolist()
 
 
 def _unreached(module: nn.Module) -> Iterator[Notice]:
@@ -67,6 +90,7 @@ def _restored(module: nn.Module, case: Case) -> Iterator[None]:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
     devices = [] if case.device == "cpu" else [torch.accelerator.current_device_index()]
     kind = precision.device_type(case.device) if devices else "cuda"
     try:
@@ -77,6 +101,8 @@ def _restored(module: nn.Module, case: Case) -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
         module.zero_grad()
         with torch.no_grad():
             for buffer, saved in buffers:

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from ...measure import interpreter, nvml, nvtx
 from ...measure.collective_log import compared_across_ranks
 from ...measure.compilation import CompileWatch
 from ...measure.heartbeat import Heartbeat, Stage
+from ...measure.inputs import totals
 from ...measure.loop import CLOCKS, Loop, Waits, collecting
 from ...measure.machine import describe_rank
 from ...measure.memory import MemoryWatch, forget_memory
@@ -31,9 +32,10 @@ from ...results.case import Case
 from ...results.records import RankResult
 from ...results.warnings import warning
 from .breakdown import PartClock, compute_ms, memory_and_traffic
-from .build import build_model
+from .build import build_model, count_batch
 from .check import SavedSteps, has_loss, saving_first_steps, weight_sizes
 from .count_flops import count_flops, step_flops
+from .feed import Feed
 from .parallelise import parallelise
 from .phases import Passes, make_step
 
@@ -60,6 +62,7 @@ class Ready:
 
     result: RankResult
     passes: Passes
+    feed: Feed
     loop: Loop
     saved: SavedSteps | None
     parts: PartClock | None
@@ -78,7 +81,11 @@ def measure_rank(
     stream = capture_stream() if executor_of(case).captures_step else nullcontext()
     with profiler.until_out_of_memory(), stream:
         ready = _set_up(case, world, heartbeat, on_built)
-        with ready.passes.parallel.hooks.context(), interpreter.watched() as interpreted:
+        with (
+            closing(ready.feed),
+            ready.passes.parallel.hooks.context(),
+            interpreter.watched() as interpreted,
+        ):
             with _comparing(ready, world, fsdp_log) as compare_ranks:
                 result = _time(ready, compiler, profiler, world, compare_ranks)
             result = _look_closer(result, ready, profiler, world)
@@ -150,19 +157,23 @@ def _time(
     if case.device == "cpu" and not memory.resident_was_reset:
         text = "This Linux kernel cannot reset the peak of resident memory, so it covers set-up."
         warnings.append(warning("peak_covers_set_up", text))
-    return result.warned(*warnings).replace(
-        step_ms=window.step_ms(),
-        host_ms=window.host_ms,
-        wait_ms=window.wait_ms() if has_marked_waits(case) else None,
-        setup_peak_bytes=max(result.setup_peak_bytes or 0, memory.earlier_peak_bytes),
-        first_step_s=first_step.seconds,
-        warmup_losses=[each.item() for each in losses] or None,
-        final_loss=loss,
-        executor_stats=hooks.stats() | passes.parallel.stats or None,
-        **peaks | collected,
-        **clocks,
-        **compiler.metrics(hooks.uses_dynamo),
-        **(ready.parts.metrics() if ready.parts else {}),
+    return (
+        ready.feed.counted(result)
+        .warned(*warnings)
+        .replace(
+            step_ms=window.step_ms(),
+            host_ms=window.host_ms,
+            wait_ms=window.wait_ms() if has_marked_waits(case) else None,
+            setup_peak_bytes=max(result.setup_peak_bytes or 0, memory.earlier_peak_bytes),
+            first_step_s=first_step.seconds,
+            warmup_losses=[each.item() for each in losses] or None,
+            final_loss=loss,
+            executor_stats=hooks.stats() | passes.parallel.stats or None,
+            **peaks | collected,
+            **clocks,
+            **compiler.metrics(hooks.uses_dynamo),
+            **(ready.parts.metrics() if ready.parts else {}),
+        )
     )
 
 
@@ -213,6 +224,7 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
     blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))
     construction_peak_bytes = MemoryWatch(world.device).earlier_peak_bytes
     flops, warnings = count_flops(model, case)
+    counts = [count_batch(model, case, batch) for batch in model.batches]
     if model.flops is None and model.initialise is None:
         forget_memory(world.device)
 
@@ -231,6 +243,9 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         step, saved, parts = make_step(passes, world), None, None
     if executor_of(case).captures_step:
         step = captured(step, passes.warmed_up)
+    samples, tokens, positions, _ = totals(counts)
+    feed = Feed(model, passes, counts[0].size)
+    step = feed.around(step)
     if case.checked:
         step, saved = saving_first_steps(step, passes, sizes)
     if case.breakdown:
@@ -238,7 +253,6 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         step = parts.around(step)
     heartbeat.tick()
 
-    samples = None if model.rows is None else model.rows * case.grad_accum
     result = describe_rank(world.rank, world.device).replace(
         construct_s=building.seconds + materialising.seconds,
         wrap_s=wrapping.seconds - materialising.seconds,
@@ -246,8 +260,9 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         parameters=sum(sizes.values()),
         blocks=blocks,
         samples_per_step=samples,
-        tokens_per_step=samples * model.seq_len if samples and model.seq_len else None,
+        tokens_per_step=tokens,
+        positions_per_step=positions,
         flops_per_step=step_flops(flops, case),
     )
     loop = Loop(step, clock, waits, heartbeat, nvtx.ranges(world.device))
-    return Ready(result.warned(*parallel.warnings, *warnings), passes, loop, saved, parts)
+    return Ready(result.warned(*parallel.warnings, *warnings), passes, feed, loop, saved, parts)

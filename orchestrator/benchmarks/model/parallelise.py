@@ -38,7 +38,9 @@ class Parallel:
     module: nn.Module
     # Inside all wrappers, where parameters have their own names.
     plain: nn.Module
-    batches: tuple[Batch, ...]
+    # Those of the present step, and what gives this rank's share of a later one.
+    batches: list[Batch]
+    own_share: Callable[[Batch], Batch]
     wrapper: nn.Module
     hooks: Hooks
     warnings: tuple[Notice, ...]
@@ -89,7 +91,7 @@ def parallelise(
     if hooks.rewrite is not None:
         hooks.rewrite(model)
     stats = fp8.convert(model.module, case.fp8_recipe) if case.fp8_recipe else {}
-    model, tied = divide(model, layout_of(case), meshes, world)
+    model, own_share, tied = divide(model, layout_of(case), meshes, world)
     blocks, warnings = model.structure.blocks, list[Notice]()
     if (kind := case.checkpointing or "none") != "none":
         apply_checkpointing(model.module, _required(blocks, f"checkpointing={kind}"), kind)
@@ -109,7 +111,8 @@ def parallelise(
     return Parallel(
         module=module,
         plain=model.module,
-        batches=model.batches,
+        batches=list(model.batches),
+        own_share=own_share,
         wrapper=wrapper,
         hooks=hooks,
         warnings=tuple(warnings),
@@ -137,10 +140,12 @@ def _required(blocks: tuple[nn.Module, ...], setting: str) -> tuple[nn.Module, .
     return blocks
 
 
-def divide(model: Model, layout: Layout, meshes: Meshes, world: World) -> tuple[Model, str | None]:
-    """This rank's stage, heads and positions, and the name of a weight shared between stages."""
+def divide(
+    model: Model, layout: Layout, meshes: Meshes, world: World
+) -> tuple[Model, Callable[[Batch], Batch], str | None]:
+    """This rank's stage and heads, its share of a batch, and a weight shared between stages."""
     if not (meshes.pipeline or meshes.tensor or meshes.context):
-        return model, None
+        return model, lambda batch: batch, None
     module: Any = model.module
     splits, initialise, tied = model.structure.splits, model.initialise, None
     assert splits is not None and initialise is not None and model.seq_len is not None
@@ -164,9 +169,14 @@ def divide(model: Model, layout: Layout, meshes: Meshes, world: World) -> tuple[
         module.forward = lambda *args, **kwargs: tensor_parallel.local(forward(*args, **kwargs))
     if meshes.context:
         context_parallel.attend_across([block.attention for block in blocks], meshes.context)
-    batches = tuple(context_parallel.own_share(batch, positions) for batch in model.batches)
+    own_share = partial(context_parallel.own_share, positions=positions)
+    batches = tuple(map(own_share, model.batches))
     structure = replace(model.structure, blocks=blocks)
-    return replace(model, batches=batches, structure=structure, initialise=initialise), tied
+    return (
+        replace(model, batches=batches, structure=structure, initialise=initialise),
+        own_share,
+        tied,
+    )
 
 
 def make_pipeline(model: Model, case: Case, meshes: Meshes, tied: str | None) -> Pipeline:

@@ -133,11 +133,11 @@ class Passes:
 
 
 def make_step(passes: Passes, world: World) -> Step:
-    case, batch = passes.case, passes.batches[0]
+    case = passes.case
 
     def forward() -> Tensor | None:
         with torch.set_grad_enabled(case.phase != "inference"):
-            loss = passes.forward(batch)
+            loss = passes.forward(passes.batches[0])
         return None if loss is None else loss.detach()
 
     steps: dict[str, Callable[[], Step]] = {
@@ -188,7 +188,7 @@ def _train(passes: Passes) -> Step:
     return Step(run)
 
 
-def _inputs_with_gradients(batches: tuple[Batch, ...]) -> list[Tensor]:
+def _inputs_with_gradients(batches: list[Batch]) -> list[Tensor]:
     values = [value for batch in batches for value in (*batch.args, *batch.kwargs.values())]
     return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
 

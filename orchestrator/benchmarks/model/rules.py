@@ -11,6 +11,8 @@ from ...results.machine import Machine
 from ...settings.parser import given
 from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED
 from ...settings.user_code import sizes_of
+from ...workloads.models.base import LanguageSpec, SyntheticSpec
+from ...workloads.models.specs import TransformerSpec
 from ...workloads.ops.packages import how_to_install
 from .config import Best, ModelConfig, Network
 
@@ -22,7 +24,7 @@ def check(config: ModelConfig) -> None:
     """Refuses what no machine with this device could run."""
     sizes_of(config.model)
     strategy = config.strategy
-    refuse(_model(config), _step(config), strategy.conflicts(config))
+    refuse(_model(config), _batches(config), _step(config), strategy.conflicts(config))
     refuse(config.executor.conflicts(config, strategy), _device(config))
     config.check_graph_options(config.executor)
     if config.global_batch_size and (layout := strategy.known_layout(config.world_size)):
@@ -98,6 +100,24 @@ def _model(config: ModelConfig) -> Iterator[str]:
         yield f"This part of the model has no weights for strategy={config.strategy.name}."
     if config.checkpointing != "none" and not model.has_blocks:
         yield f"checkpointing={config.checkpointing} needs blocks, and this model.part has none."
+
+
+def _batches(config: ModelConfig) -> Iterator[str]:
+    model = config.model
+    shortest = model.min_seq_len if isinstance(model, LanguageSpec) else None
+    if not (shortest or (isinstance(model, SyntheticSpec) and model.fresh_batches)):
+        return
+    if isinstance(model, TransformerSpec) and model.part != "whole":
+        yield f"model.part={model.part} has one fixed input. Fresh batches need the whole model."
+    if not shortest:
+        return
+    if shortest > (given(config.seq_len) or shortest):
+        yield f"model.min_seq_len={shortest} is more than seq_len={config.seq_len}."
+    instead = "Use model.fresh_batches=true in place of model.min_seq_len."
+    if (layout := config.strategy.layout_so_far(config.world_size)).data < layout.size:
+        yield f"Tensor, context and pipeline parallelism need sequences of one length. {instead}"
+    if config.executor.captures_step:
+        yield f"A CUDA graph needs sequences of one length. {instead}"
 
 
 def _step(config: ModelConfig) -> Iterator[str]:

@@ -61,13 +61,20 @@ def summarise(
         straggler_rank=straggler and straggler.rank,
         straggler_excess_ms=straggler and straggler.excess_ms,
     )
+    if ranks[pace].data_wait_ms:
+        inputs = pd.DataFrame({rank.rank: rank.data_wait_ms for rank in ranks}).mean()
+        cause = None
+        if straggler is not None:
+            later = inputs[straggler.rank] - inputs.drop(straggler.rank).median()
+            cause = "input" if later > straggler.excess_ms / 2 else "compute"
+        summary = summary.replace(data_wait_ms=float(inputs.max()), straggler_cause=cause)
     if case.breakdown:
         summary = with_breakdown(summary, case, ranks)
     # Ranks that work on the same samples all report them.
     layout = layout_of(case)
     each = ranks[: len(ranks) // layout.pipeline : layout.context * layout.tensor]
     peak = given_peak_tflops or data_sheet_peak(case, ranks)
-    return _with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
+    return with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
 
 
 def over_ranks(ranks: Ranks, all_ranks: bool = True) -> Summary:
@@ -161,15 +168,18 @@ def _final_loss(case: Case, ranks: Ranks) -> float | None:
     return losses / len(last_stage) if losses is not None and math.isfinite(losses) else None
 
 
-def _with_rates(
+def with_rates(
     summary: Summary, ranks: Ranks, step_s: float, devices: int | None, peak: float | None
 ) -> Summary:
     flops = total([rank.flops_per_step for rank in ranks])
-    tokens_per_s = _ratio(total([rank.tokens_per_step for rank in ranks]), step_s)
+    tokens = total([rank.tokens_per_step for rank in ranks])
+    filled = _ratio(tokens, total([rank.positions_per_step for rank in ranks]))
+    tokens_per_s = _ratio(tokens, step_s)
     tflops_per_s = _ratio(flops, step_s * 1e12)
     mfu = _ratio(_ratio(tflops_per_s, devices), peak)
     return summary.replace(
         tokens_per_s=tokens_per_s,
+        padding_share=None if filled is None else 1 - filled,
         tokens_per_s_per_device=_ratio(tokens_per_s, devices),
         samples_per_s=_ratio(total([rank.samples_per_step for rank in ranks]), step_s),
         flops_per_step=flops,

@@ -44,17 +44,21 @@ def model_table(record: Result, metric_rows: Callable[[Result], Rows]) -> list[s
 
 
 def measured_rows(record: Result) -> Rows:
+    yield from rate_rows(record)
+    yield from breakdown_rows(record)
+
+
+def rate_rows(record: Result) -> Rows:
     s = record.summary
     std = "" if s.step_ms_std is None else f", std {number(s.step_ms_std, 2)}"
     middle = f"mean {number(s.step_ms_mean)} ms, median {number(s.step_ms_median)}{std}"
     tails = (f"{p} {number(s.value(f'step_ms_{p}'))}" for p in ("min", "p10", "p90", "p99", "max"))
-    yield "step", f"{middle} ({plural(record.case.steps or 0, 'step')})\n{', '.join(tails)}"
+    yield "step", f"{middle} ({plural(len(record.ranks[0].step_ms), 'step')})\n{', '.join(tails)}"
     if s.launch_ms is not None:
         yield "host", f"at most {number(s.launch_ms)} ms to queue a step"
     yield "throughput", _throughput(record)
     mfu = MISSING if s.mfu is None else f"{s.mfu:.1%} of {peak_of(record)}"
     yield "compute", f"{number(s.tflops_per_s)} TFLOP/s, MFU {mfu}"
-    yield from breakdown_rows(record)
 
 
 def breakdown_rows(record: Result) -> Rows:
@@ -142,13 +146,17 @@ def _set_up_rows(record: Result) -> Rows:
     case, s = record.case, record.summary
     parts = {"construct": s.construct_s, "wrap": s.wrap_s, "first step": s.first_step_s}
     yield "set-up", ", ".join(f"{name} {seconds:.2f} s" for name, seconds in parts.items())
-    if s.compile_s is not None:
+    yield from compile_rows(record)
+    if case.processes > 1:
+        yield "straggler", _straggler(record)
+
+
+def compile_rows(record: Result) -> Rows:
+    if (s := record.summary).compile_s is not None:
         counts = {"graph": s.graphs, "break": s.graph_breaks, "recompile": s.recompiles}
         told = (plural(many or 0, noun) for noun, many in counts.items())
         cache = s.compile_cache and f"{s.compile_cache} cache"
         yield "compile", joined(f"{s.compile_s:.2f} s", cache, *told, by=", ")
-    if case.processes > 1:
-        yield "straggler", _straggler(record)
 
 
 def _listed(value: Any) -> str:
@@ -166,7 +174,8 @@ def _throughput(record: Result) -> str:
     per = each and f"({number(each)} per {'rank' if case.device == 'cpu' else 'GPU'})"
     tokens = s.tokens_per_s and joined(f"{number(s.tokens_per_s)} tokens/s", per)
     rates = joined(tokens, s.samples_per_s and f"{number(s.samples_per_s)} samples/s", by=", ")
-    return rates or f"{MISSING} (the model's function does not take batch_size)"
+    padding = s.padding_share and f"{s.padding_share:.1%} of the positions were padding"
+    return joined(rates, padding, by="\n") or f"{MISSING} (the size of a batch is not known)"
 
 
 def _memory(record: Result) -> str:
@@ -186,7 +195,8 @@ def _straggler(record: Result) -> str:
     if s.straggler_rank is not None:
         excess = number(s.straggler_excess_ms, 3)
         who = rank_name(record.ranks, s.straggler_rank)
-        return f"rank {who}, which works {excess} ms per step longer than the others"
+        does = "waits for input" if s.straggler_cause == "input" else "works"
+        return f"rank {who}, which {does} {excess} ms per step longer than the others"
     if (record.case.steps or 0) < MIN_STRAGGLER_STEPS:
         return f"{MISSING} (needs {MIN_STRAGGLER_STEPS} steps)"
     return "none"

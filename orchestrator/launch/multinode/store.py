@@ -6,7 +6,6 @@ import os
 import socket
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -24,6 +23,7 @@ from ...results.files import to_json
 from ..addresses import family_of, is_loopback, resolved
 from ..context import LaunchContext
 from ..monitor import START_UP_S
+from ..pieces import from_pieces, in_pieces
 
 # torch prints C++ stack frames for every lost connection. We report those ourselves.
 with mock.patch.dict(os.environ, {"TORCH_CPP_LOG_LEVEL": "FATAL"} | dict(os.environ)):
@@ -33,8 +33,6 @@ T = TypeVar("T")
 # A node that has been silent for this long is lost.
 LOST_S = 30.0
 CONNECT_S = 2.0
-# The store refuses values above 8 MiB.
-PIECE_BYTES = 2**22
 _TIMEOUT = timedelta(seconds=START_UP_S)
 _PREFIX = "orchestrator"
 
@@ -77,12 +75,8 @@ class Mailbox:
         threading.Thread(target=_run_each, args=(self._calls,), daemon=True).start()
 
     def put(self, key: str, value: Any) -> None:
-        """The first byte counts the pieces that follow the first, which is set last."""
-        data = zlib.compress(to_json(value).encode(), 1)
-        first, *rest = (data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES))
-        for number, piece in enumerate(rest):
-            self._call("set", f"{key}/{number}", piece)
-        self._call("set", key, bytes([len(rest)]) + first)
+        for name, piece in in_pieces(key, to_json(value).encode()):
+            self._call("set", name, piece)
 
     def has(self, *keys: str) -> bool:
         return self._call("check", list(keys))
@@ -94,8 +88,7 @@ class Mailbox:
         """Only for keys that are known to exist."""
         values = []
         for key, first in zip(keys, self._call("multi_get", keys) if keys else (), strict=True):
-            rest = (self._call("get", f"{key}/{number}") for number in range(first[0]))
-            values.append(json.loads(zlib.decompress(b"".join([first[1:], *rest]))))
+            values.append(json.loads(from_pieces(key, first, partial(self._call, "get"))))
         return msgspec.convert(values, list[shape])
 
     def take_all(self, keys: list[str], shape: Any) -> list[Any]:
