@@ -29,7 +29,7 @@ from orchestrator import torch_internals
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from scripts.benchmarks.bare_loop import VOCAB, Gpt  # noqa: E402
+from scripts.benchmarks.bare_loop import VOCAB, Gpt
 
 WARMUP = 3
 

@@ -139,4 +139,7 @@ def test_a_script_is_submitted_to_two_nodes(slurm, product):
     slurm.drain()
     (record,) = records_in(run.out)
     assert (record["environment"]["topology"]["nodes"], len(record["ranks"])) == (2, 2)
-    assert (record["summary"]["straggler_rank"], record["summary"]["straggler_cause"]) == (1, "input")
+    assert (record["summary"]["straggler_rank"], record["summary"]["straggler_cause"]) == (
+        1,
+        "input",
+    )

@@ -55,8 +55,13 @@ if options.wrap == "graphs":
     model = torch.compile(model, mode="reduce-overhead")
 elif options.wrap:
     torch.distributed.init_process_group("nccl")
-    model = fully_shard(model) if options.wrap == "fsdp" else nn.parallel.DistributedDataParallel(model)
-optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(init_scale=2)
+    model = (
+        fully_shard(model) if options.wrap == "fsdp" else nn.parallel.DistributedDataParallel(model)
+    )
+optimizer, scaler = (
+    torch.optim.AdamW(model.parameters(), fused=True),
+    torch.amp.GradScaler(init_scale=2),
+)
 for ids, mask in torch.utils.data.DataLoader(Batches(), None, pin_memory=True):
     ids, mask = ids.cuda(non_blocking=True), mask.cuda(non_blocking=True)
     with torch.autocast("cuda", torch.float16):

@@ -2,9 +2,9 @@
 
 import atexit
 import contextlib
-import os
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -37,7 +37,7 @@ def spawned(rank):
     import orchestrator
 
     with orchestrator.track("out", warmup=1):
-        store = f"file://{os.getcwd()}/store"
+        store = f"file://{Path.cwd()}/store"
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
         train("ddp")
 

@@ -78,7 +78,9 @@ def test_other_families_draw_fresh_batches(tmp_path):
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 64}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"} | sizes))
     spec = HfSpec(id=str(tmp_path), min_seq_len=2)
-    long, short = (spec.build(BuildRequest(torch.device("cpu"), torch.float32, 2, n, 0)) for n in (16, 7))
+    long, short = (
+        spec.build(BuildRequest(torch.device("cpu"), torch.float32, 2, n, 0)) for n in (16, 7)
+    )
     assert long.flops_at(7) == short.flops
     assert len({next(long.stream).kwargs["labels"].shape for _ in range(9)}) > 1
     spec = ResNetSpec(stages=(1,), width=2, image_size=32, fresh_batches=True)

@@ -1,5 +1,6 @@
 """Loops as people write them, each with the counts that a reader of the loop would expect."""
 
+import contextlib
 import itertools
 import queue
 import sys
@@ -120,7 +121,9 @@ def test_tensors_without_a_formula_end_nothing(tracked, kind):
         if kind == "sparse":
             output = torch.mm(torch.eye(3).to_sparse(), model(torch.ones(3, 4)))
         else:
-            x = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged)
+            x = torch.nested.nested_tensor(
+                [torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged
+            )
             output = model(x).values()
         output.mean().backward()
         optimizer.step()
@@ -141,10 +144,8 @@ def test_a_caught_error_a_new_optimizer_and_a_frequent_inference_lose_no_step(tr
         if number % 5 < 2:
             with torch.no_grad():
                 model(torch.ones(2, 4))
-        try:
+        with contextlib.suppress(MemoryError):
             sgd(model).step(closure)
-        except MemoryError:
-            pass
 
     rank = tracked(step, 30)
     assert (len(rank["step_ms"]), rank["pauses"], rank["samples_per_step"]) == (25, {}, 2)

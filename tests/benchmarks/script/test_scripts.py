@@ -14,7 +14,9 @@ from ...launch.test_nodes import by_hand, torchrun
 from ...product import ROOT, records_in
 from ...stored import codes_of, command
 
-SLEEPY, FRAMEWORKS, UNUSUAL = (ROOT / f"tests/scripts/{name}.py" for name in ("sleepy", "frameworks", "unusual"))
+SLEEPY, FRAMEWORKS, UNUSUAL = (
+    ROOT / f"tests/scripts/{name}.py" for name in ("sleepy", "frameworks", "unusual")
+)
 
 
 def sweep(product, points, *words, **options):
@@ -148,10 +150,15 @@ def test_frameworks_have_the_same_losses_as_by_themselves(product, framework, st
 
 def test_less_usual_ways_to_train(product):
     ways = ("async", "manual", "tensor", "join")
-    run = product.run("-m", f"script={UNUSUAL}", f"script_args={','.join(ways)}", "world_size=2", "steps=5")
+    run = product.run(
+        "-m", f"script={UNUSUAL}", f"script_args={','.join(ways)}", "world_size=2", "steps=5"
+    )
     *slowed, tensor, join = run.records
     for record in slowed:
-        assert (record["summary"]["straggler_rank"], record["summary"]["straggler_cause"]) == (1, "compute")
+        assert (record["summary"]["straggler_rank"], record["summary"]["straggler_cause"]) == (
+            1,
+            "compute",
+        )
     assert [record["summary"]["flops_per_step"] for record in (*slowed, tensor)] == [256, 256, 128]
     assert "with steps=all" in join["reason"]
     assert "saved at exit" in (run.out / "logs/rank0.log").read_text()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import orchestrator
 from orchestrator.benchmarks.script import batches
 from orchestrator.benchmarks.script.merge import RankLog, merged
-from orchestrator.benchmarks.script.timeline import Sampler, LoopPart, StepRow, Timeline
+from orchestrator.benchmarks.script.timeline import LoopPart, Sampler, StepRow, Timeline
 from orchestrator.results.records import RankResult
 
 from ...launch.test_nodes import torchrun
@@ -126,7 +126,9 @@ def test_a_long_run_keeps_a_fair_sample_and_every_pause(steps, period):
     ("kernel_ms", "waits_in", "starved_ms"),
     [(0.1, None, 15.0), (20.0, None, 0.0), (20.0, LoopPart.FORWARD, 0.0)],
 )
-def test_a_device_that_keeps_up_with_the_host_is_starved(monkeypatch, kernel_ms, waits_in, starved_ms):
+def test_a_device_that_keeps_up_with_the_host_is_starved(
+    monkeypatch, kernel_ms, waits_in, starved_ms
+):
     class Device:
         """A kernel starts when it is queued, or when the last one ends."""
 
