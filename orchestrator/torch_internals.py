@@ -15,13 +15,23 @@ import torch._dynamo
 from torch import nn
 from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 from torch._dynamo.utils import counters
+from torch._subclasses import fake_tensor
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 LoaderIterator = _BaseDataLoaderIter
 _KEPT: list[Any] = []
+FakeTensor, FakeTensorMode = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode
+# What an operator raises if it cannot run on fake tensors.
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
 _FSDP_WAITS = ("pre_forward", "pre_backward", "post_backward")
 
 
@@ -345,3 +355,14 @@ def in_fake_mode() -> bool:
 
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((own.name for own in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """What a tensor subclass, such as torchao's quantised state, really holds."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]

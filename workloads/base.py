@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import MISSING, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -111,10 +111,38 @@ class Flops:
 
     def of_phase(self, phase: str) -> int | None:
         both = None if self.backward is None else self.forward + self.backward
-        forward = dict.fromkeys(("forward", "inference"), self.forward)
+        forward = dict.fromkeys(("forward", "inference"), self.forward) | {"generate": None}
         return {**forward, "backward": self.backward, "forward_backward": both, "train": both}[
             phase
         ]
+
+
+@dataclass(frozen=True)
+class DecodeRequest:
+    """`length` is that of the prompt and the new tokens. A `static` cache keeps its shape."""
+
+    device: torch.device
+    dtype: torch.dtype
+    rows: int
+    length: int
+    new_tokens: int
+    tensor_ranks: int
+    static: bool
+    captured: bool
+
+
+class Decoding(Protocol):
+    """A model with a KV cache. `call` runs it. Both passes return the next token's logits."""
+
+    # The weights that this rank reads for one token. None if a router chooses among them.
+    weight_bytes: int | None
+
+    def prefill(self, call: Callable[..., Any], prompt: Batch) -> torch.Tensor: ...
+
+    def decode(self, call: Callable[..., Any], tokens: torch.Tensor) -> torch.Tensor: ...
+
+    def cache_bytes(self, filled: int) -> int:
+        """Of the part in use, now that it holds so many positions."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +155,8 @@ class Model:
     `onward`, which turns its output into something to start backward from.
 
     `batches` serve every step, or only the first if there is a `stream` of later micro-batches.
-    `flops_at` gives the FLOPs of one of those from its sequence length.
+    `flops_at` gives the FLOPs of one of those from its tokens per sample. Where they have to be
+    counted, `batch_at` makes one of a given sequence length.
     """
 
     module: nn.Module
@@ -140,6 +169,16 @@ class Model:
     onward: Callable[[Any], torch.Tensor | None] | None = None
     stream: Generator[Batch, None, None] | None = None
     flops_at: Callable[[int], Flops] | None = None
+    batch_at: Callable[[int], Batch] | None = None
+    # Builds the module whose FLOPs are counted, where its own kernels cannot run without weights.
+    for_counting: Callable[[], nn.Module] | None = None
+    # What was built from another package's config: its class and its task.
+    architecture: str | None = None
+    task: str | None = None
+    # The keys of its spec that the user set, and that this task has no use for.
+    ignored: tuple[str, ...] = ()
+    # Prepares it for phase=generate, once it has its weights.
+    decoding: Callable[[DecodeRequest], Decoding] | None = None
 
 
 def derive_seed(seed: int, name: str) -> int:

@@ -40,6 +40,12 @@ def load_function(target: str) -> Callable[..., Any]:
     return function
 
 
+def import_from_here() -> None:
+    """Lets a `_target_` name a module in the working directory."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+
+
 def _import_member(path: Path) -> ModuleType:
     top = path.parent
     while (top.parent / "__init__.py").exists():

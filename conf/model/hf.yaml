@@ -1,2 +1,2 @@
-# A Hugging Face causal LM, optionally with LoRA: model.id=NAME.
+# A model of Hugging Face Transformers, optionally with LoRA: model.id=NAME.
 family: hf

@@ -15,7 +15,7 @@ from ..results.stats import grouped
 if TYPE_CHECKING:
     from .cases import CaseResults, Cases
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ..results.case import EXTRAS, digest
 from ..settings.parser import show
@@ -35,16 +35,18 @@ _RENAMED = {"fp8_recipe": "precision.recipe", "timer.name": "timer"}
 # Their values speak for themselves, as do the workload's name and any path.
 _BARE = (
     "strategy", "executor", "variant", "shape", "size", "dtype", "phase", "precision", "device",
-    "model.id", "op.function",
+    "model.id", "model._target_", "op.function",
 )  # fmt: skip
 # These say nothing, or nothing that the word after them does not.
 _UNSAID = (("strategy", "single"), ("phase", "train"), ("executor", "file"))
+_FOREIGN = (("model", "hf"), ("model", "timm"), ("model", "target"))
 
 
 def flat_settings(case: Case, group: str, unused: Collection[str]) -> dict[str, str]:
     """The first key is `group`, with the workload's name. A setting without effect is left out."""
     prefixes = {"workload_args": group, "strategy_args": "strategy", "executor_args": "executor"}
-    flat, left_out = {group: case.workload}, {"workload", "kind", *EXTRAS, *unused}
+    prefixes["optimizer_args"] = "optimizer"
+    flat, left_out = {group: case.chosen}, {"workload", "option", "kind", *EXTRAS, *unused}
     for name, value in structs.asdict(case).items():
         if value is None or name in left_out:
             continue
@@ -78,7 +80,9 @@ def labels(
         keys = [key for key in (group, *kind.label_keys) if key not in hidden]
         keys += _telling([settings[index] for index in indices], keys, hidden)
         for index in indices:
-            found[index] = _spelled(settings[index], keys, kind.unsaid)
+            named = {"model.id", "model._target_"} & {*keys} & settings[index].keys()
+            unsaid = (*kind.unsaid, *(_FOREIGN if named else ()))
+            found[index] = _spelled(settings[index], keys, unsaid)
     return found
 
 
@@ -89,7 +93,7 @@ def full_name(case: CaseResults) -> str:
     return _spelled(case.settings, keys, kind.unsaid)
 
 
-def _spelled(settings: Settings, keys: Iterable[str], unsaid: Collection[tuple[str, str]]) -> str:
+def _spelled(settings: Settings, keys: Collection[str], unsaid: Collection[tuple[str, str]]) -> str:
     group, words = next(iter(settings)), []
     left_out = {*_UNSAID, *unsaid, (group, "file"), (f"{group}.function", settings[group])}
     for key, value in ((key, settings[key]) for key in keys if key in settings):

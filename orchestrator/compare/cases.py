@@ -110,6 +110,11 @@ def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
         keys.sort(key=lambda key: key not in ("precision", "global_batch_size"))
         told = [f"{k} ({base.get(k, unset(k))}, {new.get(k, unset(k))})" for k in keys]
         yield f"The sides also differ in {abridged(told, _MOST_KEYS)}."
+    if pair.base.id == pair.new.id:
+        sizes = [{record.summary.parameters for record in side.good} - {None} for side in pair]
+        if all(sizes) and sizes[0] != sizes[1]:
+            one, other = (side.summary.text("parameters") for side in pair)
+            yield f"The same settings built another model: {one} parameters, then {other}."
     if pair.new.case.emulation:
         one, other = (side.summary.text("forecast_step_ms_low") for side in pair)
         yield f"Compute leaves out communication. FORECAST step: base {one}, new {other}."

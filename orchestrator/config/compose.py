@@ -19,7 +19,7 @@ from ..errors import RequestError, suggest
 from ..executors.base import ExecutorSpec
 from ..settings.parser import settings_of
 from .hydra_keys import with_job_name
-from .overrides import for_hydra, quoted, several, split, unreadable, value_of
+from .overrides import for_hydra, quoted, several, split, stored_key, unreadable, value_of
 from .sources import (
     HYDRA_KEYS_UNUSED,
     SUFFIXES,
@@ -137,7 +137,7 @@ def _rewrite(text: str, groups: Container[str], chosen: Container[str], config_d
         if "/" not in value:
             value = choose(key, value, config_dirs)
         return f"{'' if key in chosen else '+'}{key}={quoted(value)}"
-    return f"++{key}={for_hydra(key, value)}"
+    return f"++{stored_key(key)}={for_hydra(key, value)}"
 
 
 def _refuse_merging(loaded: ConfigResult | None, added: Sequence[str], primary: str) -> None:
@@ -203,7 +203,7 @@ class Composer:
             if key in self._groups:
                 choices.append(word)
             elif _PLAIN_KEY.fullmatch(key) and not text.startswith("{"):
-                values.append((key, value_of(key, text)))
+                values.append((stored_key(key), value_of(key, text)))
             else:
                 return self._by_hydra(words)
         tree = self._by_hydra(choices)

@@ -36,6 +36,11 @@ def split(word: str) -> tuple[str, str]:
     return match[2].strip(), match[3]
 
 
+def stored_key(key: str) -> str:
+    """`optimizer` is a name, so the keys below it have a mapping of their own."""
+    return re.sub(r"^optimizer\.", "optimizer_args.", key)
+
+
 def is_text(key: str) -> bool:
     return _TEXT_KEY.fullmatch(key) is not None
 

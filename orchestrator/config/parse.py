@@ -14,6 +14,7 @@ from ..display.text import joined
 from ..errors import RequestError, UnknownKey, nearest, suggest
 from ..settings.common import CommonConfig
 from ..settings.parser import parse_settings, settings_of, show
+from ..workloads.models.specs import TargetSpec
 
 NO_WORKLOAD = (
     "Choose a workload, for example +model=gpt2, +op=mm or script=train.py. "
@@ -50,6 +51,7 @@ def parse_group(group: str, node: Any) -> Any:
 def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
     """`composed` with its keys checked, defaults filled in and interpolations resolved."""
     composed = {key: node for key, node in composed.items() if (key, node) != ("search", None)}
+    composed = _with_targets(composed)
     kind = kind_in(composed)
     root = kind.config
     foreign = (key for key in composed if _takers(key) and key not in settings_of(root))
@@ -77,6 +79,28 @@ def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
         cause = str(error).splitlines()[0]
         raise RequestError(f"Cannot resolve {error.full_key}: {cause}") from None
     return resolved
+
+
+def _with_targets(composed: dict[Any, Any]) -> dict[Any, Any]:
+    """Hydra's users write a `_target_` beside its arguments, and so do configs for optimizers."""
+    if isinstance(node := composed.get("optimizer"), dict):
+        arguments = {key: value for key, value in node.items() if key != "name"}
+        arguments |= composed.get("optimizer_args") or {}
+        composed = composed | {"optimizer": node.get("name", "adamw"), "optimizer_args": arguments}
+    if isinstance(node := composed.get("optimizer_args"), dict) and "lr" in node:
+        others = {key: value for key, value in node.items() if key != "lr"}
+        composed = composed | {"lr": node["lr"], "optimizer_args": others}
+    if (
+        isinstance(node := composed.get("model"), dict)
+        and "_target_" in node
+        and "family" not in node
+    ):
+        ours = {
+            key: node[key] for key in settings_of(TargetSpec) if key in node and key != "module"
+        }
+        module = {key: value for key, value in node.items() if key not in ours}
+        composed = composed | {"model": ours | {"family": "target", "module": module}}
+    return composed
 
 
 def schema_for(group: str, node: Any) -> type[Any]:

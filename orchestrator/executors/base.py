@@ -69,6 +69,8 @@ class ExecutorSpec(ABC):
     uses_torch_parallelism: ClassVar[bool] = True
     # torch.compile can capture the model under it, as graphs=true needs.
     has_graphs: ClassVar[bool] = True
+    # It leaves the model's attention as it is, so that a KV cache can go in.
+    generates: ClassVar[bool] = False
 
     @abstractmethod
     def hooks(self, case: Case) -> Hooks:
@@ -159,6 +161,8 @@ def _uncapturable(config: TrainingConfig) -> Iterator[str]:
         yield "a backward without its forward. Use phase=forward_backward."
     if config.phase == "train" and config.optimizer == "adagrad":
         yield "torch's adagrad, which counts its steps on the host."
+    if config.phase == "train" and not config.has_implementations:
+        yield f"optimizer={config.optimizer_name}, which may count its steps on the host."
     scales_loss = config.phase == "train" and config.numerics.loss_scaling
-    if scales_loss and config.optimizer_impl != "fused":
+    if scales_loss and (config.optimizer_impl != "fused" or config.optimizer == "muon"):
         yield "loss scaling unless the optimizer is fused."

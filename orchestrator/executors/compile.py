@@ -44,6 +44,7 @@ class Compile(Capturable):
     )
 
     shares_workers = True
+    generates = True
 
     @property
     def has_own_cuda_graphs(self) -> bool:

@@ -9,6 +9,7 @@ from .base import ExecutorSpec, Hooks
 @dataclass(frozen=True, kw_only=True)
 class Eager(ExecutorSpec):
     shares_workers = True
+    generates = True
 
     def hooks(self, case: Case) -> Hooks:
         return Hooks()

@@ -83,7 +83,7 @@ class Triton(KernelPatcher):
         def rewrite(model: Model) -> None:
             replaced.update(fuser.apply(model.module))
             # The loss takes the logits away, which a user's own file may be there to return.
-            own = [name for name in kernels if name != "loss" or not case.file]
+            own = [name for name in kernels if name != "loss" or not case.is_own_model]
             replaced.update(triton_hf.apply(model.module, own, undo))
             if not replaced and "optimizer" not in kernels:
                 among = ", ".join(kernels)
@@ -151,6 +151,8 @@ def _kernel_conflicts(config: TrainingConfig, strategy: StrategySpec) -> Iterato
 def _optimizer_conflicts(config: TrainingConfig, strategy: StrategySpec) -> Iterator[str]:
     if (config.phase, config.optimizer, config.optimizer_impl) != ("train", "adamw", "fused"):
         yield "replaces the fused adamw of phase=train"
+    if (config.optimizer_args or {}).keys() - {"betas", "eps", "weight_decay"}:
+        yield "takes only betas, eps and weight_decay"
     if config.numerics.weights != "float32" or config.numerics.loss_scaling:
         yield "requires float32 weights and no loss scaling"
     if strategy.offloads:

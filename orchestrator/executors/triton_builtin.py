@@ -103,12 +103,15 @@ class Fuser:
             self._set("linear", attention, "split_heads", partial(_split_heads, attention, weights))
             if attends:
                 self._set("attention", attention, "forward", partial(_attend, attention, weights))
-        elif self._joins and rotates and hasattr(attention, "query"):
+        elif self._joins and rotates and hasattr(attention, "query") and not attention.normalises:
             weights = self._weights(attention.query, attention.key, attention.value)
             self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention, weights))
             if attends and attention.rotates_whole_heads:
                 forward = partial(_rope_and_attend, attention, weights)
                 self._set("attention", attention, "forward", forward)
+        elif getattr(attention, "normalises", False):
+            # The norms stand between the projection and RoPE, which our kernels fuse.
+            self._cast_cheaply(attention, "query", "key", "value")
         self._cast_cheaply(attention, "project")
 
     def _mlp(self, mlp: Any) -> None:

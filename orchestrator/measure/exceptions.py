@@ -22,7 +22,7 @@ _COMMUNICATION = re.compile(
 
 def describe_exception(error: BaseException) -> "Raised":
     chain = list(_chain(error))
-    exhausted = next((link for link in chain if _is_out_of_memory(link)), None)
+    exhausted = next((link for link in chain if is_out_of_memory(link)), None)
     # A pipeline's stage puts an error of its own around the cause, and lists its inputs in it.
     wrapped = len(chain) > 1 and re.search(
         "failed to run (forward|backward|stage backward)", str(error), re.I
@@ -59,7 +59,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         link = link.__cause__ or getattr(link, "inner_exception", None)
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"

@@ -9,7 +9,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
-from ..torch_internals import TorchDispatchMode, in_fake_mode
+from ..torch_internals import TorchDispatchMode, in_fake_mode, named_arguments
+from ..workloads.models.hollow import attended_share
 
 # Operators with matmuls inside, for which there is no formula.
 _OPAQUE = re.compile("rnn|lstm|gru|attention|transformer|trilinear|grouped_mm|int_mm")
@@ -70,8 +71,16 @@ class FlopCounter(TorchDispatchMode):
             # torch's own formulas miss the CPU kernel, and count the recomputation in backward.
             backward = "backward" in name
             query, key, value = args[1:4] if backward else args[:3]
-            pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+            named = named_arguments(func, args, kwargs)
+            mask = named.get("attn_mask", named.get("attn_bias"))
+            share = attended_share(mask) if type(mask) is torch.Tensor else 1
+            pairs = math.prod(query.shape[:-1]) * round(key.shape[-2] * share)
             return (4 if backward else 2) * pairs * (query.shape[-1] + value.shape[-1])
+        if name in ("_grouped_mm", "grouped_mm_fallback", "grouped_mm_fallback_backward"):
+            # Each row, or for a weight's gradient each step of the sum, belongs to one group.
+            first, second = args[0].shape, args[1].shape
+            groups = first[0] if len(first) == len(second) == 3 else 1
+            return (4 if "backward" in name else 2) * groups * first[-2] * first[-1] * second[-1]
         if name == "convolution_backward":
             # torch's formula for the weight's gradient ignores `groups`.
             (gradient, x, weight), transposed, wanted = args[:3], args[7], args[10]

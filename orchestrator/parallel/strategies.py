@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from ..errors import Infeasible
 from ..results.case import Case
@@ -64,6 +64,10 @@ class StrategySpec(ABC):
         return available
 
     def resolved(self, ranks: int) -> Self:
+        return self
+
+    def gathering_in(self, dtype: str) -> Self:
+        """With FSDP's mixed precision, if it has that."""
         return self
 
     def unused_options(self, micro_batches: int) -> Iterator[str]:
@@ -197,6 +201,10 @@ class Sharded(StrategySpec):
     def gathered_dtype(self) -> str | None:
         return self.param_dtype
 
+    def gathering_in(self, dtype: Any) -> Self:
+        reduced = self.reduce_dtype or "float32"
+        return replace(self, param_dtype=self.param_dtype or dtype, reduce_dtype=reduced)
+
     def layout(self, ranks: int) -> Layout:
         return Layout(shard=ranks)
 
@@ -245,7 +253,12 @@ class Fsdp(Sharded):
         name, trains = config.optimizer, config.phase == "train"
         if trains and name == "rprop":
             yield "torch's rprop cannot update FSDP's sharded weights. Use strategy=ddp for it."
-        if trains and config.optimizer_impl == "fused" and name not in ALWAYS_FUSED:
+        if (
+            trains
+            and config.optimizer_impl == "fused"
+            and config.has_implementations
+            and name not in ALWAYS_FUSED
+        ):
             yield f"torch's fused {name} cannot update FSDP's shards. Use optimizer_impl=foreach."
 
     def meshes(self, world: World) -> Meshes:
@@ -278,6 +291,8 @@ class Fsdp1(Sharded):
         ranks = given(config.world_size)
         if self.sharding == "hybrid" and ranks and ranks % self.replicas:
             yield f"strategy.replicas={self.replicas} does not divide world_size={ranks}."
+        if config.phase == "train" and config.optimizer == "muon":
+            yield "strategy=fsdp1 flattens the matrices that Muon works on. Use strategy=fsdp."
         if config.numerics.loss_scaling:
             yield "strategy=fsdp1 has no loss scaling. Use precision=bf16-mixed, or strategy=fsdp."
         yield from super().conflicts(config)
@@ -341,6 +356,8 @@ class Mesh(Fsdp):
     def conflicts(self, config: TrainingConfig) -> Iterator[str]:
         layout, model = self.layout_so_far(config.world_size), config.model
         if self.known_layout(config.world_size) and layout.data * layout.context == 1:
+            if config.numerics.gathered:
+                yield f"precision=bf16-fsdp is FSDP's, and {layout} has no ranks to shard over."
             for name in ("param_dtype", "reduce_dtype", "cpu_offload"):
                 if getattr(self, name):
                     yield f"strategy.{name} is FSDP's, and {layout} has no ranks to shard over."
@@ -406,7 +423,7 @@ def _tp_and_cp(config: TrainingConfig, model: TransformerSpec, layout: Layout) -
             yield f"strategy.tensor={layout.tensor} does not divide model.{name}={size}."
     # A context rank has two chunks of each sequence, and sequence parallelism splits those again.
     chunks = layout.context * math.lcm(layout.tensor, 2 if layout.context > 1 else 1)
-    if (given(config.seq_len) or chunks) % chunks:
+    if (given(config.seq_len) or chunks) % chunks and config.phase != "generate":
         yield f"seq_len={config.seq_len} is not a multiple of {chunks}, as {layout} needs."
     if layout.context > 1 and config.device != "cuda":
         yield f"torch's context parallelism needs a GPU with CUDA, not device={config.device}."

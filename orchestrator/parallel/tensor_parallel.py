@@ -21,8 +21,8 @@ from ..workloads.base import Splits
 Initialise = Callable[[str, Tensor], None]
 
 
-def split_tensors(module: nn.Module, splits: Splits, mesh: DeviceMesh) -> None:
-    """Between blocks, each rank holds its part of the sequence."""
+def split_tensors(module: nn.Module, splits: Splits, mesh: DeviceMesh, generates: bool) -> None:
+    """Between blocks, each rank holds its part of the sequence, or in generation all of it."""
     holders: dict[int, list[nn.Module]] = {}
     for owner in module.modules():
         if isinstance(weight := getattr(owner, "weight", None), nn.Parameter):
@@ -30,7 +30,9 @@ def split_tensors(module: nn.Module, splits: Splits, mesh: DeviceMesh) -> None:
     for path, owner in list(module.named_modules()):
         for pattern, role in splits.roles.items():
             if fnmatchcase(path, pattern):
-                parallelize_module(owner, mesh, _style(role, splits.context), src_data_rank=None)
+                style = _generation_style(role) if generates else _style(role, splits.context)
+                if style is not None:
+                    parallelize_module(owner, mesh, style, src_data_rank=None)
     # Its output is a pending collective, and torch.compile drops the gradient of such an input.
     if (embedding := getattr(module, splits.entry[0], None)) is not None:
         embedding.register_forward_hook(lambda _, __, output: output.clone())
@@ -45,6 +47,7 @@ def _style(role: str, context: int) -> ParallelStyle:
         "tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "positions": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(0)),
         "norm": SequenceParallel(),
+        "head_norm": SequenceParallel(sequence_dim=1, use_local_output=True),
         "columns": ColwiseParallel(),
         "rows": RowwiseParallel(output_layouts=Shard(1)),
         "head": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
@@ -52,6 +55,16 @@ def _style(role: str, context: int) -> ParallelStyle:
     return styles.get(role) or PrepareModuleInput(
         input_layouts=(Shard(1), *rest), desired_input_layouts=(Replicate(), *rest)
     )
+
+
+def _generation_style(role: str) -> ParallelStyle | None:
+    """One new token cannot be split, so the norms run whole on every rank."""
+    return {
+        **dict.fromkeys(("tokens", "positions"), RowwiseParallel(input_layouts=Replicate())),
+        "columns": ColwiseParallel(),
+        "rows": RowwiseParallel(),
+        "head": ColwiseParallel(output_layouts=Replicate()),
+    }.get(role)
 
 
 def local(output: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from ..benchmarks.emulation import network
 from ..benchmarks.model.config import ModelConfig
 from ..config.suite import Suite, Words
 from ..settings.common import CommonConfig
+from ..settings.training import WITHOUT_GRADIENTS
 from ..workloads.models.specs import TransformerSpec
 
 # What search=best tries for a key that the user leaves open.
@@ -20,8 +21,8 @@ def search_space(point: Words, config: CommonConfig) -> list[Words]:
     """`point`, with each value of the keys that it leaves open."""
     assert isinstance(config, ModelConfig)
     untouched = {
-        "strategy": config.strategy.name == "single",
-        "checkpointing": config.checkpointing == "none" and config.phase != "inference",
+        "strategy": config.strategy.name == "single" and config.phase != "generate",
+        "checkpointing": config.checkpointing == "none" and config.phase not in WITHOUT_GRADIENTS,
         "executor": config.executor.name == "eager",
     }
     axes: dict[str, tuple[str, ...]] = {

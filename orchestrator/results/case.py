@@ -49,6 +49,10 @@ class Case(Record, frozen=True, kw_only=True):
     timer: dict[str, Any] | None = None
     env: dict[str, str] | None = None
     fp8_recipe: str | None = None
+    optimizer_args: dict[str, Any] | None = None
+    new_tokens: int | None = None
+    # The option that chose the model, such as hf, where `workload` is the model's own name.
+    option: str | None = None
     # If one device emulates the job: its `ranks_per_node`, and the `network` of its forecast.
     emulation: dict[str, Any] | None = None
     checked: bool | None = None
@@ -69,9 +73,19 @@ class Case(Record, frozen=True, kw_only=True):
         return self.workload_args["path"] if self.workload_args["family"] == "file" else None
 
     @property
+    def is_own_model(self) -> bool:
+        return self.workload_args["family"] in ("file", "target")
+
+    @property
+    def chosen(self) -> str:
+        """The workload as the user chose it."""
+        return self.option or self.workload
+
+    @property
     def id(self) -> str:
         """A hash of the settings. None is left out, so a new optional setting changes no id."""
-        return digest(_without_none(structs.asdict(self) | dict.fromkeys((*EXTRAS, "kind"))))
+        left_out = dict.fromkeys((*EXTRAS, "kind", "option"))
+        return digest(_without_none(structs.asdict(self) | left_out | {"workload": self.chosen}))
 
 
 def digest(value: Any) -> str:

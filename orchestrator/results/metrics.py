@@ -118,6 +118,7 @@ _COMPILER_COUNT = Detail("torch.compile", PLAIN, first, largest)
 _STEP = Detail("step time", MS, fmean, better="lower", gate=TIME)
 _SPREAD = Detail("step time", MS, fmean)
 _FORECAST_RATE = Detail("FORECAST", PLAIN, mean_rate)
+_PER_TOKEN = Detail("time per token", MS, fmean)
 _FACT = Detail("", PLAIN, first)
 
 
@@ -133,6 +134,9 @@ class RankMetrics(Record, frozen=True, kw_only=True):
     gradient_bytes: Annotated[Count, _HELD] = None
     optimizer_bytes: Annotated[Count, _HELD] = None
     activation_bytes: Annotated[Count, _HELD] = None
+    kv_cache_bytes: Annotated[
+        Count, Metric("KV cache", BYTES, max, largest, help="Of one rank")
+    ] = None
     alloc_retries: Annotated[Count, Detail("retries", PLAIN, first, largest, collected=True)] = None
     memory_growth_bytes: Annotated[Real, Detail("growth per step", BYTES, fmean, largest)] = None
     launch_ms: Annotated[Real, Detail("host time to queue a step", MS, fmean, largest)] = None
@@ -164,6 +168,11 @@ def _rate(label: str, help: str = "Of the whole job", better: Any = "higher") ->
     return Metric(label, PLAIN, mean_rate, better=better, help=help)
 
 
+def _latency(label: str, help: str) -> Metric:
+    gate = replace(TIME, name=label.lower())
+    return Metric(label, MS, fmean, better="lower", gate=gate, help=help)
+
+
 def _range(label: str, unit: Unit, up_to: str, unless: str | None = None) -> Metric:
     help = "Between full overlap of communication and none; not measured"
     mean = fmean if unit is MS else mean_rate
@@ -185,6 +194,18 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     step_ms_median_high: Annotated[Real, _SPREAD] = None
     host_ms_median: Annotated[Real, Detail("host time", MS, fmean)] = None
     pace_rank: Annotated[Count, _FACT] = None
+
+    ttft_ms: Annotated[Amount, _latency("TTFT", "Time to the first token")] = None
+    tpot_ms: Annotated[Amount, _latency("TPOT", "Time per later output token")] = None
+    tpot_ms_p50: Annotated[Real, _PER_TOKEN] = None
+    tpot_ms_p90: Annotated[Real, _PER_TOKEN] = None
+    tpot_ms_p99: Annotated[Real, _PER_TOKEN] = None
+    decode_gb_per_s: Annotated[
+        Amount, _rate("Decode GB/s", "Weights and cache, of one rank", None)
+    ] = None
+    bandwidth_share: Annotated[
+        Real, Metric("Of peak", SHARE, mean_rate, help="Decode's share of the memory bandwidth")
+    ] = None
 
     tokens_per_s: Annotated[Amount, _rate("Tokens/s")] = None
     tokens_per_s_per_device: Annotated[Real, _rate("Tokens/s per device", "Of one rank")] = None

@@ -88,6 +88,11 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
     step_optimizer_ms: list[float] | None = None
     step_other_ms: list[float] | None = None
     starved_ms: float | None = None
+    # Under phase=generate: for each request, for each later token, and the first sample's tokens.
+    first_token_ms: list[float] | None = None
+    token_ms: list[float] | None = None
+    generated: list[int] | None = None
+    bytes_per_token: Size = None
     pauses: dict[str, Pause] | None = None
     kernels: list[KernelTime] | None = None
     profile: Profile | None = None
@@ -108,6 +113,9 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
 
     parameters: int | None = None
     blocks: dict[str, int] | None = None
+    architecture: str | None = None
+    task: str | None = None
+    inputs: dict[str, list[int]] | None = None
     # Means, where batches vary. Positions are tokens with their padding.
     samples_per_step: int | float | None = None
     tokens_per_step: int | float | None = None

@@ -166,6 +166,8 @@ def show(value: Any) -> str:
         return "null"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(show, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{show(own)}' for key, own in value.items())}}}"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -2,23 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from ..errors import RequestError
 from ..results.case import Case
 from ..workloads.base import setting
 from ..workloads.models.base import ModelSpec
 from ..workloads.models.specs import FAMILIES
 from .common import PROFILE, Auto, CommonConfig
 
-Phase = Literal["train", "forward_backward", "backward", "forward", "inference"]
+Phase = Literal["train", "forward_backward", "backward", "forward", "inference", "generate"]
 Optimizer = Literal[
     "adamw", "adam", "adamax", "adadelta", "adagrad", "asgd", "nadam", "radam", "rmsprop", "rprop",
-    "sgd",
+    "sgd", "muon", "adamw8bit",
 ]  # fmt: skip
-PrecisionName = Literal["auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16", "fp8"]
+PrecisionName = Literal[
+    "auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16", "bf16-fsdp", "fp8"
+]
 ACCUMULATING_PHASES = ("train", "forward_backward")
+WITHOUT_GRADIENTS = ("inference", "generate")
 # Their fused kernels work on every device, in every precision and on FSDP's shards.
-ALWAYS_FUSED = ("adam", "adamw")
+ALWAYS_FUSED = ("adam", "adamw", "muon")
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,13 @@ class Numerics:
     autocast: str | None = None
     tf32: bool = False
     loss_scaling: bool = False
+    # What FSDP casts the weights to.
+    gathered: str | None = None
 
     @property
     def compute(self) -> str:
         """The dtype of the matmuls."""
-        return self.autocast or self.weights
+        return self.autocast or self.gathered or self.weights
 
 
 # A name means the same under every strategy and executor.
@@ -41,6 +47,7 @@ PRECISIONS: Mapping[str, Numerics] = {
     "bf16-mixed": Numerics(autocast="bfloat16"),
     "fp16-mixed": Numerics(autocast="float16", loss_scaling=True),
     "bf16": Numerics(weights="bfloat16"),
+    "bf16-fsdp": Numerics(gathered="bfloat16"),
     # What parallel/fp8.py does not convert is as under bf16-mixed.
     "fp8": Numerics(autocast="bfloat16"),
 }
@@ -57,6 +64,19 @@ class Fp8(Precision):
     recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = setting(
         "tensorwise", "torchao's float8 scaling recipe."
     )
+
+
+def _as_arguments(node: Any, key: str) -> dict[str, Any] | None:
+    if not isinstance(node, dict) or not isinstance(node.get("_target_", ""), str):
+        raise RequestError(
+            f"{key} takes values one by one, such as optimizer.weight_decay=0.1 or "
+            "optimizer._target_=package.Class."
+        )
+    if "." not in node.get("_target_", "."):
+        raise RequestError("optimizer._target_ takes a dotted name, such as torch.optim.AdamW.")
+    if "_target_" not in node and (own := node.keys() & {"fused", "foreach"}):
+        raise RequestError(f"Use optimizer_impl in place of optimizer.{min(own)}.")
+    return node or None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +99,20 @@ class TrainingConfig(CommonConfig):
         "auto", "Gradient accumulation steps. auto: 1, or 4 per pipeline stage.", minimum=1
     )
     seq_len: int | Auto = setting("auto", "Sequence length. auto: 1024, 64 on CPU.", minimum=1)
+    new_tokens: int | Auto = setting(
+        "auto", "Tokens to generate after the prompt. auto: 128, 16 on CPU.", minimum=2
+    )
     phase: Phase = setting("train", "What one timed step is.")
     checkpointing: Literal["none", "full", "selective"] = setting(
         "none", "Activation checkpointing by block. selective saves matmul and attention outputs."
     )
-    optimizer: Optimizer = setting("adamw", "The optimizer, with torch's defaults but for lr.")
+    optimizer: Optimizer = setting("adamw", "The optimizer. optimizer._target_ names your own.")
+    optimizer_args: dict[str, Any] | None = setting(
+        None,
+        "Its arguments, typed as optimizer.NAME=VALUE.",
+        parse=_as_arguments,
+        takes="a mapping",
+    )
     optimizer_impl: Literal["auto", "single", "foreach", "fused"] = setting(
         "auto", "auto: fused for adam and adamw; else foreach on a GPU and single on CPU."
     )
@@ -103,6 +132,15 @@ class TrainingConfig(CommonConfig):
     @property
     def numerics(self) -> Numerics:
         return PRECISIONS[self.precision.name]
+
+    @property
+    def optimizer_name(self) -> str:
+        return (self.optimizer_args or {}).get("_target_", self.optimizer)
+
+    @property
+    def has_implementations(self) -> bool:
+        """Whether optimizer_impl applies. Under Muon it does, to the AdamW beside it."""
+        return self.optimizer_name == self.optimizer != "adamw8bit"
 
 
 PRECISION_SPECS = dict.fromkeys(get_args(PrecisionName), Precision) | {"fp8": Fp8}

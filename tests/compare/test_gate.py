@@ -213,6 +213,11 @@ def test_the_environments_differences_are_listed(compare):
     ]
 
 
+def test_another_model_under_the_same_settings_is_named(compare):
+    sides = ([launches(around(100), summary={"parameters": size})] for size in (1000, 2000))
+    assert "built another model" in compare(*sides).text
+
+
 def test_cases_match_across_checkouts_and_step_counts(compare):
     def run(folder, steps, factor):
         return [

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from orchestrator.plan.request import read_config
 from orchestrator.workloads.base import BuildRequest
+from orchestrator.workloads.models import samples
 from orchestrator.workloads.models.gpt2 import Gpt2
-from orchestrator.workloads.models.language import token_batches
+from orchestrator.workloads.models.samples import fixed_batches
 from orchestrator.workloads.models.specs import Gpt2Spec
 
 CPU = torch.device("cpu")
@@ -52,7 +53,7 @@ def test_the_loss_is_that_of_transformers():
 def test_the_global_batch_is_the_same_however_it_is_split(ranks, micro_batches, rows, seed):
     def tokens(rows, micro_batches=1, rank=0, ranks=1):
         request = BuildRequest(CPU, torch.float32, rows, 8, seed, micro_batches, rank, ranks)
-        return [batch.args[0] for batch in token_batches(request, 1000)]
+        return [batch.args[0] for batch in fixed_batches(request, samples.tokens(1000))]
 
     (whole,) = tokens(ranks * micro_batches * rows)
     parts = [part for rank in range(ranks) for part in tokens(rows, micro_batches, rank, ranks)]

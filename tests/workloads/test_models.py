@@ -1,6 +1,5 @@
 """The built-in models are the published ones, and those of other packages run."""
 
-import json
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,9 +15,7 @@ from orchestrator.benchmarks.model.build import build_model
 from orchestrator.benchmarks.model.count_flops import count_flops
 from orchestrator.benchmarks.model.parallelise import parallelise
 from orchestrator.benchmarks.model.phases import Passes, make_step
-from orchestrator.cli.main import main
 from orchestrator.plan.request import read_config
-from orchestrator.workloads.base import WorkloadError
 from orchestrator.workloads.models.decoder import Decoder
 from orchestrator.workloads.models.resnet import ResNet
 from orchestrator.workloads.models.specs import DecoderSpec, ResNetSpec
@@ -30,9 +27,12 @@ PUBLISHED = {
     "llama2-7b": 6_738_415_616, "llama2-13b": 13_015_864_320, "llama2-70b": 68_976_648_192,
     "llama3-1b": 1_235_814_400, "llama3-8b": 8_030_261_248, "llama3-70b": 70_553_706_496,
     "mistral-7b": 7_241_732_096, "gemma-7b": 8_537_680_896, "pythia-1b": 1_011_781_632,
-    "mixtral-8x7b": 46_702_792_704, "resnet50": 25_557_032,
+    "mixtral-8x7b": 46_702_792_704, "resnet50": 25_557_032, "llama3-405b": 405_853_388_800,
+    "qwen3-0.6b": 596_049_920, "qwen3-1.7b": 1_720_574_976, "qwen3-4b": 4_022_468_096,
+    "qwen3-8b": 8_190_735_360, "qwen3-14b": 14_768_307_200, "qwen3-32b": 32_762_123_264,
+    "qwen3-30b-a3b": 30_532_122_624, "qwen3-235b-a22b": 235_093_634_560,
 }  # fmt: skip
-PACKAGES = dict.fromkeys(("transformers", "peft", "litgpt", "torchbench", "triton"), "1")
+PACKAGES = dict.fromkeys(("transformers", "peft", "litgpt", "torchbench", "triton", "timm"), "1")
 SIZES = {
     "num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 48,
     "vocab_size": 99,
@@ -42,7 +42,8 @@ SIZES = {
 def built(words, device="cpu"):
     """The model with its weights, its step and its case, as a lone rank would have them."""
     case = plan(words, machine(gpus=int(device == "cuda"), versions=PACKAGES)).case
-    world = SimpleNamespace(rank=0, size=1, device=torch.device(device), align=lambda: None)
+    world = SimpleNamespace(rank=0, size=1, device=torch.device(device))
+    world.align = world.barrier = lambda: None
     model = build_model(case, world)
     step = make_step(Passes(parallelise(model, case, world), case), world)
     return model, step, case
@@ -70,6 +71,7 @@ def test_parameter_counts(name):
             "head_dim": st.sampled_from([None, 6]),
             "bias": st.booleans(),
             "tied": st.booleans(),
+            "qk_norm": st.booleans(),
         }
     )
 )
@@ -88,6 +90,7 @@ def their_weights(theirs):
         "o_proj": "project", "mlp.gate.": "mlp.router.", "experts.down_proj": "project.weight",
         "gate_proj": "gate", ".up_proj": ".expand", "down_proj": "project",
         "dense_h_to_4h": "expand", "dense_4h_to_h": "project", "dense": "project",
+        "q_norm": "query_rms", "k_norm": "key_rms",
     }  # fmt: skip
     weights = {}
     for name, tensor in theirs.named_parameters(remove_duplicate=False):
@@ -110,6 +113,7 @@ LLAMA3_ROPE = {
     "rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0,
     "high_freq_factor": 4.0, "original_max_position_embeddings": 8192,
 }  # fmt: skip
+QWEN3 = {"num_key_value_heads": 2, "head_dim": 32, "rope_theta": 1e6}
 THEIRS = {
     "llama2-7b": ("llama", {"rms_norm_eps": 1e-5}),
     "llama3-1b": ("llama", {
@@ -119,11 +123,13 @@ THEIRS = {
     "gemma-7b": ("gemma", {"head_dim": 32, "num_key_value_heads": 4}),
     "pythia-1b": ("gpt_neox", {}),
     "mixtral-8x7b": ("mixtral", {"num_key_value_heads": 2}),
+    "qwen3-8b": ("qwen3", QWEN3),
+    "qwen3-30b-a3b": ("qwen3_moe", QWEN3 | {"moe_intermediate_size": 48, "norm_topk_prob": True}),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", THEIRS)
-def test_logits_are_those_of_transformers(name):
+def pair_of(name):
+    """Our model and that of Transformers, with the same weights."""
     torch.manual_seed(0)
     kind, options = THEIRS[name]
     config = transformers.AutoConfig.for_model(kind, **SIZES, **options, initializer_range=0.2)
@@ -135,6 +141,12 @@ def test_logits_are_those_of_transformers(name):
         for parameter in theirs.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     ours.load_state_dict(their_weights(theirs))
+    return ours, theirs
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_logits_are_those_of_transformers(name):
+    ours, theirs = pair_of(name)
     tokens, logits = torch.randint(99, (2, 300)), []
     ours.head.register_forward_hook(lambda _, __, output: logits.append(output))
     ours(tokens, tokens)
@@ -198,41 +210,7 @@ def test_the_grouped_product_of_the_experts_agrees_with_the_loop():
     assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[1].norm()
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=True, initializer_range=0.2)
-    path = tmp_path_factory.mktemp("hf")
-    transformers.LlamaForCausalLM(config).save_pretrained(path)
-    return path
-
-
-@pytest.mark.parametrize("lora", ["null", "4"])
-def test_a_checkpoint_gives_its_own_loss_and_the_flops_of_what_is_trained(folder, lora):
-    words = f"model=hf model.id={folder}/config.json model.pretrained=true model.lora_rank={lora}"
-    model, step, _ = built(f"{words} model.attention=eager phase=forward_backward seq_len=8")
-    with FlopCounterMode(display=False) as counter:
-        loss = step.run()
-    theirs = transformers.LlamaForCausalLM.from_pretrained(folder)
-    torch.testing.assert_close(loss, theirs(**model.batches[0].kwargs).loss)
-    # Under LoRA the first block's input needs no gradient, which the convention ignores.
-    tolerance = 1e-3 if lora == "null" else 0.12
-    assert model.flops.of_phase("train") == pytest.approx(counter.get_total_flops(), rel=tolerance)
-    trained = {".lora_" in name for name, p in model.module.named_parameters() if p.requires_grad}
-    assert trained == {lora != "null"} and len(model.structure.blocks) == 2
-
-
-def test_describe_counts_a_large_config_without_allocating_it(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    transformers.MixtralConfig().save_pretrained(tmp_path)
-    assert main(["describe", "hf", f"model.id={tmp_path}", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["parameters"] == PUBLISHED["mixtral-8x7b"]
-
-
-def test_what_a_foreign_model_cannot_do_is_said(folder):
-    with pytest.raises(WorkloadError, match="beyond the 2048 positions"):
-        built(f"model=hf model.id={folder} seq_len=4096")
-    with pytest.raises(WorkloadError, match="neither a file nor a folder"):
-        built("model=hf model.id=./nowhere")
+def test_a_missing_package_is_named():
     with pytest.raises(RequestError, match="pip install litgpt"):
         plan("model=litgpt model.id=pythia-14m")
 
@@ -246,6 +224,20 @@ def test_litgpt(device):
     assert (
         read_config(["model=litgpt", "model.id=Llama-3.1-8B"]).model.count_parameters()
         == PUBLISHED["llama3-8b"]
+    )
+
+
+def test_timm(device):
+    pytest.importorskip("timm", reason="pip install timm")
+    model, step, case = built("model=timm model.id=resnet50 batch_size=2 phase=inference", device)
+    assert count_flops(model, case)[0].forward == pytest.approx(4 * 4.09e9, rel=0.005)
+    words = "model=timm model.id=vit_tiny_patch16_224 model.image_size=32 batch_size=2 lr=1e-4"
+    model, step, case = built(words, device)
+    assert step.run() > step.run() and len(model.structure.blocks) == 12
+    assert case.workload == "vit_tiny_patch16_224"
+    assert (
+        read_config(["model=timm", "model.id=resnet50"]).model.count_parameters()
+        == PUBLISHED["resnet50"]
     )
 
 

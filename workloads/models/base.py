@@ -25,6 +25,13 @@ class ModelSpec:
     default_batch_size: ClassVar[int] = 8
     # Its code changes the process that imports it, so no other case may share that.
     needs_own_workers: ClassVar[bool] = False
+    # Whether phase=generate can run it.
+    generates: ClassVar[bool] = False
+
+    @property
+    def title(self) -> str:
+        """What results call it, unless a config or the user gives it a name of its own."""
+        return self.family
 
     @property
     def packages(self) -> tuple[str, ...]:
@@ -54,6 +61,10 @@ class ModelSpec:
 
     def longest(self) -> int | None:
         return None
+
+    def longest_default(self) -> int | None:
+        """What seq_len=auto stays within. It may read a file, on the machine that runs the case."""
+        return self.longest()
 
     def conflicts(self) -> Iterator[str]:
         """Why these arguments do not go together."""

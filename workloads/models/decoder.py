@@ -54,6 +54,9 @@ class Attention(nn.Module):
         self.key = nn.Linear(spec.width, spec.kv_width, bias=spec.bias)
         self.value = nn.Linear(spec.width, spec.kv_width, bias=spec.bias)
         self.project = nn.Linear(inner, spec.width, bias=spec.bias)
+        self.normalises = spec.qk_norm
+        if spec.qk_norm:
+            self.query_rms, self.key_rms = (nn.RMSNorm(spec.head_size, spec.norm_eps) for _ in "qk")
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return self.project(self.attend(*self.qkv_rope(x, cos, sin)).transpose(1, 2).flatten(2))
@@ -63,6 +66,8 @@ class Attention(nn.Module):
             linear(x).unflatten(2, (-1, self.head_size)).transpose(1, 2)
             for linear in (self.query, self.key, self.value)
         )
+        if self.normalises:
+            q, k = self.query_rms(q).to(v.dtype), self.key_rms(k).to(v.dtype)
         return *self.apply_rope(q, k, cos, sin), v
 
     def apply_rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,11 +141,14 @@ def build(spec: DecoderSpec, request: BuildRequest) -> Model:
     kv_heads = spec.kv_heads or spec.heads
     hidden = spec.mlp_width * (spec.top_k if spec.mlp == "moe" else 1)
     pieces = {
-        "qkv_rope": Piece("blocks.0.attention", "qkv_rope", ("query", "key", "value")),
+        "qkv_rope": Piece(
+            "blocks.0.attention", "qkv_rope", ("query", "key", "value", "query_rms", "key_rms")
+        ),
         "activation": Piece(
             "blocks.0.mlp", "activate", widths=(hidden,) * (1 + (spec.mlp != "neox"))
         ),
         "sdpa": Piece("blocks.0.attention", "attend", heads=(spec.heads, kv_heads, kv_heads)),
     }
     roles = ROLES | dict.fromkeys(("*.query", "*.key", "*.value", "*.gate"), "columns")
+    roles["*_rms"] = "head_norm"
     return as_model(module, spec, request, pieces, Splits(roles, entry=("tokens",), context=2))

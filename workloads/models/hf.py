@@ -1,7 +1,8 @@
-"""A causal language model of Transformers, with or without PEFT's LoRA."""
+"""A model of Transformers, with or without PEFT's LoRA."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,55 +10,62 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ..base import Batch, BuildRequest, Flops, Model, Structure, WorkloadError
+from ..base import BuildRequest, Model, Structure, WorkloadError
 from ..userfiles import user_path
 from .blocks import find_blocks
-from .language import at_any_length, check_length, count_flops, fresh_tokens, token_batches
+from .hf_decoding import HfDecoding
+from .hf_tasks import SyntheticInputs, choose_task
+from .samples import batch_at, fixed_batches, fresh_batches
 from .specs import HfSpec
 from .weights import cast_parameters, initialise, weightless
+
+_COUNTED = "counted"
+_RANDOM = re.compile("dropout|pdrop|layerdrop|drop_path|mask_(time|feature)_prob")
+_DEPTHS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 
 
 def build(spec: HfSpec, request: BuildRequest) -> Model:
     """Only the shards of a rank are ever put on its device."""
-    assert request.batch_size is not None and request.seq_len is not None
-    module: Any = skeleton(spec)
-    config = module.config.get_text_config()
-    check_length(request.seq_len, getattr(config, "max_position_embeddings", None), spec.id)
-    cast_parameters(module, request.dtype)
+    torch.manual_seed(request.seed)
+    module: Any = skeleton(spec, request.dtype)
+    task = choose_task(_config(spec), spec).task
     fill: Callable[[str, Tensor], None] = partial(initialise, request.seed, 1)
     if spec.pretrained:
-        fill = partial(_copy, _checkpoint(spec, module.config), fill)
+        fill = partial(_copy, _checkpoint(spec, module), fill)
     kinds = set(module._no_split_modules or ())
     declared = tuple(m for m in module.modules() if type(m).__name__ in kinds)
-    flops = partial(_flops, module, config, request.batch_size)
-    fresh = fresh_tokens(spec, request, config.vocab_size)
+    sample = SyntheticInputs(module, spec, task)
     return Model(
         module=module,
-        batches=tuple(map(_by_name, token_batches(request, config.vocab_size))),
+        batches=fixed_batches(request, sample),
         structure=Structure(blocks=declared or find_blocks(module, None)),
         rows=request.batch_size,
         seq_len=request.seq_len,
-        flops=flops(request.seq_len),
         initialise=fill,
-        stream=fresh and (_by_name(batch) for batch in fresh),
-        flops_at=at_any_length(flops),
+        stream=fresh_batches(spec, request, sample),
+        batch_at=partial(batch_at, request, sample),
+        for_counting=partial(
+            _for_counting, spec, request.dtype, task == "causal_lm", request.seq_len or 0
+        ),
+        ignored=sample.ignored(),
+        architecture=type(module).__name__,
+        task=task,
+        decoding=partial(HfDecoding, module, task),
     )
 
 
-def _by_name(batch: Batch) -> Batch:
-    return Batch(kwargs={"input_ids": batch.args[0], "labels": batch.args[0]})
-
-
-def skeleton(spec: HfSpec) -> nn.Module:
+def skeleton(spec: HfSpec, dtype: torch.dtype = torch.float32) -> nn.Module:
     """The model with its parameters on the meta device."""
     config = _config(spec)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise WorkloadError(f"{spec.id} is a {config.model_type}, not a causal language model")
+    task, model_class = choose_task(config, spec)
+    if task == "causal_lm" and model_class.config_class is type(config.get_text_config()):
+        config = config.get_text_config()
+    if task == "sequence_classification" and getattr(config, "pad_token_id", 0) is None:
+        # A decoder classifies by the last token that is not this one.
+        config.pad_token_id = 0
     options = {"attn_implementation": spec.attention} if spec.attention else {}
     with weightless():
-        module = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, **options
-        )
+        module = model_class._from_config(config, dtype=torch.float32, **options)
         if spec.lora_rank:
             import peft
 
@@ -68,7 +76,35 @@ def skeleton(spec: HfSpec) -> nn.Module:
                 fan_in_fan_out=any(type(m).__name__ == "Conv1D" for m in module.modules()),
             )
             peft.inject_adapter_in_model(lora, module)
+    cast_parameters(module, dtype)
+    for name, buffer in module.named_buffers():
+        # It was made in the likeness of a weight.
+        if buffer.is_meta:
+            owner, _, own = name.rpartition(".")
+            setattr(module.get_submodule(owner), own, torch.zeros_like(buffer, device="cpu"))
     return module
+
+
+def _for_counting(spec: HfSpec, dtype: torch.dtype, causal: bool, length: int) -> nn.Module:
+    """With SDPA wherever the code can call it, since its mask shows a sliding window."""
+    transformers.AttentionInterface.register(_COUNTED, _plain_attention)
+    masks = transformers.AttentionMaskInterface
+    masks.register(_COUNTED, masks()["eager"])
+    module: Any = skeleton(replace(spec, attention=None), dtype)
+    if module.config._attn_implementation != "sdpa" and module._can_set_attn_implementation():
+        module.set_attn_implementation(_COUNTED)
+    windows = map(vars(module.config).get, ("window_size", "sliding_window"))
+    narrow = any(isinstance(own, int) and 0 < own < length for own in windows)
+    if narrow and causal and module.config._attn_implementation == "eager":
+        raise WorkloadError("its own attention code hides which keys a window leaves out")
+    return module
+
+
+def _plain_attention(*args: Any, **options: Any) -> tuple[Tensor, None]:
+    """Options such as soft-capping cost no matmul. A learnt bias must still get its gradient."""
+    output = transformers.AttentionInterface()["sdpa"](*args)[0]
+    learnt = (own for own in options.values() if isinstance(own, Tensor) and own.requires_grad)
+    return output + sum(own.sum() for own in learnt), None
 
 
 def _source(spec: HfSpec) -> str:
@@ -82,28 +118,55 @@ def _config(spec: HfSpec) -> Any:
     config = transformers.AutoConfig.from_pretrained(
         _source(spec), revision=spec.revision, trust_remote_code=False
     )
-    text = config.get_text_config()
-    text.use_cache = False
+    for part in _parts(config):
+        part.use_cache = False
+        # Learnt positions are made for one size.
+        if spec.image_size and isinstance(size := getattr(part, "image_size", None), int | list):
+            part.image_size = spec.image_size if isinstance(size, int) else [spec.image_size] * 2
+        for name, value in list(vars(part).items()) if spec.dropout is not None else ():
+            dropout = "dropout" in name or "pdrop" in name
+            if (
+                _RANDOM.search(name)
+                and type(value) in (int, float)
+                and (dropout or not spec.dropout)
+            ):
+                setattr(part, name, type(value)(0) if not spec.dropout else spec.dropout)
     if spec.layers is not None:
-        if kinds := vars(text).get("layer_types"):
-            text.layer_types = [kinds[number % len(kinds)] for number in range(spec.layers)]
-        text.num_hidden_layers = spec.layers
-    for name, value in list(vars(text).items()) if spec.dropout is not None else ():
-        if re.search("dropout|pdrop", name) and type(value) in (int, float):
-            setattr(text, name, spec.dropout)
+        _set_depth(config.get_text_config(), spec)
     return config
 
 
-def _checkpoint(spec: HfSpec, config: Any) -> dict[str, Tensor]:
-    """In host memory, in the dtype that it was saved in."""
+def _parts(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
+            yield from _parts(part)
+
+
+def _set_depth(config: Any, spec: HfSpec) -> None:
+    """Of the text model, and of both stacks of an encoder-decoder."""
+    assert spec.layers is not None
+    if not (depths := [name for name in _DEPTHS if hasattr(config, name)]):
+        raise WorkloadError(f"model.layers cannot be set in a {config.model_type}. Edit its config")
+    for name, kinds in list(vars(config).items()):
+        if name.endswith("layer_types") and kinds:
+            setattr(config, name, [kinds[number % len(kinds)] for number in range(spec.layers)])
+    for name in depths:
+        setattr(config, name, spec.layers)
+
+
+def _checkpoint(spec: HfSpec, module: Any) -> dict[str, Tensor]:
+    """Its weights in host memory, in the dtype that they were saved in. Buffers go to `module`."""
     path = user_path(spec.id)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded = type(module).from_pretrained(
         str(path.parent) if path.is_file() else _source(spec),
-        config=config,
+        config=module.config,
         revision=spec.revision,
-        trust_remote_code=False,
         dtype="auto",
     )
+    saved = loaded.state_dict()
+    for name, buffer in module.named_buffers():
+        buffer.copy_(saved.get(name, buffer))
     return {name: p.detach() for name, p in loaded.named_parameters(remove_duplicate=False)}
 
 
@@ -114,18 +177,3 @@ def _copy(
         otherwise(name, tensor)
     else:
         tensor.copy_(weights[name.replace(".base_layer", "")])
-
-
-def _flops(module: nn.Module, config: Any, rows: int, seq_len: int) -> Flops | None:
-    """None for a model that mixes positions by something other than plain attention."""
-    heads, kinds = (getattr(config, name, None) for name in ("num_attention_heads", "layer_types"))
-    plain = all(kind in ("full_attention", "sliding_attention") for kind in kinds or ())
-    convolves = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in module.modules())
-    if not heads or not plain or convolves:
-        return None
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    size = (getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size)) / 2
-    names = ("num_local_experts", "num_experts", "n_routed_experts")
-    experts = next(filter(None, (getattr(config, name, None) for name in names)), None)
-    share = config.num_experts_per_tok / experts if experts else 1.0
-    return count_flops(module, round(config.num_hidden_layers * heads * size), share, rows, seq_len)

@@ -9,13 +9,10 @@ from torch import Tensor, nn
 
 from ..base import BuildRequest, Model, Structure, WorkloadError
 from .language import (
-    at_any_length,
     check_length,
-    count_flops,
-    fresh_tokens,
     mean_cross_entropy,
-    token_batches,
 )
+from .samples import batch_at, fixed_batches, fresh_batches, tokens
 from .specs import LitGptSpec
 from .weights import cast_parameters, initialise, weightless
 
@@ -36,19 +33,15 @@ def build(spec: LitGptSpec, request: BuildRequest) -> Model:
     check_length(request.seq_len, config.block_size, spec.id)
     gpt.max_seq_length = request.seq_len
     cast_parameters(gpt, request.dtype)
-    width = config.n_layer * config.n_head * config.head_size
-    share = config.n_expert_per_token / config.n_expert if config.n_expert else 1.0
-    flops = partial(count_flops, gpt, width, share, request.batch_size)
     return Model(
         module=WithLoss(gpt),
-        batches=token_batches(request, config.vocab_size),
+        batches=fixed_batches(request, tokens(config.vocab_size)),
         structure=Structure(blocks=tuple(gpt.transformer.h)),
         rows=request.batch_size,
         seq_len=request.seq_len,
-        flops=flops(request.seq_len),
         initialise=partial(initialise, request.seed, config.n_layer),
-        stream=fresh_tokens(spec, request, config.vocab_size),
-        flops_at=at_any_length(flops),
+        stream=fresh_batches(spec, request, tokens(config.vocab_size)),
+        batch_at=partial(batch_at, request, tokens(config.vocab_size)),
     )
 
 

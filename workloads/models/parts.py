@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..base import Batch, BuildRequest, Model, Splits, Structure, derive_seed
-from .language import fresh_tokens, token_batches
+from .kv_cache import CachedDecoding
+from .samples import fixed_batches, fresh_batches, tokens
 from .specs import TransformerSpec
 from .weights import initialise
 
@@ -80,7 +81,7 @@ def as_model(
 ) -> Model:
     """`own` describes the pieces that differ from family to family."""
     assert request.batch_size is not None and request.seq_len is not None
-    batches, module, part = token_batches(request, spec.vocab_size), whole, spec.part
+    batches, module, part = fixed_batches(request, tokens(spec.vocab_size)), whole, spec.part
     blocks = tuple(whole.blocks)[: {"whole": None, "blocks": None, "block": 1}.get(part, 0)]
     if part != "whole":
         pieces = {name: Piece(path, children=None) for name, path in _WHOLE_MODULES.items()}
@@ -98,7 +99,8 @@ def as_model(
         flops=spec.anatomy.flops(part, request.batch_size, request.seq_len),
         initialise=partial(initialise, request.seed, spec.layers),
         onward=None if part in ("whole", "loss") else _onward(request.seed),
-        stream=fresh_tokens(spec, request, spec.vocab_size),
+        stream=fresh_batches(spec, request, tokens(spec.vocab_size)),
+        decoding=partial(CachedDecoding, whole, spec) if part == "whole" else None,
         flops_at=partial(spec.anatomy.flops, part, request.batch_size),
     )
 

@@ -1,12 +1,11 @@
 """ResNet v1.5 as a plain single-device module."""
 
-from collections.abc import Generator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Batch, BuildRequest, Model, Structure, derive_seed
+from ..base import BuildRequest, Model, Structure
+from .samples import fixed_batches, fresh_batches, images
 from .specs import ResNetSpec
 
 
@@ -51,36 +50,15 @@ class ResNet(nn.Module):
 
 
 def build(spec: ResNetSpec, request: BuildRequest) -> Model:
-    assert request.batch_size is not None
-    layout = torch.channels_last if spec.channels_last else torch.contiguous_format
     torch.manual_seed(request.seed)
     # The weights stay contiguous, as FSDP needs them. The images' format carries through.
     module = ResNet(spec).to(request.device, request.dtype)
-    images, labels = [], []
-    for row in request.rows:
-        generator = torch.Generator().manual_seed(derive_seed(request.seed, f"row {row}"))
-        images.append(torch.randn(3, spec.image_size, spec.image_size, generator=generator))
-        labels.append(torch.randint(spec.classes, (), generator=generator))
-    pairs = zip(
-        *(torch.stack(rows).split(request.batch_size) for rows in (images, labels)), strict=True
-    )
-
-    def fresh(rows: int) -> Generator[Batch, None, None]:
-        generator = torch.Generator(request.device).manual_seed(request.data_seed)
-        while True:
-            shape, on = (rows, 3, spec.image_size, spec.image_size), request.device
-            x = torch.empty(shape, device=on, dtype=request.dtype, memory_format=layout)
-            y = torch.randint(spec.classes, (rows,), generator=generator, device=on)
-            yield Batch((x.normal_(generator=generator), y))
-
+    sample = images((3, spec.image_size, spec.image_size), spec.classes, spec.channels_last)
     return Model(
         module=module,
-        batches=tuple(
-            Batch((x.to(request.device, request.dtype, memory_format=layout), y.to(request.device)))
-            for x, y in pairs
-        ),
+        batches=fixed_batches(request, sample),
         structure=Structure(blocks=tuple(module.blocks)),
         rows=request.batch_size,
         seq_len=None,
-        stream=fresh(request.batch_size) if spec.fresh_batches else None,
+        stream=fresh_batches(spec, request, sample),
     )

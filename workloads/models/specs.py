@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ..base import REQUIRED, setting
 from .base import PARTS_WITHOUT_WEIGHTS, Anatomy, LanguageSpec, ModelSpec, Part, SyntheticSpec
+from .hf_config import text_sizes, usable_positions
 
 _FAMILY = "The code that builds the model."
 _LAYERS = "null keeps the model's own number of blocks."
+_IMAGE_SIZE = "Pixels on each side. null: the model's own."
+# Where an architecture serves several, the first counts.
+HfTask = Literal[
+    "causal_lm", "seq2seq", "masked_lm", "image_text_to_text", "speech_to_text", "ctc",
+    "image_classification", "audio_classification", "sequence_classification",
+    "token_classification", "question_answering", "features",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +32,7 @@ class TransformerSpec(LanguageSpec):
     part: Part = setting("whole", "Measure only this piece, at the model's own sizes.")
 
     default_batch_size: ClassVar[int] = 32
+    generates = True
 
     @property
     def anatomy(self) -> Anatomy:
@@ -82,6 +91,7 @@ class DecoderSpec(TransformerSpec):
     experts: int = setting(8, "Experts, under mlp=moe.", minimum=1)
     top_k: int = setting(2, "Experts per token, under mlp=moe.", minimum=1)
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm.")
+    qk_norm: bool = setting(False, "RMSNorm on each head's queries and keys, as in Qwen3.")
     norm_eps: float = setting(1e-5, "The norm's epsilon.", above=0)
     bias: bool = setting(False, "Biases in LayerNorm and a block's linear layers, but for experts.")
     tied: bool = setting(False, "Tie the LM head's weights to the embedding's.")
@@ -116,7 +126,7 @@ class DecoderSpec(TransformerSpec):
     def parameters(self) -> int:
         own = self.anatomy
         norm = self.width * (2 if self.bias and self.norm == "layer" else 1)
-        block = own.qkv + own.project + own.mlp + 2 * norm
+        block = own.qkv + own.project + own.mlp + 2 * (norm + self.qk_norm * self.head_size)
         if self.bias:
             block += own.attention_width + 2 * self.kv_width + self.width
         if self.mlp == "moe":
@@ -172,17 +182,27 @@ class ResNetSpec(SyntheticSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class HfSpec(LanguageSpec):
-    """A causal language model of Transformers."""
+    """A model of Transformers."""
 
     family: Literal["hf"] = setting("hf", _FAMILY)
     id: str = setting(REQUIRED, "A name on the Hub, a folder, or a config.json.")
     revision: str | None = setting(None, "A branch, tag or commit on the Hub.")
     pretrained: bool = setting(False, "Load its weights. Otherwise only the config is read.")
+    task: HfTask | None = setting(None, "null: that of the architecture that the config names.")
+    target_len: int | None = setting(None, "Of seq2seq's targets. null: seq_len.", minimum=1)
+    image_size: int | None = setting(None, _IMAGE_SIZE, minimum=1)
+    audio_s: float = setting(10.0, "The length of a clip, if the model has none.", above=0)
     layers: int | None = setting(None, _LAYERS, minimum=1)
     dropout: float | None = setting(None, "null keeps the config's.", minimum=0, maximum=1)
     attention: str | None = setting(None, "Such as sdpa, eager or flash_attention_2.")
     lora_rank: int | None = setting(None, "Train LoRA adapters of this rank alone.", minimum=1)
     lora_targets: tuple[str, ...] | None = setting(None, "null: every linear layer but the head.")
+
+    generates = True
+
+    @property
+    def title(self) -> str:
+        return self.id
 
     @property
     def packages(self) -> tuple[str, ...]:
@@ -191,9 +211,37 @@ class HfSpec(LanguageSpec):
     def count_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.code().skeleton(self).parameters())
 
+    def longest_default(self) -> int | None:
+        return usable_positions(text_sizes(self.id, self.revision))
+
     def conflicts(self) -> Iterator[str]:
         if self.lora_targets and not self.lora_rank:
             yield "model.lora_targets needs model.lora_rank."
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimmSpec(SyntheticSpec):
+    """An image classifier of timm."""
+
+    family: Literal["timm"] = setting("timm", _FAMILY)
+    id: str = setting(REQUIRED, "Its name, such as convnext_base or resnet50.a1_in1k.")
+    pretrained: bool = setting(False, "Load its weights.")
+    image_size: int | None = setting(None, _IMAGE_SIZE, minimum=1)
+    channels_last: bool = setting(True, "The memory format that tensor cores prefer.")
+
+    sizes: ClassVar[tuple[str, ...]] = ("batch_size",)
+    default_batch_size: ClassVar[int] = 64
+
+    @property
+    def title(self) -> str:
+        return self.id
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("timm",)
+
+    def count_parameters(self) -> int:
+        return self.code().count_parameters(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,16 +277,9 @@ class TorchBenchSpec(ModelSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FileSpec(ModelSpec):
-    """A model that a function in the user's own file makes."""
+class OwnSpec(ModelSpec):
+    """A model of the user's own."""
 
-    family: Literal["file"] = setting("file", _FAMILY)
-    path: str = setting(
-        REQUIRED,
-        "FILE.py:FUNCTION, which returns (module, inputs) or (module, loader). It receives "
-        "whichever of device, dtype, shape, batch_size, seq_len, data_rank and data_ranks it "
-        "names. FUNCTION defaults to make.",
-    )
     blocks: str | None = setting(
         None,
         "Class name of the blocks to shard, checkpoint or compile one by one. By default, the "
@@ -249,7 +290,58 @@ class FileSpec(ModelSpec):
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class FileSpec(OwnSpec):
+    """A model that a function in the user's own file makes."""
+
+    family: Literal["file"] = setting("file", _FAMILY)
+    path: str = setting(
+        REQUIRED,
+        "FILE.py:FUNCTION, which returns (module, inputs) or (module, loader). It receives "
+        "whichever of device, dtype, shape, batch_size, seq_len, data_rank and data_ranks it "
+        "names. FUNCTION defaults to make.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSpec(OwnSpec):
+    """A model that Hydra instantiates. Users write the keys of `module` directly under `model`."""
+
+    family: Literal["target"] = setting("target", _FAMILY)
+    module: dict[str, Any] = setting(
+        REQUIRED, "_target_ and its arguments.", parse=lambda node, _: node, takes="a mapping"
+    )
+    inputs: Any = setting(
+        None,
+        "A tensor, a list, a mapping or a loader, made by _target_ too. null if the model's "
+        "_target_ returns (module, inputs).",
+        parse=lambda node, _: node,
+        takes="anything that Hydra can instantiate",
+    )
+
+    sizes: ClassVar[tuple[str, ...]] = ()
+    needs_own_workers = True
+
+    @property
+    def title(self) -> str:
+        return self.module["_target_"]
+
+    def conflicts(self) -> Iterator[str]:
+        if not isinstance(self.module, dict) or not isinstance(self.module.get("_target_"), str):
+            yield "model._target_ takes the dotted name of a class or a function."
+
+
 FAMILIES: Mapping[str, type[ModelSpec]] = {
     spec.family: spec
-    for spec in (Gpt2Spec, DecoderSpec, ResNetSpec, HfSpec, LitGptSpec, TorchBenchSpec, FileSpec)
+    for spec in (
+        Gpt2Spec,
+        DecoderSpec,
+        ResNetSpec,
+        HfSpec,
+        TimmSpec,
+        LitGptSpec,
+        TorchBenchSpec,
+        FileSpec,
+        TargetSpec,
+    )
 }

@@ -26,6 +26,7 @@ PACKAGES: Mapping[str, Package] = {
 # Those that no operator takes by default.
 MODEL_PACKAGES: Mapping[str, Package] = {
     "transformers": Package("transformers", "transformers", needs_gpu=False),
+    "timm": Package("timm", "timm", needs_gpu=False),
     "litgpt": Package("litgpt", "litgpt", needs_gpu=False),
     "torchbench": Package("torchbenchmark", "torchbench", needs_gpu=False),
     "torchao": Package("torchao", "torchao"),

@@ -17,6 +17,7 @@ from ...measure.loop import Clock, Loop, Step
 from ...parallel.intercept import CollectiveCall, intercepted
 from ...parallel.mesh import World
 from ...parallel.tensor_parallel import own_part
+from ...torch_internals import inner_tensors
 from .phases import Passes, StepPart
 
 TIMED_PARTS: tuple[StepPart, ...] = ("forward", "backward", "optimizer")
@@ -141,7 +142,7 @@ class _MemoryTracker:
 def _storages(values: Iterable[Any]) -> dict[int, int]:
     """The bytes at each address, so that views of one buffer count once."""
     tensors = (own_part(value) for value in values if isinstance(value, Tensor))
-    dense = (t._values() if t.is_sparse else t for t in tensors)
+    dense = (t._values() if t.is_sparse else t for own in tensors for t in inner_tensors(own))
     return {s.data_ptr(): s.nbytes() for s in (tensor.untyped_storage() for tensor in dense)}
 
 

@@ -23,7 +23,7 @@ from ...parallel.tensor_parallel import own_part
 from ...results.case import Case
 from ...results.records import Check
 from ...results.warnings import warning
-from ...settings.training import model_spec_of
+from ...settings.training import WITHOUT_GRADIENTS, model_spec_of
 from ...workloads.base import derive_seed
 from .build import build_model, floating_tensors
 from .feed import Feed
@@ -64,7 +64,7 @@ def checked_steps(case: Case) -> int:
 
 
 def has_loss(case: Case) -> bool:
-    return model_spec_of(case).has_loss and not case.emulation
+    return model_spec_of(case).has_loss and not case.emulation and case.phase != "generate"
 
 
 def weight_sizes(module: nn.Module) -> dict[str, int]:
@@ -115,7 +115,7 @@ def saving_first_steps(
                 saved.losses.append(on_host(loss))
         return loss
 
-    if case.phase in ("forward", "inference"):
+    if case.phase in ("forward", *WITHOUT_GRADIENTS):
         passes.to_loss = keep_outputs
     else:
         passes.observers.append(keep_gradients)
@@ -239,7 +239,8 @@ def check(case: Case, got: SavedSteps, eager: EagerRunner) -> Verified:
             f"error of {worst.limit:.0%} would pass."
         )
         notices.append(warning("weak_check", text, tensor=worst.name, limit=worst.limit))
-    if executor_of(case).captures_step and (steps == 1 or not has_loss(case)):
+    replayed = (case.new_tokens or 0) > 2 or (steps > 1 and has_loss(case))
+    if executor_of(case).captures_step and not replayed:
         notices.append(NO_REPLAY)
     return Verified(result, notices=notices)
 

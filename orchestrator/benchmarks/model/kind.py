@@ -49,7 +49,15 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
     }
     worker = f"{__package__}.worker"
     time_metric = "step_ms_mean"
-    label_keys = ("model.path", "model.id", "phase", "strategy", "executor", "executor.path")
+    label_keys = (
+        "model.path",
+        "model.id",
+        "model._target_",
+        "phase",
+        "strategy",
+        "executor",
+        "executor.path",
+    )
     unused_fields = ("shape", "dtype")
 
     def takes(self, config: ModelConfig) -> bool:
@@ -60,7 +68,7 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         rules.check_search(config)
         plan.check_anywhere(config)
         groups = {name: getattr(config, name) for name in self.groups if name != "search"}
-        words = [f"{group}={spec.name}" for group, spec in groups.items() if group != "network"]
+        words = [f"{g}={spec.name}" for g, spec in groups.items() if g != "network" and spec.name]
         for prefix, spec in (("", config), *((f"{g}.", spec) for g, spec in groups.items())):
             shown = {name: show(getattr(spec, name)) for name in _ALWAYS_SHOWN if not prefix}
             shown |= changed(spec, but=_NEVER_SHOWN)
@@ -87,7 +95,11 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         model, executor = model_spec_of(case), executor_of(case)
         # After a profile or a graph capture, the profiler or the compiler stays at work.
         alone = (
-            case.profiled or case.graph_options or model.needs_own_workers or executor.cold_cache
+            "." in (case.optimizer or "")
+            or case.profiled
+            or case.graph_options
+            or model.needs_own_workers
+            or executor.cold_cache
         )
         package = next(iter(model.packages), None)
         return replace(
@@ -121,6 +133,14 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         from .summary import model_result
 
         return model_result(report)
+
+    def settings(self, case: Case) -> dict[str, str]:
+        own = super().settings(case)
+        if own.pop("model.module", None):
+            own |= {
+                f"model.{key}": show(value) for key, value in case.workload_args["module"].items()
+            }
+        return own
 
     def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
         lines = case_table(cases, but=("tflops_per_s", "compile_s"))

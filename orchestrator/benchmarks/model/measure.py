@@ -32,10 +32,11 @@ from ...results.case import Case
 from ...results.records import RankResult
 from ...results.warnings import warning
 from .breakdown import PartClock, compute_ms, memory_and_traffic
-from .build import build_model, count_batch
+from .build import blaming_inputs, build_model, count_batch, input_shapes
 from .check import SavedSteps, has_loss, saving_first_steps, weight_sizes
-from .count_flops import count_flops, step_flops
+from .count_flops import count_flops, fitted_to_lengths, step_flops
 from .feed import Feed
+from .optimizers import optimizer_warnings
 from .parallelise import parallelise
 from .phases import Passes, make_step
 
@@ -113,8 +114,13 @@ def _time(
     assert case.warmup is not None and case.steps is not None
     gpu = nvml.Device(str(result.device_uuid)) if case.device == "cuda" else None
     first_step = Stopwatch(world)
+    untried = not result.flops_per_step and case.phase != "generate"
     world.barrier()
-    with first_step.running(), compiler.unseen() if hooks.builds_kernels else nullcontext():
+    with (
+        first_step.running(),
+        compiler.unseen() if hooks.builds_kernels else nullcontext(),
+        blaming_inputs(result.architecture, result.task if untried else None),
+    ):
         losses = loop.run(Stage.FIRST_STEP, 1, keeps_losses).losses
     compare_ranks()
     if hooks.after_first_step is not None:
@@ -145,7 +151,14 @@ def _time(
     compare_ranks()
 
     loss = window.last_loss.item() if window.last_loss is not None and keeps_losses else None
-    warnings = [*compiler.warnings(hooks.uses_dynamo, compile_s), *hooks.warnings()]
+    # torchao's optimizer compiles itself, and the user's own may.
+    own_optimizer = case.optimizer is not None and case.optimizer_impl is None
+    uses_dynamo = hooks.uses_dynamo or (None if own_optimizer else hooks.uses_dynamo)
+    warnings = [*compiler.warnings(uses_dynamo, compile_s), *hooks.warnings()]
+    warnings += optimizer_warnings(passes.parallel, case)
+    result = ready.feed.counted(result)
+    if passes.generation is not None:
+        result = passes.generation.measured(result)
     if nvtx.nsight_is_attached():
         warnings.append(nvtx.ATTACHED)
     if loss is not None and not math.isfinite(loss):
@@ -157,23 +170,19 @@ def _time(
     if case.device == "cpu" and not memory.resident_was_reset:
         text = "This Linux kernel cannot reset the peak of resident memory, so it covers set-up."
         warnings.append(warning("peak_covers_set_up", text))
-    return (
-        ready.feed.counted(result)
-        .warned(*warnings)
-        .replace(
-            step_ms=window.step_ms(),
-            host_ms=window.host_ms,
-            wait_ms=window.wait_ms() if has_marked_waits(case) else None,
-            setup_peak_bytes=max(result.setup_peak_bytes or 0, memory.earlier_peak_bytes),
-            first_step_s=first_step.seconds,
-            warmup_losses=[each.item() for each in losses] or None,
-            final_loss=loss,
-            executor_stats=hooks.stats() | passes.parallel.stats or None,
-            **peaks | collected,
-            **clocks,
-            **compiler.metrics(hooks.uses_dynamo),
-            **(ready.parts.metrics() if ready.parts else {}),
-        )
+    return result.warned(*warnings).replace(
+        step_ms=window.step_ms(),
+        host_ms=window.host_ms,
+        wait_ms=window.wait_ms() if has_marked_waits(case) else None,
+        setup_peak_bytes=max(result.setup_peak_bytes or 0, memory.earlier_peak_bytes),
+        first_step_s=first_step.seconds,
+        warmup_losses=[each.item() for each in losses] or None,
+        final_loss=loss,
+        executor_stats=hooks.stats() | passes.parallel.stats or None,
+        **peaks | collected,
+        **clocks,
+        **compiler.metrics(hooks.uses_dynamo),
+        **(ready.parts.metrics() if ready.parts else {}),
     )
 
 
@@ -224,8 +233,15 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
     blocks = dict(Counter(type(block).__name__ for block in model.structure.blocks))
     construction_peak_bytes = MemoryWatch(world.device).earlier_peak_bytes
     flops, warnings = count_flops(model, case)
+    if flops is not None:
+        model, inexact = fitted_to_lengths(model, case)
+        warnings += inexact
+    for key in model.ignored:
+        text = f"model.{key} had no effect: {model.architecture} has no use for it in {model.task}."
+        warnings.append(warning("unused_setting", text, key=f"model.{key}"))
+    shapes = input_shapes(model, case)
     counts = [count_batch(model, case, batch) for batch in model.batches]
-    if model.flops is None and model.initialise is None:
+    if model.flops is None:
         forget_memory(world.device)
 
     heartbeat.enter(Stage.WRAPPING)
@@ -241,7 +257,7 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
             backward = waits.backward
         passes = Passes(parallel, case, backward)
         step, saved, parts = make_step(passes, world), None, None
-    if executor_of(case).captures_step:
+    if executor_of(case).captures_step and passes.generation is None:
         step = captured(step, passes.warmed_up)
     samples, tokens, positions, _ = totals(counts)
     feed = Feed(model, passes, counts[0].size)
@@ -259,6 +275,9 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         setup_peak_bytes=construction_peak_bytes,
         parameters=sum(sizes.values()),
         blocks=blocks,
+        architecture=model.architecture,
+        task=model.task,
+        inputs=shapes,
         samples_per_step=samples,
         tokens_per_step=tokens,
         positions_per_step=positions,

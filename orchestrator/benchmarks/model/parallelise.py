@@ -17,14 +17,13 @@ from ...executors.base import Hooks
 from ...executors.registry import hooks_of
 from ...parallel import context_parallel, fp8, precision, tensor_parallel
 from ...parallel.activation_checkpoint import apply_checkpointing
-from ...parallel.layout import Layout
 from ...parallel.materialise import materialise
 from ...parallel.mesh import Meshes, World
 from ...parallel.pipeline_parallel import Pipeline, keep_stage
 from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
 from ...results.warnings import Notice
-from ...workloads.base import Batch, Model, WorkloadError
+from ...workloads.base import Batch, DecodeRequest, Decoding, Model, WorkloadError
 from .build import as_loss
 
 Timing = Callable[[], AbstractContextManager[Any]]
@@ -50,6 +49,8 @@ class Parallel:
     scope: Callable[[], AbstractContextManager[Any]]
     after_backward: Callable[[], None]
     pipeline: Pipeline | None
+    blocks: tuple[nn.Module, ...]
+    decoding: Callable[[DecodeRequest], Decoding] | None
 
     @contextmanager
     def gradient_sync(self, enabled: bool) -> Iterator[None]:
@@ -91,7 +92,7 @@ def parallelise(
     if hooks.rewrite is not None:
         hooks.rewrite(model)
     stats = fp8.convert(model.module, case.fp8_recipe) if case.fp8_recipe else {}
-    model, own_share, tied = divide(model, layout_of(case), meshes, world)
+    model, own_share, tied = divide(model, case, meshes, world)
     blocks, warnings = model.structure.blocks, list[Notice]()
     if (kind := case.checkpointing or "none") != "none":
         apply_checkpointing(model.module, _required(blocks, f"checkpointing={kind}"), kind)
@@ -120,6 +121,8 @@ def parallelise(
         to_loss=model.onward or as_loss,
         scope=loss_parallel if meshes.tensor else nullcontext,
         after_backward=sum_gradients if meshes.tensor and not meshes.data else lambda: None,
+        blocks=blocks,
+        decoding=model.decoding,
         pipeline=make_pipeline(model, case, meshes, tied) if meshes.pipeline else None,
     )
 
@@ -141,12 +144,13 @@ def _required(blocks: tuple[nn.Module, ...], setting: str) -> tuple[nn.Module, .
 
 
 def divide(
-    model: Model, layout: Layout, meshes: Meshes, world: World
+    model: Model, case: Case, meshes: Meshes, world: World
 ) -> tuple[Model, Callable[[Batch], Batch], str | None]:
     """This rank's stage and heads, its share of a batch, and a weight shared between stages."""
     if not (meshes.pipeline or meshes.tensor or meshes.context):
         return model, lambda batch: batch, None
     module: Any = model.module
+    layout = layout_of(case)
     splits, initialise, tied = model.structure.splits, model.initialise, None
     assert splits is not None and initialise is not None and model.seq_len is not None
     if meshes.pipeline:
@@ -163,7 +167,7 @@ def divide(
     positions = context_parallel.own_positions(model.seq_len, rank, layout.context, world.device)
     module.place = lambda _: positions
     if meshes.tensor:
-        tensor_parallel.split_tensors(module, splits, meshes.tensor)
+        tensor_parallel.split_tensors(module, splits, meshes.tensor, case.phase == "generate")
         initialise = tensor_parallel.regrouped(initialise, splits, layout.tensor)
         forward = module.forward
         module.forward = lambda *args, **kwargs: tensor_parallel.local(forward(*args, **kwargs))

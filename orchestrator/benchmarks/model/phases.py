@@ -1,15 +1,13 @@
-"""The five phases. Each says what one step is, and which part of it is timed."""
+"""The phases. Each says what one step is, and which part of it is timed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.profiler import record_function
 
-from ...executors.base import Hooks
-from ...executors.registry import executor_of
 from ...measure.loop import Step
 from ...parallel import precision
 from ...parallel.mesh import World
@@ -17,7 +15,8 @@ from ...parallel.strategies import strategy_of
 from ...results.case import Case
 from ...settings.training import ACCUMULATING_PHASES
 from ...workloads.base import Batch, WorkloadError
-from ...workloads.ops.optimizers import implementation, optimizer_class
+from .generate import Generation
+from .optimizers import make_optimizer
 from .parallelise import Parallel
 
 # "gradients" is the moment at which they are complete and reduced.
@@ -35,6 +34,7 @@ class Passes:
         self._backward, self._strategy = backward, strategy_of(case)
         self.to_loss = parallel.to_loss
         self.optimizer: torch.optim.Optimizer | None = None
+        self.generation: Generation | None = None
         self.inputs_with_gradients = _inputs_with_gradients(self.batches)
         self._leaves = [*parallel.module.parameters(), *self.inputs_with_gradients]
         self._first = True
@@ -140,12 +140,19 @@ def make_step(passes: Passes, world: World) -> Step:
             loss = passes.forward(passes.batches[0])
         return None if loss is None else loss.detach()
 
+    def generate() -> Step:
+        passes.generation = Generation(
+            passes.parallel, case, world, lambda own: passes.to_loss(own)
+        )
+        return passes.generation.step
+
     steps: dict[str, Callable[[], Step]] = {
         "inference": lambda: Step(forward),
         "forward": lambda: Step(forward, passes.parallel.reshard),
         "backward": lambda: _backward(passes, world),
         "forward_backward": lambda: Step(passes.accumulate, passes.clear_gradients),
         "train": lambda: _train(passes),
+        "generate": generate,
     }
     return steps[case.phase]()
 
@@ -168,9 +175,9 @@ def _backward(passes: Passes, world: World) -> Step:
 
 
 def _train(passes: Passes) -> Step:
-    module, scaler, clip = passes.parallel.module, passes.scaler, passes.case.grad_clip
-    optimizer = passes.optimizer = make_optimizer(module, passes.case, passes.parallel.hooks)
-    parameters = optimizer.param_groups[0]["params"]
+    scaler, clip = passes.scaler, passes.case.grad_clip
+    optimizer = passes.optimizer = make_optimizer(passes.parallel, passes.case)
+    parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
     passes.clear_gradients()
 
     def run() -> Tensor | None:
@@ -191,14 +198,3 @@ def _train(passes: Passes) -> Step:
 def _inputs_with_gradients(batches: list[Batch]) -> list[Tensor]:
     values = [value for batch in batches for value in (*batch.args, *batch.kwargs.values())]
     return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
-
-
-def make_optimizer(module: nn.Module, case: Case, hooks: Hooks) -> torch.optim.Optimizer:
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if not parameters:
-        raise WorkloadError("The model has no trainable parameters. Use phase=inference.")
-    choice = implementation(str(case.optimizer_impl))
-    if executor_of(case).captures_step and case.optimizer != "sgd":
-        choice = {**choice, "capturable": True}
-    kind = hooks.optimizer or optimizer_class(str(case.optimizer))
-    return kind(parameters, lr=case.lr, **choice)

@@ -12,9 +12,16 @@ from ...results.plan import CaseGroup, Point
 from ...results.warnings import warning
 from ...settings.case_options import stored_options
 from ...settings.parser import given
-from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED, Fp8, Precision
+from ...settings.training import (
+    ACCUMULATING_PHASES,
+    ALWAYS_FUSED,
+    PRECISIONS,
+    WITHOUT_GRADIENTS,
+    Fp8,
+    Precision,
+)
 from ...settings.user_code import ANY_SIZES, ModelSizes, sizes_of
-from ...workloads.models.specs import FileSpec
+from ...workloads.models.specs import FileSpec, TargetSpec
 from . import rules
 from .config import ModelConfig
 
@@ -25,6 +32,8 @@ class StepCounts(NamedTuple):
 
 
 GPU_STEPS, CPU_STEPS = StepCounts(10, 50), StepCounts(2, 10)
+GPU_GENERATIONS, CPU_GENERATIONS = StepCounts(2, 5), StepCounts(1, 3)
+GPU_NEW_TOKENS, CPU_NEW_TOKENS = 128, 16
 # A step of the 124M model takes seconds on a few cores.
 CPU_LARGE_MODEL_STEPS, LARGE_PARAMETERS = StepCounts(1, 5), 50_000_000
 GPU_SEQ_LEN, CPU_SEQ_LEN, CPU_BATCH_SIZE = 1024, 64, 2
@@ -63,9 +72,23 @@ def resolve(
     taker = f"the function in {model.path}" if isinstance(model, FileSpec) else "the model"
     warnings = []
     for key in ANY_SIZES:
-        if key not in sizes and (value := getattr(config, key)) != "auto":
+        # The arguments of a _target_ may interpolate it.
+        if (
+            key not in sizes
+            and not isinstance(model, TargetSpec)
+            and (value := getattr(config, key)) != "auto"
+        ):
             text = f"{key}={value} had no effect: {taker} does not take `{key}`."
             warnings.append(warning("unused_setting", text, key=key))
+    if config.new_tokens != "auto" and config.phase != "generate":
+        text = f"new_tokens={config.new_tokens} had no effect: it is for phase=generate."
+        warnings.append(warning("unused_setting", text, key="new_tokens"))
+    if (cast := config.strategy.gathered_dtype) and config.numerics.compute == "float32":
+        text = (
+            f"Despite precision={config.precision.name}, this computes in {cast}, as "
+            "strategy.param_dtype asks. precision=bf16-fsdp names FSDP's usual mixed precision."
+        )
+        warnings.append(warning("precision_overridden", text, dtype=cast))
     if not config.emulate:
         warnings += config.strategy.placement_warnings(processes, first.local_ranks)
     ranks_per_gpu = -(-first.local_ranks // len(machine.gpus)) if first.shared_device else 1
@@ -85,9 +108,17 @@ def skipped_case(config: ModelConfig, allocation: Allocation, gpu_steps: StepCou
 def _on_device(config: ModelConfig, device: Any, ampere: bool) -> ModelConfig:
     gpu, precision = device != "cpu", config.precision
     if precision.name == "auto":
-        precision = Precision(name=("bf16-mixed" if ampere else "fp16-mixed") if gpu else "fp32")
+        # Autocast would cast every weight anew for each token.
+        half: Any = "bf16" if config.phase == "generate" else "bf16-mixed"
+        precision = Precision(name=(half if ampere else "fp16-mixed") if gpu else "fp32")
+    if gathered := PRECISIONS[precision.name].gathered:
+        config = replace(config, strategy=config.strategy.gathering_in(gathered))
+    if config.phase == "generate" and config.new_tokens == "auto":
+        config = replace(config, new_tokens=GPU_NEW_TOKENS if gpu else CPU_NEW_TOKENS)
     impl = config.optimizer_impl
-    if impl == "auto" and config.optimizer in ALWAYS_FUSED:
+    if not config.has_implementations:
+        impl = config.optimizer_impl
+    elif impl == "auto" and config.optimizer in ALWAYS_FUSED:
         impl = "fused"
     elif impl == "auto":
         impl = "foreach" if gpu and not config.strategy.offloads else "single"
@@ -103,6 +134,8 @@ def _on_hardware(config: ModelConfig, allocation: Allocation, gpu_steps: StepCou
     ranks = config.strategy.default_ranks(allocation.usual_ranks(device), fills_node)
     large = (config.model.parameters or 0) > LARGE_PARAMETERS
     counts = gpu_steps if device != "cpu" else CPU_LARGE_MODEL_STEPS if large else CPU_STEPS
+    if config.phase == "generate":
+        counts = CPU_GENERATIONS if device == "cpu" else GPU_GENERATIONS
     return replace(
         _on_device(config, device, all(g.capability >= (8, 0) for g in allocation.machine.gpus)),
         world_size=given(config.world_size) or ranks,
@@ -118,7 +151,9 @@ def _with_sizes(
     layout, total = config.strategy.layout_so_far(config.world_size), config.global_batch_size
     default_length = CPU_SEQ_LEN if config.device == "cpu" else GPU_SEQ_LEN
     seq_len = given(config.seq_len) or taken.get("seq_len") or default_length
-    seq_len = min(seq_len, config.model.longest() or seq_len)
+    if config.seq_len == "auto" and (longest := config.model.longest_default()):
+        generated = given(config.new_tokens) or 0 if config.phase == "generate" else 0
+        seq_len = min(seq_len, max(1, longest - generated))
     config = replace(config, seq_len=seq_len if "seq_len" in taken else "auto")
     if "batch_size" not in taken:
         if total is not None:
@@ -138,6 +173,8 @@ def _with_sizes(
 
 def _default_batch(config: ModelConfig, machine: Machine, seq_len: int, ranks_per_gpu: int) -> int:
     """It ignores strategy, executor and precision, so that they compare."""
+    if config.phase == "generate":
+        return 1
     if config.device != "cuda":
         return CPU_BATCH_SIZE
     room = MEMORY_SHARE * min(gpu.memory_bytes for gpu in machine.gpus) / ranks_per_gpu
@@ -154,9 +191,14 @@ def _case(config: ModelConfig) -> Case:
     unused = dict.fromkeys(strategy.unused_options(grad_accum))
     train = config.phase == "train"
     is_reference = config.executor == Eager(name="eager") and config.precision.name != "fp8"
+    model, arguments = config.model, dict(config.optimizer_args or {})
+    chosen = model.name or model.family
+    arguments.pop("_target_", None)
+    titled = chosen == model.family != model.title
     return Case(
         kind="model",
-        workload=config.model.name or config.model.family,
+        workload=model.title if titled else chosen,
+        option=chosen if titled else None,
         workload_args=stored_options("model", config.model),
         strategy=strategy.name,
         strategy_args=stored_options("strategy", strategy) | unused,
@@ -172,10 +214,12 @@ def _case(config: ModelConfig) -> Case:
         seq_len=seq_len,
         grad_accum=grad_accum,
         global_batch_size=batch_size and batch_size * grad_accum * strategy.layout(ranks).data,
-        checkpointing=None if config.phase == "inference" else config.checkpointing,
-        optimizer=config.optimizer if train else None,
-        optimizer_impl=config.optimizer_impl if train else None,
+        checkpointing=None if config.phase in WITHOUT_GRADIENTS else config.checkpointing,
+        optimizer=config.optimizer_name if train else None,
+        optimizer_args=arguments if train and arguments else None,
+        optimizer_impl=config.optimizer_impl if train and config.has_implementations else None,
         lr=config.lr if train else None,
+        new_tokens=given(config.new_tokens) if config.phase == "generate" else None,
         grad_clip=config.grad_clip if train else None,
         warmup=given(config.warmup),
         steps=given(config.steps),

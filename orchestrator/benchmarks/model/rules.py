@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ...display.text import joined, plural
 from ...errors import Infeasible, RequestError, refuse
+from ...parallel.strategies import Mesh
 from ...results.machine import Machine
 from ...settings.parser import given
 from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED
@@ -24,7 +25,13 @@ def check(config: ModelConfig) -> None:
     """Refuses what no machine with this device could run."""
     sizes_of(config.model)
     strategy = config.strategy
-    refuse(_model(config), _batches(config), _step(config), strategy.conflicts(config))
+    refuse(
+        _model(config),
+        _batches(config),
+        _generation(config),
+        _step(config),
+        strategy.conflicts(config),
+    )
     refuse(config.executor.conflicts(config, strategy), _device(config))
     config.check_graph_options(config.executor)
     if config.global_batch_size and (layout := strategy.known_layout(config.world_size)):
@@ -120,6 +127,30 @@ def _batches(config: ModelConfig) -> Iterator[str]:
         yield f"A CUDA graph needs sequences of one length. {instead}"
 
 
+def _generation(config: ModelConfig) -> Iterator[str]:
+    if config.phase != "generate":
+        return
+    model, layout = config.model, config.strategy.layout_so_far(config.world_size)
+    if not model.generates or getattr(model, "part", "whole") != "whole":
+        yield "phase=generate needs a whole built-in transformer, or model=hf."
+    if isinstance(model, LanguageSpec) and model.min_seq_len:
+        yield "phase=generate has prompts of one length. Sweep over seq_len."
+    length = (given(config.seq_len) or 1) + (given(config.new_tokens) or 0)
+    if length > (model.longest() or length):
+        yield (
+            f"seq_len and new_tokens add up to {length}, beyond the model's {model.longest()} "
+            f"positions. Add model.max_seq_len={length}."
+        )
+    is_mesh = isinstance(config.strategy, Mesh)
+    if config.strategy.communicates and not (is_mesh and layout.size == layout.tensor):
+        yield "phase=generate runs one copy of the model. Use strategy=single or strategy=tp."
+    if not config.executor.generates or config.precision.name == "fp8":
+        yield "phase=generate runs under executor=eager, compile or cudagraphs, and not in fp8."
+    for name in ("breakdown", "emulate", "graphs"):
+        if getattr(config, name):
+            yield f"{name}=true does not go with phase=generate. profile=true does."
+
+
 def _step(config: ModelConfig) -> Iterator[str]:
     if config.phase not in ACCUMULATING_PHASES and (given(config.grad_accum) or 1) > 1:
         yield (
@@ -127,6 +158,12 @@ def _step(config: ModelConfig) -> Iterator[str]:
             "micro-batches. Use phase=train or phase=forward_backward, or a larger batch_size."
         )
     name, instead = config.optimizer, "Use optimizer_impl=foreach."
+    if not config.has_implementations and config.optimizer_impl != "auto":
+        yield f"optimizer_impl is for torch's own optimizers, and not for {config.optimizer_name}."
+    if config.optimizer_name != name != "adamw":
+        yield f"optimizer._target_ contradicts optimizer={name}. Leave one out."
+    if config.numerics.gathered and not config.strategy.gathered_dtype:
+        yield f"precision={config.precision.name} is FSDP's. Add +strategy=fsdp."
     if config.phase == "train" and config.optimizer_impl == "fused":
         if name not in (*ALWAYS_FUSED, "sgd", "adagrad"):
             yield f"torch has no fused {name}. {instead}"
@@ -149,6 +186,12 @@ def _missing(machine: Machine, config: ModelConfig) -> Iterator[str]:
     for name in config.model.packages:
         if not machine.versions.get(name):
             yield f"This model needs {name}. To install it, {how_to_install(name)}"
+    if (
+        config.phase == "train"
+        and config.optimizer == "adamw8bit"
+        and not machine.versions.get("torchao")
+    ):
+        yield f"optimizer=adamw8bit needs torchao. To install it, {how_to_install('torchao')}"
     if config.device != "cuda":
         return
     if not machine.gpus:

@@ -10,7 +10,7 @@ import pandas as pd
 from ...launch.supervisor import CaseReport
 from ...parallel.strategies import layout_of
 from ...results.case import Case
-from ...results.machine import peak_tflops
+from ...results.machine import peak_gb_per_s, peak_tflops
 from ...results.metrics import Summary, Traffic, combine_ranks, total
 from ...results.records import RankResult, Ranks, Result, rank_name, shares_device
 from ...results.stats import grouped, spread
@@ -68,6 +68,8 @@ def summarise(
             later = inputs[straggler.rank] - inputs.drop(straggler.rank).median()
             cause = "input" if later > straggler.excess_ms / 2 else "compute"
         summary = summary.replace(data_wait_ms=float(inputs.max()), straggler_cause=cause)
+    if case.phase == "generate":
+        summary = _with_latencies(summary, ranks[pace], shared)
     if case.breakdown:
         summary = with_breakdown(summary, case, ranks)
     # Ranks that work on the same samples all report them.
@@ -75,6 +77,23 @@ def summarise(
     each = ranks[: len(ranks) // layout.pipeline : layout.context * layout.tensor]
     peak = given_peak_tflops or data_sheet_peak(case, ranks)
     return with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
+
+
+def _with_latencies(summary: Summary, rank: RankResult, shared: bool) -> Summary:
+    assert rank.first_token_ms and rank.token_ms
+    tpot_ms, tails = statistics.fmean(rank.token_ms), spread(rank.token_ms)
+    gb_per_s = _ratio(rank.bytes_per_token, tpot_ms * 1e6)
+    peak = None if shared else peak_gb_per_s(rank.device_name)
+    return summary.replace(
+        ttft_ms=statistics.fmean(rank.first_token_ms),
+        tpot_ms=tpot_ms,
+        tpot_ms_p50=tails["step_ms_median"],
+        tpot_ms_p90=tails["step_ms_p90"],
+        tpot_ms_p99=tails["step_ms_p99"],
+        decode_gb_per_s=gb_per_s,
+        peak_gb_per_s=peak,
+        bandwidth_share=_ratio(gb_per_s, peak),
+    )
 
 
 def over_ranks(ranks: Ranks, all_ranks: bool = True) -> Summary:
@@ -124,6 +143,9 @@ def step_warnings(case: Case, ranks: Ranks, summary: Summary, lag: Lag | None) -
             "TFLOP/s or the FLOP count does not fit this run."
         )
         yield warning("above_peak", text, mfu=summary.mfu)
+    if (summary.bandwidth_share or 0) > 1:
+        text = "Decode is above the peak memory bandwidth: the weights fit in the GPU's L2 cache."
+        yield warning("above_peak", text, share=summary.bandwidth_share)
     if retries := summary.alloc_retries:
         text = f"The allocator retried {retries} times in the timed steps. Try a smaller batch."
         yield warning("alloc_retries", text, retries=retries)

@@ -10,9 +10,10 @@ from ...executors.base import ExecutorSpec
 from ...executors.registry import executor_of
 from ...launch.blame import stack_rows
 from ...parallel.strategies import StrategySpec, layout_of, strategy_of
+from ...results.case import Case
 from ...results.metrics import METRICS
 from ...results.records import RankResult, Result, rank_name
-from ...settings.parser import changed
+from ...settings.parser import changed, show
 from ...settings.shapes import show_shape
 from ..columns import MAX_RANK_ROWS, ranks_on_device, shown_metrics
 
@@ -23,6 +24,7 @@ MIN_STRAGGLER_STEPS = 3
 _WORDED = (
     "tokens_per_s", "tokens_per_s_per_device", "samples_per_s", "mfu", "tflops_per_s", "exposed_ms",
     "compile_s", "forecast_step_ms_low", "forecast_tokens_per_s_low", "forecast_samples_per_s_low",
+    "ttft_ms", "tpot_ms", "decode_gb_per_s", "bandwidth_share", "kv_cache_bytes",
 )  # fmt: skip
 
 
@@ -44,8 +46,20 @@ def model_table(record: Result, metric_rows: Callable[[Result], Rows]) -> list[s
 
 
 def measured_rows(record: Result) -> Rows:
-    yield from rate_rows(record)
+    yield from _generation_rows(record) if record.case.phase == "generate" else rate_rows(record)
     yield from breakdown_rows(record)
+
+
+def _generation_rows(record: Result) -> Rows:
+    s, requests = record.summary, plural(len(record.ranks[0].step_ms), "request")
+    tails = ", ".join(f"{p} {number(s.value(f'tpot_ms_{p}'))}" for p in ("p50", "p90", "p99"))
+    yield "first token", f"mean {number(s.ttft_ms)} ms"
+    yield "per token", f"mean {number(s.tpot_ms)} ms, {tails}"
+    yield "request", f"mean {number(s.step_ms_mean)} ms ({requests})"
+    yield "throughput", f"{number(s.tokens_per_s)} new tokens/s"
+    share = s.bandwidth_share and f"{s.bandwidth_share:.1%} of the peak of {s.peak_gb_per_s:,g}"
+    yield "decode", joined(f"{number(s.decode_gb_per_s)} GB/s", share, by=", ")
+    yield "KV cache", joined(size(s.kv_cache_bytes), record.case.world_size > 1 and "per rank")
 
 
 def rate_rows(record: Result) -> Rows:
@@ -92,19 +106,22 @@ def _setting_rows(record: Result) -> Rows:
     case, own, parameters = record.case, record.case.workload_args, record.summary.parameters
     about = (
         own.get("path") or own.get("id") or case.workload,
+        (first := next(iter(record.ranks), None))
+        and first.task
+        and f"{first.architecture} for {first.task}",
         "part" in own and f"only its {own['part']}",
         own.get("lora_rank") and f"LoRA of rank {own['lora_rank']}",
         parameters and f"{count(parameters)} parameters",
     )
     yield "model", joined(*about, by=", ")
-    if case.file and (blocks := record.ranks[0].blocks):
+    if case.is_own_model and first and (blocks := first.blocks):
         yield "blocks", ", ".join(f"{many} {name}" for name, many in blocks.items())
     how = joined(
         _with_options(strategy_of(case)),
         _with_options(executor_of(case)),
-        joined(case.precision, case.fp8_recipe and f"({case.fp8_recipe})"),
+        _precision(case),
         case.checkpointing not in (None, "none") and f"{case.checkpointing} checkpointing",
-        case.optimizer and f"{case.optimizer_impl} {case.optimizer}",
+        case.optimizer and _optimizer(case),
         case.grad_clip and f"clipped to {case.grad_clip:g}",
         by=", ",
     )
@@ -114,9 +131,27 @@ def _setting_rows(record: Result) -> Rows:
         yield "env", " ".join(f"{name}={value}" for name, value in case.env.items())
     if case.batch_size and case.shape:
         alone = case.batch_size * case.grad_accum * case.world_size == case.global_batch_size
-        shape = f"{show_shape(case.shape)} per {'rank' if alone else 'data-parallel rank'}"
+        shapes = ((first and first.inputs) or {"": list(case.shape)}).items()
+        sizes = ", ".join(
+            joined(name, show_shape(tuple(own))) for name, own in shapes if name != "labels"
+        )
+        sizes = joined(sizes, case.new_tokens and f"and {case.new_tokens} new tokens")
+        shape = f"{sizes} per {'rank' if alone else 'data-parallel rank'}"
         steps = case.grad_accum > 1 and f"{case.grad_accum} accumulation steps"
         yield "batch", f"{joined(shape, steps, by=', ')}; global batch {case.global_batch_size}"
+
+
+def _precision(case: Case) -> str:
+    if case.precision in ("fp32", "tf32") and case.dtype != "float32":
+        return f"{case.dtype} on fp32 shards"
+    return joined(case.precision, case.fp8_recipe and f"({case.fp8_recipe})")
+
+
+def _optimizer(case: Case) -> str:
+    name = joined(case.optimizer_impl, case.optimizer)
+    name = f"muon with {case.optimizer_impl} adamw" if case.optimizer == "muon" else name
+    arguments = ", ".join(f"{key}={show(own)}" for key, own in (case.optimizer_args or {}).items())
+    return joined(name, arguments and f"({arguments})")
 
 
 def _ranks(record: Result) -> str:
@@ -133,7 +168,7 @@ def _with_options(spec: StrategySpec | ExecutorSpec) -> str:
 
 
 def _outcome_rows(record: Result) -> Rows:
-    if not record.emulated:
+    if not record.emulated and record.case.phase != "generate":
         yield "final loss", number(record.summary.final_loss, 6)
     if check := record.check:
         error = f"error {number(check.get('error'), 2)}, tolerance {number(check.get('limit'), 2)}"

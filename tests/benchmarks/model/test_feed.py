@@ -2,6 +2,7 @@
 
 import json
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,10 +19,13 @@ TINY = {"model": "gpt2-tiny", "seq_len": 16, "batch_size": 2, "warmup": 1, "step
 
 
 def suite(product, points, device="cpu"):
+    """Its records are in the order of the points."""
     (product.folder / "suite.json").write_text(json.dumps({"include": points}))
     run = product.run("suite=suite.json", device=device)
     assert len(run.records) == len(points), run.stdout + run.stderr
-    return run
+    planned = [case["id"] for case in json.loads((run.out / "plan.json").read_text())["cases"]]
+    records = sorted(run.records, key=lambda record: planned.index(record["id"]))
+    return SimpleNamespace(**vars(run) | {"records": records})
 
 
 def from_file(function, **settings):
@@ -81,7 +85,7 @@ def test_other_families_draw_fresh_batches(tmp_path):
     long, short = (
         spec.build(BuildRequest(torch.device("cpu"), torch.float32, 2, n, 0)) for n in (16, 7)
     )
-    assert long.flops_at(7) == short.flops
+    assert short.batches[0].kwargs["labels"].shape == (2, 7)
     assert len({next(long.stream).kwargs["labels"].shape for _ in range(9)}) > 1
     spec = ResNetSpec(stages=(1,), width=2, image_size=32, fresh_batches=True)
     model = spec.build(BuildRequest(torch.device("cpu"), torch.float32, 2, None, 0))

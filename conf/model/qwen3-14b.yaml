@@ -1,0 +1,13 @@
+# Qwen3 14B.
+family: decoder
+layers: 40
+width: 5120
+heads: 40
+kv_heads: 8
+head_dim: 128
+mlp_width: 17408
+vocab_size: 151936
+max_seq_len: 40960
+rope_theta: 1000000
+norm_eps: 1.0e-6
+qk_norm: true

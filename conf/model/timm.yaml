@@ -1,0 +1,2 @@
+# An image classifier of timm: model.id=NAME.
+family: timm

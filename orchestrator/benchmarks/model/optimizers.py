@@ -1,0 +1,96 @@
+"""Makes a case's optimizer."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from hydra.utils import instantiate
+from torch import nn
+from torch.optim import Optimizer
+
+from ...errors import suggest
+from ...executors.registry import executor_of
+from ...results.case import Case
+from ...results.warnings import Notice, warning
+from ...workloads.base import WorkloadError
+from ...workloads.ops.optimizers import implementation, optimizer_class
+from ...workloads.userfiles import import_from_here
+from .parallelise import Parallel
+
+# Of the weights in blocks. Beyond it, AdamW does so much of Muon's work that the time says little.
+STACKED_SHARE = 0.05
+
+
+class Together(Optimizer):
+    """Optimizers for different weights, as one."""
+
+    def __init__(self, *parts: Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self._parts = parts
+        for part in parts:
+            part.state = self.state
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for part in self._parts:
+            part.step()
+
+
+def make_optimizer(parallel: Parallel, case: Case) -> Optimizer:
+    weights = [weight for weight in parallel.module.parameters() if weight.requires_grad]
+    if not weights:
+        raise WorkloadError("The model has no trainable parameters. Use phase=inference.")
+    name, arguments = str(case.optimizer), {"lr": case.lr} | (case.optimizer_args or {})
+    if "." in name:
+        import_from_here()
+        return instantiate(arguments | {"_target_": name, "_partial_": True}, _convert_="all")(
+            weights
+        )
+    if name == "adamw8bit":
+        from torchao.optim import AdamW8bit
+
+        return _made(AdamW8bit, weights, arguments)
+    choice = implementation(str(case.optimizer_impl))
+    if executor_of(case).captures_step and name != "sgd":
+        choice = {**choice, "capturable": True}
+    if name != "muon":
+        return _made(parallel.hooks.optimizer or optimizer_class(name), weights, arguments | choice)
+    hidden = {weight for weight in _hidden(parallel) if weight.ndim == 2}
+    if not (matrices := [weight for weight in weights if weight in hidden]):
+        raise WorkloadError("The model has no trainable hidden matrices for Muon to update.")
+    muon = _made(torch.optim.Muon, matrices, arguments)
+    rest = [weight for weight in weights if weight not in hidden]
+    return (
+        Together(muon, _made(torch.optim.AdamW, rest, {"lr": case.lr} | choice)) if rest else muon
+    )
+
+
+def optimizer_warnings(parallel: Parallel, case: Case) -> Iterator[Notice]:
+    sizes = [(w.numel(), w.ndim) for w in _hidden(parallel)] if case.optimizer == "muon" else []
+    share = sum(size for size, dims in sizes if dims > 2) / (sum(size for size, _ in sizes) or 1)
+    if share > STACKED_SHARE:
+        text = (
+            f"torch's Muon takes only matrices, so AdamW updates the experts or convolutions, "
+            f"which are {share:.0%} of the hidden weights."
+        )
+        yield warning("muon_partial", text, share=share)
+
+
+def _hidden(parallel: Parallel) -> Iterator[nn.Parameter]:
+    """The weights of the blocks, or else all but embeddings."""
+    owners = [own for root in parallel.blocks or (parallel.module,) for own in root.modules()]
+    for own in dict.fromkeys(owners):
+        if not isinstance(own, nn.Embedding):
+            yield from own.parameters(recurse=False)
+
+
+def _made(
+    kind: Callable[..., Optimizer], weights: Iterable[Any], arguments: dict[str, Any]
+) -> Optimizer:
+    taken = inspect.signature(kind).parameters
+    for key in arguments.keys() - taken.keys() if isinstance(kind, type) else ():
+        offered = [own for own in taken if own not in ("params", "foreach", "fused")]
+        raise WorkloadError(f"optimizer.{key} is unknown. {suggest(key, offered)}")
+    return kind(
+        weights, **{k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
+    )
