@@ -5,7 +5,7 @@ import json
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -17,7 +17,9 @@ from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 from torch._dynamo.utils import counters
 from torch._subclasses import fake_tensor
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _python_dispatch, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -31,6 +33,12 @@ NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.UnsupportedOperatorException,
+)
+functional_collectives: Any = torch.ops._c10d_functional
+copy_each = torch._foreach_copy_
+# torch 2.13 gave it a new name.
+all_gather_into = getattr(
+    torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor
 )
 _FSDP_WAITS = ("pre_forward", "pre_backward", "post_backward")
 
@@ -154,6 +162,45 @@ def fake_process_group(rank: int, size: int, device: torch.device) -> Iterator[N
         inner.backward()
     _redistribute.clear_redistribute_planner_cache()
     _redistribute._gen_transform_infos.cache_clear()
+
+
+class _LocalWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: Any) -> torch.Tensor:
+        context.spec = weight._spec
+        return weight._local_tensor.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return DTensor(gradient.contiguous(), context.spec, requires_grad=False)
+
+
+def local_weight(weight: Any) -> torch.Tensor:
+    """As `to_local`, which works out the layout of the gradient anew in every backward."""
+    return weight.to_local() if torch.compiler.is_compiling() else _LocalWeight.apply(weight)
+
+
+def hide_hooks_from_checkpoints(layer: nn.Module) -> None:
+    """Selective checkpointing needs the same operators twice, and FSDP's depend on prefetching."""
+    modes = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
+
+    @torch.compiler.disable
+    def hidden(hook: Callable[..., Any], *args: Any) -> Any:
+        inside = isinstance(_python_dispatch._get_current_dispatch_mode(), modes)
+        with _python_dispatch._pop_mode_temporarily() if inside else nullcontext():
+            return hook(*args)
+
+    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
+        hooks.update({key: functools.partial(hidden, hook) for key, hook in hooks.items()})
+
+
+def overlap_tensor_parallelism(group: Any) -> None:
+    """Has Inductor cut each matmul and its collective into pieces, on symmetric memory."""
+    from torch._inductor import config
+    from torch.distributed import _symmetric_memory
+
+    config._micro_pipeline_tp = True
+    _symmetric_memory.enable_symm_mem_for_group(group)
 
 
 def enable_ring_attention() -> None:

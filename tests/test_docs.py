@@ -25,7 +25,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TINY_MODEL = {"seq_len": "16", "steps": "1", "warmup": "1", "check": "false"}
 # A value of the manual's, and the one that stands in for it.
 SMALLER = {
-    "model": [("gpt2.*", "gpt2-tiny"), ("llama.*", "llama-tiny")],
+    "model": [
+        ("gpt2.*", "gpt2-tiny"),
+        ("qwen.*-a.*", "mixtral-tiny"),
+        ("(llama|qwen).*", "llama-tiny"),
+    ],
+    "strategy.expert": [(".*", "2")],
+    "seq_len": [(".*", "16")],
     "global_batch_size": [(".*", "64")],
     "strategy.pipeline": [(".*", "2")],
     "strategy.tensor": [(".*", "1")],
@@ -110,7 +116,7 @@ def tiny(words):
                 "variants": "[eager]",
                 "shapes": "[[8,8,8]]" if given["op"] == "mm" else "[[8,8]]",
             }
-    elif "script" in given:
+    elif "script" in given or "model._target_" in given:
         given |= {"steps": "1", "warmup": "1"}
     elif "collective" in given or given.get("suite") == "preflight":
         given |= {"sizes": "[1KiB]", "steps": "1", "warmup": "1", "world_size": "2"}

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 REQUIRED: Any = MISSING
 BACKWARD_PHASES = ("train", "forward_backward", "backward")
+# An embedding multiplies nothing, but each backward writes and adds a gradient of its whole size.
+# Those 12 bytes a weight take a GPU as long as this many tokens take to train a weight in a matmul.
+TABLE_COST = 400
 
 
 def setting(
@@ -76,18 +79,43 @@ class Batch:
 
 @dataclass(frozen=True)
 class Splits:
-    """How a transformer can be divided. It has `embed`, `blocks`, `loss` and `place`.
+    """How a built-in transformer can be divided. It has `embed`, `blocks`, `loss` and `place`.
 
     `roles` says for a pattern of module names what tensor parallelism does with it. `fused` names
-    the layers that are several in one, and how many. `context` counts what a block gets beside
-    the residual stream. `entry` and `exit` are the children that `embed` and `loss` use.
+    the layers that are several in one, and how many. `entry` and `exit` are the children that
+    `embed` and `loss` use.
     """
 
     roles: Mapping[str, str]
     entry: tuple[str, ...]
     exit: tuple[str, ...] = ("norm", "head")
-    context: int = 0
     fused: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StageCosts:
+    """What the embedding and the head cost a micro-batch, counted in blocks."""
+
+    entry: float
+    exit: float
+
+    @classmethod
+    def of(cls, block: float, table: int, tokens: int) -> StageCosts:
+        """From the multiplications of a token's forward in a block, and the embedding's size."""
+        return cls(TABLE_COST * table / (tokens * block), table / block)
+
+
+@dataclass(frozen=True)
+class Staging:
+    """How a model becomes a pipeline. `width` is that of the stream between its stages.
+
+    `costs` takes the tokens of a micro-batch. `cut` takes a range of blocks and whether the stage
+    is the first and the last. Its module takes the tokens or the stream, and `targets`.
+    """
+
+    width: int
+    costs: Callable[[int], StageCosts]
+    cut: Callable[[range, bool, bool], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -100,6 +128,12 @@ class Structure:
 
     blocks: tuple[nn.Module, ...]
     splits: Splits | None = None
+    # It raises if the model cannot be cut.
+    staging: Callable[[], Staging] | None = None
+    # The layers that route tokens to experts.
+    mixtures: tuple[nn.Module, ...] = ()
+    # Once a pipeline has cut the model: what this rank calls in place of it.
+    stages: tuple[nn.Module, ...] = ()
 
 
 @dataclass(frozen=True)

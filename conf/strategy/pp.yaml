@@ -1,3 +1,3 @@
-# Pipeline parallelism, with the 1F1B or GPipe schedule.
+# Pipeline parallelism, by default with the 1F1B schedule.
 name: pp
 pipeline: auto

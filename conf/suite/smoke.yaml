@@ -17,7 +17,17 @@ include:
   - {<<: *llama, model: llama3-1b}
   - {<<: *llama, model: llama3-8b}
   - {<<: *llama, model: llama3-70b}
+  - {<<: *llama, model: llama3-405b}
+  - {<<: *llama, model: qwen3-0.6b}
+  - {<<: *llama, model: qwen3-1.7b}
+  - {<<: *llama, model: qwen3-4b}
+  - {<<: *llama, model: qwen3-8b}
+  - {<<: *llama, model: qwen3-14b}
+  - {<<: *llama, model: qwen3-32b}
+  - {<<: *llama, model: qwen3-30b-a3b, model.experts: 8}
+  - {<<: *llama, model: qwen3-235b-a22b, model.experts: 8}
   - {<<: *llama, model: mistral-7b}
+  - {<<: *llama, phase: generate, new_tokens: 2}
   - {<<: *llama, model: gemma-7b}
   - {<<: *llama, model: pythia-1b}
   - {<<: *llama, model: mixtral-tiny}
@@ -35,6 +45,7 @@ include:
   - {model: resnet50, model.width: 8, model.image_size: 64}
   - {model: hf, model.id: "${here}/smoke_files/config.json", seq_len: 16}
   - {model: hf, model.id: "${here}/smoke_files/config.json", seq_len: 16, model.lora_rank: 4}
+  - {model: timm, model.id: test_resnet, model.image_size: 64}
   - {model: litgpt, model.id: pythia-14m, seq_len: 16, model.layers: 1}
   - {model: torchbench, model.id: lennard_jones}
   - {model: file, model.path: "${here}/smoke_files/own.py:model"}
@@ -42,6 +53,8 @@ include:
   - {<<: *llama, strategy: ddp, world_size: 2}
   - {<<: *llama, strategy: fsdp, world_size: 2, breakdown: true}
   - {<<: *llama, strategy: fsdp, world_size: 2, checkpointing: full, grad_accum: 2}
+  - {<<: *llama, strategy: fsdp, world_size: 2, precision: bf16-fsdp}
+  - {<<: *llama, strategy: zero1, world_size: 2, precision: bf16-master}
   - {<<: *llama, strategy: fsdp1, world_size: 2}
   - {<<: *llama, strategy: ddp_compile, world_size: 2, executor.backend: aot_eager}
   - {<<: *llama, strategy: fsdp_compile, world_size: 2, executor.backend: aot_eager}
@@ -49,6 +62,9 @@ include:
   - {<<: *llama, strategy: cp, world_size: 2, seq_len: 256}
   - {<<: *llama, strategy: pp, world_size: 2, model.layers: 2}
   - {<<: *llama, strategy: pp, world_size: 2, model.layers: 2, strategy.schedule: gpipe}
+  - {<<: *llama, strategy: pp, world_size: 2, model.layers: 4, strategy.schedule: interleaved_1f1b}
+  - {<<: *llama, strategy: pp, world_size: 2, model.layers: 4, strategy.schedule: zero_bubble}
+  - {<<: *llama, strategy: mesh, world_size: 2, model: mixtral-tiny, strategy.expert: 2}
   - {<<: *llama, strategy: hsdp, world_size: 4}
   - {<<: *llama, strategy: fsdp_tp, world_size: 4}
   - {<<: *llama, strategy: mesh, world_size: 4, model.layers: 2, strategy.pipeline: 2}

@@ -31,7 +31,11 @@ DERIVED = (
     "collective.ranks", "collective.nodes",
 )  # fmt: skip
 _FIRST = ("device", "world_size", "batch_size", "seq_len", "precision")
-_RENAMED = {"fp8_recipe": "precision.recipe", "timer.name": "timer"}
+_RENAMED = {
+    "fp8_recipe": "precision.recipe",
+    "fp8_all_gather": "precision.all_gather",
+    "timer.name": "timer",
+}
 # Their values speak for themselves, as do the workload's name and any path.
 _BARE = (
     "strategy", "executor", "variant", "shape", "size", "dtype", "phase", "precision", "device",

@@ -26,7 +26,7 @@ _MATCH_KEYS = (
     *WORKLOADS, "workload", "id", "strategy", "executor", "variant", "phase", "device", "shape",
     "size", "dtype", "precision", "world_size", "batch_size", "global_batch_size", "seq_len",
     "grad_accum", "checkpointing", "optimizer", "optimizer_impl", "lr", "grad_clip", "warmup",
-    "steps", "seed", "timer", "emulate", "env",
+    "steps", "seed", "timer", "emulate", "env", "checkpoint_every",
 )  # fmt: skip
 _GATES = {gate.name: (gate, metric.unit) for metric in METRICS.values() if (gate := metric.gate)}
 DEFAULT_THRESHOLDS = {name: gate.threshold for name, (gate, _) in _GATES.items()} | {"loss": 0.01}

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from ..parallel.strategies import Ddp, StrategySpec
+from ..parallel.strategies import Ddp, Mesh, StrategySpec
 from ..results.case import Case
 from ..results.machine import Machine
 from ..results.warnings import Notice
-from ..settings.training import TrainingConfig
+from ..settings.training import Fp8, TrainingConfig
 from ..workloads.base import REQUIRED, Model, setting
 from ..workloads.ops.packages import how_to_install
 
@@ -129,9 +129,23 @@ class ExecutorSpec(ABC):
         if self.captures_step:
             for what in (*strategy.uncapturable(), *_uncapturable(config)):
                 yield f"A CUDA graph cannot capture {what}"
-        if self.uses_cuda_graphs and (config.breakdown or config.emulate):
+        if self.uses_cuda_graphs and (
+            not self.captures_step if config.emulate else config.breakdown
+        ):
             asked = "emulate" if config.emulate else "breakdown"
-            yield f"{asked}=true has to see inside a step, which the replay of a CUDA graph hides."
+            hint = " executor.cudagraphs=true can be emulated." * config.emulate
+            yield f"{asked}=true has to see inside a step, which a CUDA graph's replay hides.{hint}"
+        if isinstance(strategy, Mesh):
+            staged = strategy.layout_so_far(config.world_size).pipeline > 1
+            if staged and strategy.schedule == "zero_bubble" and self.name != "eager":
+                yield (
+                    "strategy.schedule=zero_bubble splits each backward in two, which the fused "
+                    f"ones of executor={self.name} do not allow. Use interleaved_1f1b."
+                )
+            if strategy.expert > 1 and (self.uses_cuda_graphs or getattr(self, "fullgraph", False)):
+                yield "strategy.expert reads its counts on the host, so one graph cannot hold it."
+            if strategy.async_tensor and self.compiler != "inductor":
+                yield "strategy.async_tensor=true is a pass of Inductor. Add executor=compile."
 
     def missing(self, config: TrainingConfig, machine: Machine) -> Iterator[str]:
         """What this machine lacks for it."""
@@ -163,6 +177,8 @@ def _uncapturable(config: TrainingConfig) -> Iterator[str]:
         yield "torch's adagrad, which counts its steps on the host."
     if config.phase == "train" and not config.has_implementations:
         yield f"optimizer={config.optimizer_name}, which may count its steps on the host."
+    if isinstance(config.precision, Fp8) and config.precision.all_gather:
+        yield "precision.all_gather, whose scales torchao keeps in new tensors after each step."
     scales_loss = config.phase == "train" and config.numerics.loss_scaling
     if scales_loss and (config.optimizer_impl != "fused" or config.optimizer == "muon"):
         yield "loss scaling unless the optimizer is fused."

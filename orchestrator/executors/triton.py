@@ -12,7 +12,7 @@ from ..results.case import Case
 from ..results.machine import Machine, asks_for_interpreter
 from ..results.warnings import Notice, warning
 from ..settings.parser import refuse_empty
-from ..settings.training import TrainingConfig
+from ..settings.training import Fp8, TrainingConfig
 from ..workloads.base import Model, WorkloadError, setting
 from ..workloads.models.specs import DecoderSpec
 from .base import Hooks
@@ -155,5 +155,7 @@ def _optimizer_conflicts(config: TrainingConfig, strategy: StrategySpec) -> Iter
         yield "takes only betas, eps and weight_decay"
     if config.numerics.weights != "float32" or config.numerics.loss_scaling:
         yield "requires float32 weights and no loss scaling"
+    if isinstance(config.precision, Fp8) and config.precision.all_gather:
+        yield "cannot reach into the weights that precision.all_gather wraps"
     if strategy.offloads:
         yield "does not run on the host, as strategy.cpu_offload needs"

@@ -40,6 +40,13 @@ class Device:
             else [name for bit, name in THROTTLE_REASONS.items() if bits & bit],
         }
 
+    def busy_samples(self, since_us: int) -> list[tuple[int, int]]:
+        """Each has a time of the system's clock, and in what percentage of it a kernel ran."""
+        found = self._ask(
+            pynvml.nvmlDeviceGetSamples, pynvml.NVML_GPU_UTILIZATION_SAMPLES, since_us
+        )
+        return [(own.timeStamp, own.sampleValue.uiVal) for own in found[1]] if found else []
+
     def processes(self) -> int | None:
         """How many have a context on it. In a container their ids would be another namespace's."""
         found = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses)

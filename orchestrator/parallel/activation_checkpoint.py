@@ -1,5 +1,6 @@
 """Activation checkpointing, block by block."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,9 +15,13 @@ from torch.utils.checkpoint import (
 # Costly to compute and small to keep. Everything else is recomputed under `selective`.
 KEPT_OPERATORS = (
     "mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "joined_linear", "attention",
+    "_grouped_mm",
     "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention",
 )  # fmt: skip
+# Under per_op, every second one of these is computed again, and these collectives are not repeated.
+MATMULS = ("mm", "addmm", "_scaled_mm", "_grouped_mm", "joined_linear")
+COLLECTIVES = ("reduce_scatter_tensor", "all_to_all_single")
 
 
 def apply_checkpointing(module: nn.Module, blocks: Sequence[nn.Module], kind: str) -> None:
@@ -27,7 +32,7 @@ def apply_checkpointing(module: nn.Module, blocks: Sequence[nn.Module], kind: st
         if getattr(getattr(part, "config", None), "use_cache", False):
             part.config.use_cache = False
         # An in-place activation would overwrite the output that was kept.
-        if kind == "selective" and getattr(part, "inplace", None) is True:
+        if kind != "full" and getattr(part, "inplace", None) is True:
             part.inplace = False
     for block in blocks:
         _checkpoint(block, kind)
@@ -45,7 +50,23 @@ def _checkpoint(block: nn.Module, kind: str) -> None:
         contexts = partial(create_selective_checkpoint_contexts, _policy)
         return checkpoint(inner, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
-    block.forward = selective if kind == "selective" else full
+    def per_op(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(inner, *args, use_reentrant=False, context_fn=_per_op_contexts, **kwargs)
+
+    block.forward = {"full": full, "selective": selective, "per_op": per_op}[kind]
+
+
+def _per_op_contexts() -> Any:
+    matmuls = Counter[bool]()
+
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        name = operator.__name__.partition(".")[0]
+        matmuls[context.is_recompute] += name in MATMULS
+        if name in MATMULS and matmuls[context.is_recompute] % 2 == 0:
+            return CheckpointPolicy.PREFER_RECOMPUTE
+        return CheckpointPolicy.MUST_SAVE if name in COLLECTIVES else _policy(context, operator)
+
+    return create_selective_checkpoint_contexts(policy)
 
 
 def _policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

@@ -13,7 +13,7 @@ KEPT = ("head", "lm_head", "router")
 MULTIPLE = 16
 
 
-def convert(module: nn.Module, recipe: str) -> dict[str, int]:
+def convert(module: nn.Module, recipe: str, all_gather: bool = False) -> dict[str, int]:
     """Changes `module` in place. Returns how many linear layers are in FP8, and how many not."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -35,7 +35,15 @@ def convert(module: nn.Module, recipe: str) -> dict[str, int]:
         )
     # The padding is for a number of tokens that 16 does not divide, and costs nothing otherwise.
     config = replace(Float8LinearConfig.from_recipe_name(recipe), pad_inner_dim=True)
+    config = replace(config, enable_fsdp_float8_all_gather=all_gather)
     convert_to_float8_training(
         module, config=config, module_filter_fn=lambda layer, _: layer in chosen
     )
     return {"fp8_linears": len(chosen), "other_linears": len(layers) - len(chosen)}
+
+
+def scale_weights(module: nn.Module) -> None:
+    """After an update: the scales for FP8 all-gathers, in one all-reduce for all weights."""
+    from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+    precompute_float8_dynamic_scale_for_fsdp(module)

@@ -2,42 +2,85 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
+    FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
 )
+from torch.distributed.tensor import Shard
 
+from .. import torch_internals
 from ..workloads.base import Model
 from ..workloads.models.blocks import is_callable_unit
+from .mesh import Meshes
 from .strategies import Fsdp, Sharded
 
 
-def shard(model: Model, mesh: DeviceMesh, options: Fsdp) -> None:
-    """Shards each unit on its own, and the rest of the module together."""
-    module, units = model.module, choose_units(model, options)
+def shard(model: Model, meshes: Meshes, options: Fsdp) -> None:
+    """Shards each unit on its own, and the rest of the module, or of each stage, together."""
+    assert meshes.data is not None
+    roots, units = model.structure.stages or (model.module,), choose_units(model, options)
     casts = MixedPrecisionPolicy(
         param_dtype=options.param_dtype and getattr(torch, options.param_dtype),
         reduce_dtype=options.reduce_dtype and getattr(torch, options.reduce_dtype),
     )
     offload = CPUOffloadPolicy() if options.cpu_offload else OffloadPolicy()
-    for unit in (*units, module):
-        # Backward needs the root's weights first, so freeing them only pays if it is all there is.
-        reshard = options.reshard_after_forward and (unit is not module or not units)
-        fully_shard(
-            unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=casts, offload_policy=offload
+    wrap: Any = partial(fully_shard, mp_policy=casts, offload_policy=offload)
+    mixtures: Any = model.structure.mixtures if meshes.expert_data else ()
+    for layers in (mixture.expert_layers() for mixture in mixtures):
+        assert meshes.expert_data is not None
+        wrap(
+            layers,
+            mesh=meshes.expert_data,
+            reshard_after_forward=options.reshards,
+            shard_placement_fn=partial(_expert_placement, meshes.expert_data),
         )
+        # An expert has seen the tokens of all ranks that send to it, and not only of this mesh.
+        layers[0].set_gradient_divide_factor(meshes.data.size())
+        # Where nothing is scattered, torch divides already, and would then do so twice.
+        layers[0].set_force_sum_reduction_for_comms(meshes.expert_data.size(-1) > 1)
+        for layer in layers:
+            torch_internals.hide_hooks_from_checkpoints(layer)
+    for unit in (*units, *roots):
+        # Backward needs the root's weights first, so freeing them only pays if it is all there is.
+        reshard = options.reshards and (unit not in roots or not units)
+        wrap(unit, mesh=meshes.data, reshard_after_forward=reshard)
+    for root in roots if mixtures else ():
+        _prefetch([unit for unit in root.modules() if unit in units])
+
+
+def _expert_placement(mesh: Any, weight: Any) -> Shard:
+    """With fewer experts than ranks, most shards would be padding."""
+    ranks, (experts, rows, _) = mesh.size(-1), weight.to_local().shape
+    return Shard(1 if experts % ranks and rows % ranks == 0 else 0)
+
+
+def _prefetch(blocks: Sequence[Any]) -> None:
+    """FSDP relies on a host that runs ahead, and this one waits for each all-to-all's sizes."""
+    units = [
+        [own for own in block.modules() if isinstance(own, FSDPModule)][:2] for block in blocks
+    ]
+    for number, block in enumerate(blocks):
+        block.set_modules_to_forward_prefetch(
+            [*units[number][1:], *chain(*units[number + 1 :][:1])]
+        )
+        block.set_modules_to_backward_prefetch([*units[number][1:], *chain(*units[:number][-1:])])
 
 
 def choose_units(model: Model, options: Sharded) -> list[nn.Module]:
     """The units of sharding below the root, inner ones first."""
-    units = _candidates(model.module, model.structure.blocks, options)
-    tied = _tied_across(model.module, units)
+    roots, blocks = model.structure.stages or (model.module,), model.structure.blocks
+    found = (unit for root in roots for unit in _candidates(root, blocks, options))
+    units = list(dict.fromkeys(found))
+    tied = _tied_across(nn.ModuleList(roots), units)
     return [unit for unit in units if unit not in tied]
 
 
@@ -60,7 +103,7 @@ def _candidates(
 
     if options.wrap == "size":
         unclaimed(module)
-    return list(dict.fromkeys(units))
+    return units
 
 
 def _tied_across(module: nn.Module, units: Sequence[nn.Module]) -> set[nn.Module]:

@@ -26,6 +26,9 @@ class Meshes:
     tensor: DeviceMesh | None = None
     context: DeviceMesh | None = None
     pipeline: DeviceMesh | None = None
+    expert: DeviceMesh | None = None
+    # The ranks with the same experts, which shard those as `data` shards the other weights.
+    expert_data: DeviceMesh | None = None
 
 
 def make_meshes(layout: Layout, device_type: str) -> Meshes:
@@ -40,9 +43,18 @@ def make_meshes(layout: Layout, device_type: str) -> Meshes:
         sizes = (layout.pipeline * layout.data, layout.context, layout.tensor)
         names = ("outer", "context", "inner")
         context = init_device_mesh(device_type, sizes, mesh_dim_names=names)["context"]
-    data = whole["replicate", "shard"] if layout.replicate > 1 else whole["shard"]
+    sparse, sharding = None, ("replicate", "shard") if layout.replicate > 1 else ("shard",)
+    if layout.expert > 1:
+        sparse = init_device_mesh(
+            device_type,
+            (layout.pipeline, layout.replicate, layout.sharers // layout.expert, layout.expert),
+            mesh_dim_names=("pipeline", "replicate", "shard", "expert"),
+        )
+    data = whole[sharding]
     # A mesh's groups do not inherit the world's timeout, and NCCL's default is 10 minutes.
-    for group in (*whole.get_all_groups(), *(() if context is None else context.get_all_groups())):
+    for group in (
+        own for mesh in (whole, context, sparse) if mesh for own in mesh.get_all_groups()
+    ):
         if dist.get_backend(group) != "fake":
             group.set_timeout(NO_TIMEOUT)
     return Meshes(
@@ -50,6 +62,8 @@ def make_meshes(layout: Layout, device_type: str) -> Meshes:
         tensor=whole["tensor"] if layout.tensor > 1 else None,
         context=context,
         pipeline=whole["pipeline"] if layout.pipeline > 1 else None,
+        expert=sparse and sparse["expert"],
+        expert_data=sparse and sparse[sharding],
     )
 
 

@@ -1,4 +1,4 @@
-"""Pipeline parallelism: cuts a model into stages, and runs one of them on torch's schedules."""
+"""Pipeline parallelism: runs this rank's stages of a model on torch's schedules."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,37 +7,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 
-from ..workloads.base import Batch, Splits
+from ..workloads.base import Batch
 
-SCHEDULES = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
-
-
-class Elsewhere(nn.Module):
-    """Holds the place of another stage's block, so that the names of parameters stay."""
-
-    def forward(self, x: Tensor, *context: Tensor) -> Tensor:
-        return x
+SCHEDULES: dict[str, Any] = {
+    "1f1b": pipelining.Schedule1F1B,
+    "gpipe": pipelining.ScheduleGPipe,
+    "interleaved_1f1b": pipelining.ScheduleInterleaved1F1B,
+    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+}
 
 
-def keep_stage(module: Any, splits: Splits, stage: int, stages: int) -> dict[str, str]:
-    """Removes the other stages' parts. Returns the first names of tied weights that remain."""
+def keep_stages(module: nn.Module, stages: Sequence[nn.Module]) -> dict[str, str]:
+    """Empties the layers of other ranks. Returns the first names of tied weights that remain."""
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
-    count = len(module.blocks)
-    for number in range(count):
-        if number * stages // count != stage:
-            module.blocks[number] = Elsewhere()
-    if stage > 0:
-        module.embed = lambda x: x
-        for name in splits.entry:
-            delattr(module, name)
-    if stage < stages - 1:
-        module.loss = lambda x, targets: x
-        for name in splits.exit:
-            delattr(module, name)
+    kept = {own for stage in stages for own in stage.modules()}
+    for layer in set(module.modules()) - kept:
+        for name, _ in list(layer.named_parameters(recurse=False)):
+            setattr(layer, name, None)
     return {name: first_names[id(parameter)] for name, parameter in module.named_parameters()}
 
 
@@ -46,7 +36,7 @@ class Pipeline:
 
     def __init__(
         self,
-        module: nn.Module,
+        modules: Sequence[nn.Module],
         mesh: DeviceMesh,
         schedule: str,
         batches: Sequence[Batch],
@@ -54,37 +44,44 @@ class Pipeline:
         tied: nn.Parameter | None,
     ) -> None:
         self._mesh, self._tied = mesh, tied
-        number, stages = mesh.get_local_rank(), mesh.size()
-        self._first, self._last = number == 0, number == stages - 1
+        rank, ranks = mesh.get_local_rank(), mesh.size()
+        self._first, self._last, count = rank == 0, rank == ranks - 1, ranks * len(modules)
+        self.counted_elsewhere = None if self._first else tied
         self.take(batches)
         loss = torch.empty((), device="meta", requires_grad=True)
-        self._stage = stage = PipelineStage(
-            module,
-            number,
-            stages,
-            self._tokens.device,
-            input_args=(batches[0].args[0].to("meta") if self._first else between,),
-            output_args=(loss if self._last else between,),
-            group=mesh.get_group(),
-        )
+        self._stages = [
+            pipelining.PipelineStage(
+                module,
+                number,
+                count,
+                self._tokens.device,
+                input_args=(between if number else batches[0].args[0].to("meta"),),
+                output_args=(loss if number == count - 1 else between,),
+                group=mesh.get_group(),
+            )
+            for number, module in zip(range(rank, count, ranks), modules, strict=True)
+        ]
         share: Callable[..., Tensor] = lambda loss, _: loss / len(batches)  # noqa: E731
-        self._schedule = SCHEDULES[schedule](stage, len(batches), share, scale_grads=False)
+        own = self._stages[0] if schedule in ("1f1b", "gpipe") else self._stages
+        self._schedule = SCHEDULES[schedule](own, len(batches), share, scale_grads=False)
 
     def take(self, batches: Sequence[Batch]) -> None:
         self._tokens, self._targets = map(torch.cat, zip(*(b.args for b in batches), strict=True))
 
     def announce_to(self, announce: Callable[[Any], None]) -> None:
-        """Has each micro-batch's forward and backward say when it begins and ends."""
+        """Has each pass of a micro-batch through a stage say when it begins and ends."""
 
         def announced(part: str, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            announce(part)
+            announce(part if kwargs.get("full_backward", True) else "input_backward")
             result = inner(*args, **kwargs)
             announce("other")
             return result
 
-        for part in ("forward", "backward"):
-            name = f"{part}_one_chunk"
-            setattr(self._stage, name, partial(announced, part, getattr(self._stage, name)))
+        parts = {"forward": "forward", "backward": "backward", "backward_weight": "backward"}
+        for stage in self._stages:
+            for method, part in parts.items():
+                name = f"{method}_one_chunk"
+                setattr(stage, name, partial(announced, part, getattr(stage, name)))
 
     def run(self) -> Tensor | None:
         """Forward and backward of all micro-batches. The last stage returns their mean loss."""
@@ -99,13 +96,6 @@ class Pipeline:
         if self._tied is not None:
             self._add_other_end(self._tied)
         return torch.stack(shares).sum().detach() if self._last else None
-
-    def clip(self, parameters: Sequence[Tensor], limit: float) -> None:
-        counted = [p for p in parameters if p is not self._tied or self._first]
-        norm = torch.nn.utils.get_total_norm([p.grad for p in counted if p.grad is not None])
-        square = (norm.full_tensor() if isinstance(norm, DTensor) else norm).square()
-        dist.all_reduce(square, group=self._mesh.get_group())
-        torch.nn.utils.clip_grads_with_norm_(parameters, limit, square.sqrt())
 
     def _add_other_end(self, weight: nn.Parameter) -> None:
         assert weight.grad is not None

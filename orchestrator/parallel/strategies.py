@@ -5,7 +5,7 @@ This module imports without torch. The methods that run in a worker import what 
 
 from __future__ import annotations
 
-import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,9 +17,9 @@ from ..results.warnings import Notice, warning
 from ..settings.case_options import spec_from
 from ..settings.common import Auto
 from ..settings.parser import given
-from ..settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED, TrainingConfig
+from ..settings.training import ALWAYS_FUSED, TrainingConfig
 from ..workloads.base import REQUIRED, Model, setting
-from ..workloads.models.specs import DecoderSpec, TransformerSpec
+from . import mesh_rules
 from .layout import DEGREES, Layout
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ class StrategySpec(ABC):
     communicates: ClassVar[bool] = True
     # Whether its ranks wait at places that measure.loop.Waits knows, so that stragglers show.
     has_known_waits: ClassVar[bool] = True
+    # Whether each rank updates only its share of weights that all ranks have whole.
+    shards_optimizer: ClassVar[bool] = False
     # Passes to run before a CUDA graph is captured, for what the strategy does only at first.
     passes_before_capture: ClassVar[int] = 1
 
@@ -65,6 +67,10 @@ class StrategySpec(ABC):
 
     def resolved(self, ranks: int) -> Self:
         return self
+
+    def shards_weights(self, ranks: int | Auto) -> bool:
+        """Whether FSDP is certain to hold them."""
+        return False
 
     def gathering_in(self, dtype: str) -> Self:
         """With FSDP's mixed precision, if it has that."""
@@ -181,6 +187,20 @@ class Ddp(StrategySpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Zero1(Ddp):
+    shards_optimizer = True
+
+    def conflicts(self, config: TrainingConfig) -> Iterator[str]:
+        name = config.optimizer_name
+        if config.phase == "train" and re.search(
+            "muon|adafactor|shampoo|soap|lamb|lars", name, re.I
+        ):
+            yield f"strategy=zero1 flattens the weights, and {name} needs their shapes. Use fsdp."
+        if config.numerics.loss_scaling:
+            yield "strategy=zero1 has no loss scaling. Use precision=bf16-mixed, or strategy=fsdp."
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sharded(StrategySpec):
     wrap: Literal["block", "size", "whole"] = setting("block", "What becomes an FSDP unit.")
     min_params: int = setting(1_000_000, "The smallest unit under wrap=size.", minimum=1)
@@ -201,6 +221,9 @@ class Sharded(StrategySpec):
     def gathered_dtype(self) -> str | None:
         return self.param_dtype
 
+    def shards_weights(self, ranks: int | Auto) -> bool:
+        return True
+
     def gathering_in(self, dtype: Any) -> Self:
         reduced = self.reduce_dtype or "float32"
         return replace(self, param_dtype=self.param_dtype or dtype, reduce_dtype=reduced)
@@ -216,6 +239,8 @@ class Sharded(StrategySpec):
 
     def conflicts(self, config: TrainingConfig) -> Iterator[str]:
         compute = config.numerics.compute
+        if config.numerics.master and self.shards_weights(config.world_size):
+            yield "FSDP's shards are the master weights. Use precision=bf16-fsdp."
         if self.param_dtype is not None and compute not in ("float32", self.param_dtype):
             yield (
                 f"strategy.param_dtype={self.param_dtype} contradicts precision="
@@ -248,6 +273,10 @@ class Fsdp(Sharded):
         True, "Free a unit's weights after forward (ZeRO-3), or keep them for backward (ZeRO-2)."
     )
 
+    @property
+    def reshards(self) -> bool:
+        return self.reshard_after_forward
+
     def conflicts(self, config: TrainingConfig) -> Iterator[str]:
         yield from super().conflicts(config)
         name, trains = config.optimizer, config.phase == "train"
@@ -267,8 +296,8 @@ class Fsdp(Sharded):
     def shard_model(self, model: Model, world: World, materialise: Materialise) -> nn.Module:
         from .fsdp import shard
 
-        if (mesh := self.meshes(world).data) is not None:
-            shard(model, mesh, self)
+        if (meshes := self.meshes(world)).data is not None:
+            shard(model, meshes, self)
         materialise("host" if self.cpu_offload else "device")
         return model.module
 
@@ -320,14 +349,45 @@ class Mesh(Fsdp):
     shard: int | Auto = setting(1, "FSDP's sharding degree.", minimum=1)
     context: int | Auto = setting(1, "Context-parallel degree.", minimum=1)
     tensor: int | Auto = setting(1, "Tensor-parallel degree.", minimum=1)
-    schedule: Literal["1f1b", "gpipe"] = setting("1f1b", "The pipeline schedule.")
+    expert: int = setting(1, "Expert-parallel degree, within shard x context x tensor.", minimum=1)
+    schedule: Literal["1f1b", "gpipe", "interleaved_1f1b", "zero_bubble"] = setting(
+        "1f1b", "The pipeline schedule."
+    )
+    virtual_stages: int = setting(2, "Stages on each rank of an interleaved schedule.", minimum=1)
+    balance: Literal["blocks", "cost"] = setting(
+        "blocks", "Give stages equally many blocks, or equal work with the embedding and the head."
+    )
+    async_tensor: bool = setting(False, "Overlap tensor-parallel collectives with their matmuls.")
+
+    @property
+    def interleaves(self) -> bool:
+        return self.schedule in ("interleaved_1f1b", "zero_bubble")
+
+    @property
+    def reshards(self) -> bool:
+        """A split backward looks for its weights before FSDP would gather them again."""
+        return self.reshard_after_forward and not self._splits_backward
+
+    @property
+    def _splits_backward(self) -> bool:
+        return self.schedule == "zero_bubble" and self.layout(1).pipeline > 1
+
+    @property
+    def stages_per_rank(self) -> int:
+        return self.virtual_stages if self.interleaves else 1
+
+    @property
+    def filling(self) -> float:
+        """Its bubble over that of 1F1B. Weight gradients, a third of the work, fill two thirds."""
+        return 1 / self.stages_per_rank / (3 if self._splits_backward else 1)
 
     @property
     def _open_degrees(self) -> list[str]:
         return [name for name in DEGREES if getattr(self, name) == "auto"]
 
     def layout(self, ranks: int) -> Layout:
-        return Layout(**{name: given(getattr(self, name)) or 1 for name in DEGREES})
+        degrees = {name: given(getattr(self, name)) or 1 for name in DEGREES}
+        return Layout(**degrees, expert=self.expert)
 
     def known_layout(self, ranks: int | Auto) -> Layout | None:
         if ranks == "auto" and not self._open_degrees:
@@ -338,7 +398,9 @@ class Mesh(Fsdp):
         """Just enough for the degrees that are given. One on `auto` takes all that is there."""
         if not self._open_degrees:
             return self.layout(1).size
-        return available if fills_node or available > 2 else 2 * self.layout(1).size
+        fixed = self.layout(1)
+        least = max(2, self.expert // fixed.sharers)
+        return available if fills_node or available > 2 else least * fixed.size
 
     def resolved(self, ranks: int) -> Self:
         fixed, open_ = self.layout(ranks), self._open_degrees
@@ -351,43 +413,25 @@ class Mesh(Fsdp):
 
     def unused_options(self, micro_batches: int) -> Iterator[str]:
         yield from super().unused_options(micro_batches)
-        yield "sync_each_micro_batch" if self.layout(1).pipeline > 1 else "schedule"
+        staged = self.layout(1).pipeline > 1
+        if self._splits_backward:
+            yield "reshard_after_forward"
+        yield from (
+            ("sync_each_micro_batch",) if staged else ("schedule", "virtual_stages", "balance")
+        )
 
     def conflicts(self, config: TrainingConfig) -> Iterator[str]:
-        layout, model = self.layout_so_far(config.world_size), config.model
-        if self.known_layout(config.world_size) and layout.data * layout.context == 1:
-            if config.numerics.gathered:
-                yield f"precision=bf16-fsdp is FSDP's, and {layout} has no ranks to shard over."
-            for name in ("param_dtype", "reduce_dtype", "cpu_offload"):
-                if getattr(self, name):
-                    yield f"strategy.{name} is FSDP's, and {layout} has no ranks to shard over."
-        if isinstance(model, TransformerSpec) and model.part == "whole":
-            yield from _tp_and_cp(config, model, layout)
-            if layout.pipeline > 1:
-                yield from self._stage_conflicts(config, layout.pipeline, model.layers)
-        else:
-            for name in ("tensor", "context", "pipeline"):
-                if getattr(layout, name) > 1:
-                    yield (
-                        f"{name.capitalize()} parallelism (strategy.{name}) supports only whole "
-                        "built-in transformers. Use strategy=ddp, fsdp or hsdp for this model."
-                    )
+        yield from mesh_rules.conflicts(self, config)
         yield from super().conflicts(config)
 
-    def _stage_conflicts(self, config: TrainingConfig, stages: int, layers: int) -> Iterator[str]:
-        if self.cpu_offload:
-            yield "strategy.cpu_offload does not go with a pipeline."
-        if layers % stages:
-            yield f"strategy.pipeline={stages} does not divide model.layers={layers}."
-        if config.phase not in ACCUMULATING_PHASES:
-            yield f"A pipeline interleaves its passes, so it has no phase={config.phase}."
-        if config.numerics.loss_scaling:
-            yield "The stages of a pipeline cannot agree on a loss scale. Use precision=bf16-mixed."
-        if self.schedule == "1f1b" and (given(config.grad_accum) or stages) < stages:
-            yield (
-                f"strategy.schedule=1f1b needs a micro-batch for each of its {stages} stages, and "
-                f"grad_accum is {config.grad_accum}. Raise it, or lower batch_size."
-            )
+    def uncapturable(self) -> Iterator[str]:
+        if self.expert > 1:
+            yield "strategy.expert, whose all-to-alls are told their sizes by the host."
+        yield from super().uncapturable()
+
+    def shards_weights(self, ranks: int | Auto) -> bool:
+        layout = self.known_layout(ranks)
+        return layout is not None and layout.data * layout.context > 1
 
     def meshes(self, world: World) -> Meshes:
         return world.meshes(self.layout(world.size))
@@ -415,25 +459,10 @@ def _across_nodes(group: int, ranks: int, per_node: int, advice: str) -> Iterato
         yield warning("sharded_across_nodes", text, group=group, per_node=per_node)
 
 
-def _tp_and_cp(config: TrainingConfig, model: TransformerSpec, layout: Layout) -> Iterator[str]:
-    if layout.tensor > 1 and isinstance(model, DecoderSpec) and model.mlp == "moe":
-        yield "strategy.tensor cannot split a mixture of experts. Use another degree."
-    for name in ("heads", "kv_heads", "mlp_width", "vocab_size"):
-        if (size := getattr(model, name, None)) and size % layout.tensor:
-            yield f"strategy.tensor={layout.tensor} does not divide model.{name}={size}."
-    # A context rank has two chunks of each sequence, and sequence parallelism splits those again.
-    chunks = layout.context * math.lcm(layout.tensor, 2 if layout.context > 1 else 1)
-    if (given(config.seq_len) or chunks) % chunks and config.phase != "generate":
-        yield f"seq_len={config.seq_len} is not a multiple of {chunks}, as {layout} needs."
-    if layout.context > 1 and config.device != "cuda":
-        yield f"torch's context parallelism needs a GPU with CUDA, not device={config.device}."
-    if layout.context > 1 and model.dropout:
-        yield "torch's context parallelism has no attention dropout. Set model.dropout=0."
-
-
 STRATEGIES: Mapping[str, type[StrategySpec]] = {
     "single": Single,
     "ddp": Ddp,
+    "zero1": Zero1,
     "fsdp": Fsdp,
     "fsdp1": Fsdp1,
     **dict.fromkeys(("mesh", "hsdp", "tp", "fsdp_tp", "cp", "pp"), Mesh),

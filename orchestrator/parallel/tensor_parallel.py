@@ -1,92 +1,149 @@
-"""Tensor parallelism as in Megatron and torchtitan, with sequence-parallel norms and loss."""
+"""Tensor parallelism for the built-in transformers, as in Megatron.
 
-from collections.abc import Callable
+Weights are DTensors and activations are plain. Between the layers that are split, a rank holds its
+part of the sequence, or in generation, where one token cannot be split, all of it.
+"""
+
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    ParallelStyle,
-    PrepareModuleInput,
-    RowwiseParallel,
-    SequenceParallel,
-    parallelize_module,
-)
+from torch.distributed.tensor import Replicate, Shard
 
+from ..torch_internals import local_weight
 from ..workloads.base import Splits
+from .collectives import Gather, Group, ScatterSum
+from .dtensors import LocalView, compute_locally, distribute, own_part
 
 Initialise = Callable[[str, Tensor], None]
 
 
-def split_tensors(module: nn.Module, splits: Splits, mesh: DeviceMesh, generates: bool) -> None:
-    """Between blocks, each rank holds its part of the sequence, or in generation all of it."""
+def split_tensors(module: Any, splits: Splits, mesh: DeviceMesh, generates: bool) -> list[str]:
+    """Returns the weights that every rank has whole, and applies to its own tokens or heads."""
     holders: dict[int, list[nn.Module]] = {}
     for owner in module.modules():
         if isinstance(weight := getattr(owner, "weight", None), nn.Parameter):
             holders.setdefault(id(weight), []).append(owner)
+    splitter = _Splitter(mesh, Group.of(mesh), generates)
     for path, owner in list(module.named_modules()):
         for pattern, role in splits.roles.items():
             if fnmatchcase(path, pattern):
-                style = _generation_style(role) if generates else _style(role, splits.context)
-                if style is not None:
-                    parallelize_module(owner, mesh, style, src_data_rank=None)
-    # Its output is a pending collective, and torch.compile drops the gradient of such an input.
-    if (embedding := getattr(module, splits.entry[0], None)) is not None:
-        embedding.register_forward_hook(lambda _, __, output: output.clone())
+                getattr(splitter, role)(owner)
     for first, *others in holders.values():
         for other in others:
             other.weight = first.weight
+    module.loss = lambda x, targets: _CrossEntropy.apply(
+        module.head(module.norm(x)).flatten(0, 1), targets.flatten(), splitter.group
+    ).mean()
+    named = module.named_parameters()
+    return [name for name, own in named if getattr(own, "placements", None) == (Replicate(),)]
 
 
-def _style(role: str, context: int) -> ParallelStyle:
-    rest = (None,) * context if role == "attention" else ()
-    styles = {
-        "tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
-        "positions": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(0)),
-        "norm": SequenceParallel(),
-        "head_norm": SequenceParallel(sequence_dim=1, use_local_output=True),
-        "columns": ColwiseParallel(),
-        "rows": RowwiseParallel(output_layouts=Shard(1)),
-        "head": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
-    }
-    return styles.get(role) or PrepareModuleInput(
-        input_layouts=(Shard(1), *rest), desired_input_layouts=(Replicate(), *rest)
-    )
+class _Splitter:
+    """Each role of `Splits` is a method, which changes a layer in place."""
+
+    def __init__(self, mesh: DeviceMesh, group: Group, generates: bool) -> None:
+        self._mesh, self.group, self._generates = mesh, group, generates
+
+    def tokens(self, table: Any, sequence_dim: int = 1) -> None:
+        distribute(table, "weight", self._mesh, Shard(0))
+        # The table of positions may not divide evenly.
+        rows = own_part(table.weight).shape[0]
+        first = self.group.rank * -(-table.num_embeddings // self.group.size)
+
+        def forward(ids: Tensor) -> Tensor:
+            own = (ids - first).clamp(0, rows - 1)
+            found = F.embedding(own, local_weight(table.weight))
+            return self._summed(found * (own == ids - first).unsqueeze(-1), sequence_dim)
+
+        table.forward = forward
+
+    def positions(self, table: nn.Module) -> None:
+        self.tokens(table, sequence_dim=0)
+
+    def whole(self, layer: nn.Module) -> None:
+        if not self._generates:
+            self._place(layer, Replicate(), Replicate())
+            compute_locally(layer)
+
+    def gathers(self, part: nn.Module) -> None:
+        inner = part.forward
+        if not self._generates:
+            part.forward = lambda x, *rest: inner(
+                Gather.apply(_as_computed(x), self.group, 1), *rest
+            )
+
+    def columns(self, layer: nn.Module) -> None:
+        self._place(layer, Shard(0), Shard(0))
+        compute_locally(layer)
+
+    def rows(self, layer: Any) -> None:
+        self._place(layer, Shard(1), Replicate())
+        multiply = type(layer).forward
+
+        def forward(x: Tensor) -> Tensor:
+            y = self._summed(multiply(LocalView(layer, with_bias=False), x), 1)
+            return y if layer.bias is None else y + local_weight(layer.bias).to(y.dtype)
+
+        layer.forward = forward
+
+    def head(self, layer: nn.Module) -> None:
+        self.columns(layer)
+        self.gathers(layer)
+        inner = layer.forward
+        if self._generates:
+            layer.forward = lambda x: self.group.all_gather(inner(x), 2)
+
+    def _place(self, layer: nn.Module, weight: Any, bias: Any) -> None:
+        distribute(layer, "weight", self._mesh, weight)
+        distribute(layer, "bias", self._mesh, bias)
+
+    def _summed(self, x: Tensor, dim: int) -> Tensor:
+        return self.group.all_reduce(x) if self._generates else ScatterSum.apply(x, self.group, dim)
 
 
-def _generation_style(role: str) -> ParallelStyle | None:
-    """One new token cannot be split, so the norms run whole on every rank."""
-    return {
-        **dict.fromkeys(("tokens", "positions"), RowwiseParallel(input_layouts=Replicate())),
-        "columns": ColwiseParallel(),
-        "rows": RowwiseParallel(),
-        "head": ColwiseParallel(output_layouts=Replicate()),
-    }.get(role)
+def _as_computed(x: Tensor) -> Tensor:
+    """Autocast's cast, before the all-gather and once for all the layers that follow."""
+    on = x.device.type
+    return x.to(torch.get_autocast_dtype(on)) if torch.is_autocast_enabled(on) else x
 
 
-def local(output: Tensor) -> Tensor:
-    """The loss, which every rank has whole, as a plain tensor."""
-    return output.full_tensor() if isinstance(output, DTensor) else output
+class _CrossEntropy(torch.autograd.Function):
+    """Each token's loss in float32, from this rank's columns of its logits."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor, group: Group) -> Tensor:
+        columns = logits.shape[1]
+        at = targets[:, None] - group.rank * columns
+        own = at.clamp(0, columns - 1)
+        # The log of the sum of exponentials, in one kernel where logsumexp takes several.
+        part = logits[:, :1] - logits.log_softmax(1, dtype=torch.float32)[:, :1]
+        picked = logits.gather(1, own).float() * (own == at)
+        parts, picks = group.all_gather(torch.stack([part, picked])[None], 0).unbind(1)
+        total = parts.logsumexp(0)
+        context.save_for_backward(logits, (part - total).exp(), own, own == at)
+        return (total - picks.sum(0))[:, 0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        logits, share, own, is_here = context.saved_tensors
+        weight = gradient[:, None]
+        slopes = logits.softmax(1, dtype=torch.float32).mul_(share * weight)
+        return slopes.scatter_add_(1, own, -weight * is_here).to(logits.dtype), None, None
 
 
-def own_part(tensor: Tensor) -> Tensor:
-    """What this rank holds of a tensor."""
-    plain: Any = tensor.detach()
-    return plain.to_local() if isinstance(plain, DTensor) else plain
-
-
-def sum_partial_gradients(module: nn.Module) -> None:
-    """A norm has seen only its part of the sequence. FSDP sums that up; without it, this does.
-
-    Left to the optimizer, torch 2.11's foreach kernels gave wrong weights.
-    """
-    for parameter in module.parameters():
-        gradient = parameter.grad
-        if isinstance(gradient, DTensor) and any(p.is_partial() for p in gradient.placements):
-            parameter.grad = gradient.redistribute(placements=parameter.placements)  # type: ignore[attr-defined]
+@torch.no_grad()
+def sum_gradients(weights: Sequence[Any], group: Group) -> None:
+    """Of the weights that `split_tensors` names, in one all-reduce, after FSDP has reduced them."""
+    parts = [own_part(own.grad) for own in weights if own.grad is not None]
+    if sum(part.numel() for part in parts):
+        total = group.all_reduce(torch.cat([part.flatten() for part in parts]))
+        for part, values in zip(parts, total.split([own.numel() for own in parts]), strict=True):
+            part.copy_(values.view_as(part))
 
 
 def regrouped(initialise: Initialise, splits: Splits, ranks: int) -> Initialise:

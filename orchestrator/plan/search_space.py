@@ -13,7 +13,7 @@ SEARCH_AXES = {
     "checkpointing": ("none", "selective", "full"),
     "executor": ("eager", "compile"),
 }
-# And for the tensor and pipeline degrees of an emulated job.
+# And for the tensor, pipeline and expert degrees of an emulated job.
 LAYOUT_DEGREES = (1, 2, 4, 8)
 
 
@@ -35,4 +35,10 @@ def search_space(point: Words, config: CommonConfig) -> list[Words]:
         for name, most in (("tensor", node), ("pipeline", max(LAYOUT_DEGREES))):
             if f"strategy.{name}" not in point and getattr(config.strategy, name, 1) == 1:
                 axes[f"strategy.{name}"] = tuple(str(n) for n in LAYOUT_DEGREES if n <= most)
+        if (
+            getattr(config.model, "mlp", None) == "moe"
+            and "strategy.expert" not in point
+            and getattr(config.strategy, "expert", 1) == 1
+        ):
+            axes["strategy.expert"] = tuple(map(str, LAYOUT_DEGREES))
     return Suite(settings=point).points(axes)

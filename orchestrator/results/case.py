@@ -49,6 +49,8 @@ class Case(Record, frozen=True, kw_only=True):
     timer: dict[str, Any] | None = None
     env: dict[str, str] | None = None
     fp8_recipe: str | None = None
+    fp8_all_gather: bool | None = None
+    checkpoint_every: int | None = None
     optimizer_args: dict[str, Any] | None = None
     new_tokens: int | None = None
     # The option that chose the model, such as hf, where `workload` is the model's own name.

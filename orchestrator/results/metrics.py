@@ -71,6 +71,10 @@ def largest(values: Sequence[Any]) -> Any:
     return max((value for value in values if value is not None), default=None)
 
 
+def smallest(values: Sequence[Any]) -> Any:
+    return min((value for value in values if value is not None), default=None)
+
+
 def total(values: Sequence[Any]) -> Any:
     return None if None in values else sum(values)
 
@@ -140,6 +144,12 @@ class RankMetrics(Record, frozen=True, kw_only=True):
     alloc_retries: Annotated[Count, Detail("retries", PLAIN, first, largest, collected=True)] = None
     memory_growth_bytes: Annotated[Real, Detail("growth per step", BYTES, fmean, largest)] = None
     launch_ms: Annotated[Real, Detail("host time to queue a step", MS, fmean, largest)] = None
+    # A rank that waits for another's host looks busy, in a kernel of NCCL's.
+    gpu_busy_share: Annotated[Real, Detail("GPU busy", SHARE, fmean, smallest)] = None
+    expert_load: Annotated[Real, Detail("busiest expert", FACTOR, fmean, largest)] = None
+    expert_rank_load: Annotated[Real, Detail("busiest rank's experts", FACTOR, fmean, largest)] = (
+        None
+    )
     end_to_end_ms: Annotated[Real, Detail("end to end", MS, fmean, largest)] = None
     construct_s: Annotated[Real, _SET_UP] = None
     wrap_s: Annotated[Real, _SET_UP] = None
@@ -240,7 +250,10 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     forward_ms: Annotated[Real, Detail("forward", MS, fmean)] = None
     backward_ms: Annotated[Real, Detail("backward", MS, fmean)] = None
     optimizer_ms: Annotated[Real, Detail("optimizer", MS, fmean)] = None
-    bubble_ms: Annotated[Real, Detail("bubble", MS, fmean)] = None
+    bubble_ms: Annotated[Real, Detail("calculated bubble", MS, fmean)] = None
+    bubble_share: Annotated[
+        Real, Metric("Bubble", SHARE, fmean, help="In which a pipeline's busiest rank is idle")
+    ] = None
     compute_ms: Annotated[Amount, replace(_STEP, label="compute")] = None
     exposed_ms: Annotated[Real, Metric("Exposed comm.", _MS_FROM_ZERO, fmean)] = None
     collectives: Annotated[dict[str, Traffic] | None, _FACT] = None

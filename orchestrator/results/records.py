@@ -113,6 +113,7 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
 
     parameters: int | None = None
     blocks: dict[str, int] | None = None
+    stage_blocks: list[int] | None = None
     architecture: str | None = None
     task: str | None = None
     inputs: dict[str, list[int]] | None = None

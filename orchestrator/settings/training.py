@@ -17,7 +17,7 @@ Optimizer = Literal[
     "sgd", "muon", "adamw8bit",
 ]  # fmt: skip
 PrecisionName = Literal[
-    "auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16", "bf16-fsdp", "fp8"
+    "auto", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16", "bf16-fsdp", "bf16-master", "fp8"
 ]
 ACCUMULATING_PHASES = ("train", "forward_backward")
 WITHOUT_GRADIENTS = ("inference", "generate")
@@ -33,6 +33,8 @@ class Numerics:
     loss_scaling: bool = False
     # What FSDP casts the weights to.
     gathered: str | None = None
+    # Whether the optimizer updates float32 copies of the weights.
+    master: bool = False
 
     @property
     def compute(self) -> str:
@@ -48,6 +50,7 @@ PRECISIONS: Mapping[str, Numerics] = {
     "fp16-mixed": Numerics(autocast="float16", loss_scaling=True),
     "bf16": Numerics(weights="bfloat16"),
     "bf16-fsdp": Numerics(gathered="bfloat16"),
+    "bf16-master": Numerics(weights="bfloat16", master=True),
     # What parallel/fp8.py does not convert is as under bf16-mixed.
     "fp8": Numerics(autocast="bfloat16"),
 }
@@ -64,6 +67,7 @@ class Fp8(Precision):
     recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = setting(
         "tensorwise", "torchao's float8 scaling recipe."
     )
+    all_gather: bool = setting(False, "Have FSDP gather the weights in FP8.")
 
 
 def _as_arguments(node: Any, key: str) -> dict[str, Any] | None:
@@ -103,9 +107,12 @@ class TrainingConfig(CommonConfig):
         "auto", "Tokens to generate after the prompt. auto: 128, 16 on CPU.", minimum=2
     )
     phase: Phase = setting("train", "What one timed step is.")
-    checkpointing: Literal["none", "full", "selective"] = setting(
-        "none", "Activation checkpointing by block. selective saves matmul and attention outputs."
+    checkpointing: Literal["none", "full", "selective", "per_op"] = setting(
+        "none",
+        "Activation checkpointing by block. selective saves the outputs of attention and of all "
+        "matmuls, per_op of every second one.",
     )
+    checkpoint_every: int = setting(1, "Checkpoint only every Nth block.", minimum=1)
     optimizer: Optimizer = setting("adamw", "The optimizer. optimizer._target_ names your own.")
     optimizer_args: dict[str, Any] | None = setting(
         None,

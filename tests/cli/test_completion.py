@@ -35,7 +35,7 @@ def bash(folder, script, *arguments):
         ("+model=gpt2 phase=f|", "forward forward_backward"),
         ("+op=mm shapes|", "shapes= shapes_file="),
         ("export run a.csv table=|", "cases ranks samples"),
-        ("--config-dir mine strategy=z|", "zero2"),
+        ("--config-dir mine strategy=z|", "zero1 zero2"),
         ("+model=nothing ste|", ""),
     ],
 )

@@ -42,3 +42,9 @@ def loaded(batch_size, data_rank, data_ranks):
 
 def growing():
     return Net(), (torch.ones(2, length).long() for length in range(1, 6))
+
+
+def sleeping():
+    net = Net()
+    net.register_forward_hook(lambda *_: time.sleep(0.01))
+    return net, torch.ones(2, 4).long()

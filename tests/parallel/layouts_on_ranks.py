@@ -65,7 +65,11 @@ def on_one_process(*words):
 def compare(words):
     case = plan_config(read_config([*words, f"world_size={world.size}"]), machine)[1].case
     loss, weights = trained(case, world)
-    plain = [w for w in words if not w.startswith(("strategy", "executor", "batch_size"))]
+    plain = [
+        w
+        for w in words
+        if not w.startswith(("strategy", "executor", "batch_size", "precision.all"))
+    ]
     expected_loss, expected = on_one_process(*plain, "batch_size=8")
     start = on_one_process(*(word for word in plain if "grad_clip" not in word), "lr=0")[1]
     errors = {

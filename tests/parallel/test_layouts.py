@@ -17,13 +17,49 @@ from orchestrator.plan.request import read_config
 
 from ..cases import gpu_ranks, machine, plan
 from ..conftest import DEVICES
-from ..product import Product, torchrun_on
+from ..product import MODELS, Product, torchrun_on
 
 pytestmark = pytest.mark.xdist_group("layouts")
-COMMON = "model.vocab_size=256 seq_len=16 global_batch_size=8 optimizer=sgd lr=0.5 precision=fp32"
-GPT2, LLAMA = "model=gpt2-tiny", "model=llama-tiny"
+COMMON = "seq_len=16 global_batch_size=8 optimizer=sgd lr=0.5 precision=fp32"
+GPT2, LLAMA = (f"model={name}-tiny model.vocab_size=256" for name in ("gpt2", "llama"))
 CLIP, COMPILE = "grad_clip=0.1", "executor=compile executor.backend=aot_eager"
+MOE, EP = "model=mixtral-tiny model.vocab_size=256 model.experts=8", "strategy=mesh strategy.expert"
+STAGED = "model.layers=4 batch_size=1 strategy=mesh strategy.pipeline=2"
+INTERLEAVED, ZERO_BUBBLE = (
+    f"{STAGED} strategy.schedule={n}" for n in ("interleaved_1f1b", "zero_bubble")
+)
+HF_LLAMA, HF_QWEN = (f"model=hf model.id={MODELS}/{name}.json" for name in ("llama", "qwen3"))
+PLANNED = f"model=file model.path={MODELS}/planned.py"
 LAYOUTS = [
+    f"{MOE} {EP}=4 {CLIP}",
+    f"{MOE} {EP}=2 checkpointing=full batch_size=1 model.routing=balanced",
+    f"{MOE} model.experts=2 {EP}=2 checkpointing=per_op {CLIP}",
+    f"{MOE} {EP}=2 strategy.replicate=2",
+    f"{MOE} {EP}=4 strategy.tensor=2 {CLIP}",
+    f"{MOE} {EP}=2 strategy.tensor=2 {INTERLEAVED} {CLIP}",
+    f"{MOE} {EP}=2 {STAGED} {CLIP}",
+    f"{MOE} model.layers=1 {EP}=2 {COMPILE} executor.scope=block",
+    f"{GPT2} strategy=zero1 optimizer.momentum=0.9",
+    f"{LLAMA} strategy=zero1 batch_size=1 {CLIP} optimizer.momentum=0.9",
+    f"{LLAMA} strategy=zero1 checkpointing=per_op {COMPILE}",
+    f"{LLAMA} strategy=zero1 precision=bf16-master strategy.gradient_as_bucket_view=true",
+    f"{LLAMA} strategy=fsdp_tp strategy.shard=1 strategy.pipeline=2 precision=bf16-master",
+    f"{GPT2} model.layers=8 strategy=pp strategy.schedule=interleaved_1f1b {CLIP}",
+    f"{GPT2} {INTERLEAVED} checkpointing=full checkpoint_every=2 {CLIP}",
+    f"{LLAMA} {INTERLEAVED} {COMPILE} model.layers=3 strategy.balance=cost",
+    f"{LLAMA} model.layers=5 strategy=pp strategy.schedule=zero_bubble strategy.virtual_stages=1",
+    f"{GPT2} {ZERO_BUBBLE} {CLIP}",
+    f"{LLAMA} {ZERO_BUBBLE} strategy.tensor=2",
+    f"{LLAMA} {ZERO_BUBBLE} strategy.replicate=2",
+    f"{LLAMA} model.qk_norm=true strategy=fsdp_tp checkpointing=per_op precision=bf16-mixed",
+    f"{HF_LLAMA} strategy=tp {CLIP}",
+    f"{HF_QWEN} strategy=fsdp_tp checkpointing=full {CLIP}",
+    f"{HF_QWEN} {STAGED} strategy.tensor=2 {CLIP}",
+    f"{HF_LLAMA} strategy=pp",
+    f"{HF_QWEN} {INTERLEAVED} {CLIP}",
+    f"{HF_LLAMA} {ZERO_BUBBLE}",
+    f"{PLANNED} strategy=tp batch_size=8 {CLIP}",
+    f"{PLANNED} strategy=fsdp_tp batch_size=4 {CLIP}",
     f"{LLAMA} strategy=hsdp batch_size=1 {CLIP}",
     f"{GPT2} model.heads=4 strategy=tp {CLIP}",
     f"{LLAMA} strategy=fsdp_tp batch_size=2 checkpointing=full {CLIP}",
@@ -33,13 +69,16 @@ LAYOUTS = [
     f"{GPT2} strategy=mesh strategy.pipeline=2 {CLIP}",
     f"{LLAMA} strategy=mesh strategy.pipeline=2 strategy.tensor=2 {CLIP}",
     f"{LLAMA} strategy=mesh strategy.pipeline=2 {COMPILE}",
-    "model=mixtral-tiny strategy=mesh strategy.pipeline=2 checkpointing=selective",
+    f"{MOE} strategy=mesh strategy.pipeline=2 checkpointing=selective",
     f"{GPT2} strategy=fsdp1 {CLIP}",
     f"{LLAMA} strategy=fsdp1 strategy.sharding=grad_op strategy.wrap=size strategy.min_params=5000",
     f"{LLAMA} strategy=fsdp1 strategy.sharding=hybrid batch_size=1",
     f"{LLAMA} strategy=fsdp1 strategy.sharding=none strategy.wrap=whole",
 ]
 ONLY_ON_A_GPU = [
+    f"{LLAMA} strategy=fsdp precision=fp8 precision.all_gather=true",
+    f"{LLAMA} strategy=fsdp_tp precision=fp8 precision.all_gather=true",
+    f"{MOE} {EP}=2 model.routing=balanced precision=bf16-mixed",
     f"{GPT2} strategy=cp seq_len=256",
     f"{LLAMA} strategy=mesh strategy.context=2 seq_len=256 {CLIP}",
     f"{LLAMA} strategy=mesh strategy.context=2 strategy.tensor=2 seq_len=256 precision=bf16-mixed",
@@ -72,14 +111,18 @@ def found(request, tmp_path_factory):
     return on_four_ranks(tmp_path_factory.mktemp("layouts"), request.param, names)
 
 
-@pytest.mark.parametrize("words", LAYOUTS + ONLY_ON_A_GPU)
+@pytest.mark.parametrize(
+    "words", LAYOUTS + ONLY_ON_A_GPU, ids=lambda own: own.replace(str(MODELS), "")
+)
 def test_loss_and_every_gradient(found, words):
     if words not in found:
-        pytest.skip("torch's context parallelism has no CPU path")
-    ranks, exact = found[words], "bf16" not in words
+        pytest.skip("FP8, grouped GEMMs and torch's context parallelism have no CPU path")
+    ranks, exact = found[words], "bf16" not in words and "fp8" not in words
     for rank in ranks:
         assert "error" not in rank, rank["error"]
-        assert max(rank["errors"].values()) < (0.005 if exact else 0.1), rank["errors"]
+        assert max(rank["errors"].values()) < (
+            0.005 if exact else 0.3 if "fp8" in words else 0.1
+        ), rank["errors"]
     assert {name for rank in ranks for name in rank["errors"]} == set(ranks[0]["names"])
     loss = statistics.mean(rank["loss"] for rank in ranks if rank["loss"] is not None)
     assert loss == pytest.approx(ranks[0]["expected"], rel=1e-5 if exact else 5e-3)
@@ -94,7 +137,30 @@ def test_loss_and_every_gradient(found, words):
         ("strategy=tp world_size=4", "does not divide model.kv_heads=2"),
         ("strategy=tp world_size=2 seq_len=7", "not a multiple of 2"),
         ("strategy=cp world_size=2 seq_len=6", "not a multiple of 4"),
-        ("strategy=pp world_size=4", "does not divide model.layers=2"),
+        ("strategy=pp world_size=4", "has 4 stages, for only 2 layers"),
+        ("strategy=pp world_size=2 strategy.virtual_stages=3", "is for interleaved_1f1b"),
+        (f"{INTERLEAVED} world_size=2 grad_accum=3", "needs a multiple of 2 micro-batches"),
+        (f"{ZERO_BUBBLE} executor=compile", "splits each backward in two"),
+        (f"{EP}=2", "needs a mixture of experts"),
+        (f"{MOE} {EP}=3 world_size=6", "does not divide model.experts=8"),
+        (f"{MOE} {EP}=8 strategy.replicate=2", "shard x context x tensor, which is 4"),
+        (f"{MOE} {EP}=2 executor=cudagraphs", "told their sizes by the host"),
+        (f"{MOE} {EP}=2 strategy.reduce_dtype=float16", "does not go with float16"),
+        ("strategy=tp world_size=2 precision=bf16-fsdp", "precision=bf16-fsdp is FSDP's"),
+        ("model.routing=balanced", "needs a mixture of experts"),
+        ("strategy=zero1 optimizer=muon", "flattens the weights"),
+        ("strategy=zero1 optimizer._target_=torch.optim.Adafactor", "flattens the weights"),
+        ("strategy=zero1 precision=fp16-mixed", "has no loss scaling"),
+        (f"{ZERO_BUBBLE} checkpointing=selective", "would recompute a block for each"),
+        (f"{MOE} {EP}=2 {COMPILE} executor.scope=block executor.fullgraph=true", "one graph"),
+        ("strategy=fsdp precision=fp8 precision.all_gather=true executor=cudagraphs", "scales"),
+        ("strategy=fsdp precision=bf16-master", "Use precision=bf16-fsdp"),
+        ("strategy=fsdp_tp strategy.async_tensor=true", "Add executor=compile"),
+        ("strategy=ddp precision=fp8 precision.all_gather=true", "and FSDP2"),
+        ("checkpointing=full checkpoint_every=3", "beyond model.layers=2"),
+        (f"{HF_QWEN} strategy=tp world_size=4", "does not divide its num_key_value_heads, 2"),
+        (f"{HF_QWEN} strategy=pp world_size=8", "has 8 stages, for only 4 layers"),
+        (f"{PLANNED} strategy=pp world_size=2", "the decoders of model=hf"),
         ("strategy=pp world_size=2 grad_accum=1", "needs a micro-batch for each"),
         ("strategy=pp world_size=2 phase=inference", "has no phase=inference"),
         ("strategy=tp world_size=2 strategy.param_dtype=bfloat16", "no ranks to shard over"),
@@ -105,7 +171,7 @@ def test_loss_and_every_gradient(found, words):
 )
 def test_a_layout_that_does_not_divide_is_refused(words, message):
     with pytest.raises(RequestError, match=re.escape(message)):
-        plan(f"{LLAMA} {words}", machine(8))
+        plan(words if "model=" in words else f"{LLAMA} {words}", machine(8))
 
 
 def test_ranks_that_share_rows_do_not_count_them_again():

@@ -68,8 +68,8 @@ class AdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        own = {p: p.grad for p in group["params"] if self._takes(p)}
+        groups = {p: group for group in self.param_groups for p in group["params"]}
+        own = {p: p.grad for p in groups if self._takes(p)}
         for parameter in own:
             parameter.grad = None
         super().step()
@@ -84,7 +84,7 @@ class AdamW(torch.optim.AdamW):
         if own:
             torch._foreach_add_([self.state[parameter]["step"] for parameter in own], 1)
         for parameter, gradient in own.items():
-            self._update(parameter, gradient, group)
+            self._update(parameter, gradient, groups[parameter])
         self.taken = len(own)
 
     def _takes(self, parameter: Tensor) -> bool:

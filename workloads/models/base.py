@@ -108,6 +108,10 @@ class Anatomy:
     # Query heads times their size.
     attention_width: int
 
+    def block(self, seq_len: int) -> int:
+        """The multiplications of one token's forward."""
+        return self.qkv + 2 * self.attention_width * seq_len + self.project + self.mlp
+
     def flops(self, part: str, rows: int, seq_len: int) -> Flops:
         """6N + 12·layers·width·seq_len a token for the whole, a third of it forward.
 
@@ -115,8 +119,7 @@ class Anatomy:
         query-key pair, with or without a causal mask.
         """
         sdpa = 2 * self.attention_width * seq_len
-        attention = self.qkv + sdpa + self.project
-        block = attention + self.mlp
+        attention, block = self.qkv + sdpa + self.project, self.block(seq_len)
         matmuls = {
             "whole": self.layers * block + self.head, "blocks": self.layers * block, "block": block,
             "attention": attention, "sdpa": sdpa, "qkv_rope": self.qkv, "mlp": self.mlp,

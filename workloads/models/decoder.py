@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..base import BuildRequest, Model, Splits
 from .language import mean_cross_entropy
 from .mlps import make_mlp
-from .parts import ROLES, Piece, as_model
+from .parts import DENSE_ROLES, ROLES, Piece, as_model
 from .specs import DecoderSpec
 
 Rotation = tuple[Tensor, Tensor]
@@ -149,6 +149,7 @@ def build(spec: DecoderSpec, request: BuildRequest) -> Model:
         ),
         "sdpa": Piece("blocks.0.attention", "attend", heads=(spec.heads, kv_heads, kv_heads)),
     }
-    roles = ROLES | dict.fromkeys(("*.query", "*.key", "*.value", "*.gate"), "columns")
-    roles["*_rms"] = "head_norm"
-    return as_model(module, spec, request, pieces, Splits(roles, entry=("tokens",), context=2))
+    roles = ROLES | dict.fromkeys(("*.query", "*.key", "*.value"), "columns") | {"*_rms": "whole"}
+    # A rank routes its own part of the sequence.
+    roles |= {"*.router": "whole"} if spec.mlp == "moe" else DENSE_ROLES
+    return as_model(module, spec, request, pieces, Splits(roles, entry=("tokens",)))

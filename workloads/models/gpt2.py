@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..base import BuildRequest, Model, Splits
 from .language import mean_cross_entropy
-from .parts import ROLES, Piece, as_model
+from .parts import DENSE_ROLES, ROLES, Piece, as_model
 from .specs import Gpt2Spec
 
 
@@ -102,6 +102,6 @@ def build(spec: Gpt2Spec, request: BuildRequest) -> Model:
         "activation": Piece("blocks.0.mlp", "activate", widths=(4 * spec.width,)),
         "sdpa": Piece("blocks.0.attention", "attend", heads=(spec.heads,) * 3),
     }
-    roles = ROLES | {"positions": "positions", "*.qkv": "columns"}
+    roles = ROLES | DENSE_ROLES | {"positions": "positions", "*.qkv": "columns"}
     splits = Splits(roles, entry=("tokens", "positions", "drop"), fused={"qkv": 3})
     return as_model(module, spec, request, pieces, splits)

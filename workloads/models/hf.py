@@ -14,6 +14,7 @@ from ..base import BuildRequest, Model, Structure, WorkloadError
 from ..userfiles import user_path
 from .blocks import find_blocks
 from .hf_decoding import HfDecoding
+from .hf_stages import staging
 from .hf_tasks import SyntheticInputs, choose_task
 from .samples import batch_at, fixed_batches, fresh_batches
 from .specs import HfSpec
@@ -38,7 +39,10 @@ def build(spec: HfSpec, request: BuildRequest) -> Model:
     return Model(
         module=module,
         batches=fixed_batches(request, sample),
-        structure=Structure(blocks=declared or find_blocks(module, None)),
+        structure=Structure(
+            blocks=declared or find_blocks(module, None),
+            staging=partial(staging, module, task, request.seq_len or 0),
+        ),
         rows=request.batch_size,
         seq_len=request.seq_len,
         initialise=fill,

@@ -55,6 +55,9 @@ class Experts(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
         self.experts, self.top_k = spec.experts, spec.top_k
+        self.balanced = spec.routing == "balanced"
+        # If it is set, each forward leaves there how many tokens every expert got.
+        self.load: Tensor | None = None
         self.aligned = spec.width % 8 == spec.mlp_width % 8 == 0
         self.router = nn.Linear(spec.width, spec.experts, bias=False)
         self.gate = Grouped(spec.experts, spec.width, spec.mlp_width)
@@ -64,18 +67,30 @@ class Experts(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
         scores = self.router(tokens)
-        shares, chosen = scores.float().softmax(-1).topk(self.top_k)
+        chances = scores.float().softmax(-1)
+        shares, chosen = chances.topk(self.top_k)
+        if self.balanced:
+            chosen = torch.arange(chosen.numel(), device=x.device).view_as(chosen) % self.experts
+            shares = chances.gather(1, chosen)
         owners, order = chosen.flatten().sort(stable=True)
         numbers = torch.arange(self.experts, device=x.device)
         counts = (owners[:, None] == numbers).sum(0)
-        # Without torch's grouped matmul, the host has to wait for the counts.
-        fused = x.is_cuda and scores.dtype == torch.bfloat16 and self.aligned
-        sizes = counts.cumsum(0, dtype=torch.int32) if fused else counts.tolist()
-        routed = tokens.to(scores.dtype)[order // self.top_k]
-        hidden = self.activate(self.gate(routed, sizes), self.expand(routed, sizes))
-        outputs = self.project(hidden, sizes)[order.argsort()].unflatten(0, (-1, self.top_k))
+        if self.load is not None:
+            self.load.copy_(counts)
+        outputs = self.compute(tokens.to(scores.dtype)[order // self.top_k], counts)
+        outputs = outputs[order.argsort()].unflatten(0, (-1, self.top_k))
         weights = (shares / shares.sum(-1, keepdim=True)).to(outputs.dtype)
         return (outputs * weights[..., None]).sum(1, dtype=outputs.dtype).view_as(x)
+
+    def compute(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """`rows` are sorted by expert."""
+        # Without torch's grouped matmul, the host has to wait for the counts.
+        fused = rows.is_cuda and rows.dtype == torch.bfloat16 and self.aligned and len(rows) > 0
+        sizes = counts.cumsum(0, dtype=torch.int32) if fused else counts.tolist()
+        return self.project(self.activate(self.gate(rows, sizes), self.expand(rows, sizes)), sizes)
+
+    def expert_layers(self) -> list[nn.Module]:
+        return [self.gate, self.expand, self.project]
 
     def activate(self, gate: Tensor, value: Tensor) -> Tensor:
         return F.silu(gate) * value

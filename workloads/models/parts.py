@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base import Batch, BuildRequest, Model, Splits, Structure, derive_seed
+from ..base import Batch, BuildRequest, Model, Splits, StageCosts, Staging, Structure, derive_seed
 from .kv_cache import CachedDecoding
+from .mlps import Experts
 from .samples import fixed_batches, fresh_batches, tokens
 from .specs import TransformerSpec
 from .weights import initialise
@@ -37,9 +38,15 @@ _WHOLE_MODULES = {
 }
 # The roles in tensor parallelism of the names that all built-in transformers have.
 ROLES = {
-    "tokens": "tokens", "*norm": "norm", "*.attention": "attention", "*.mlp": "mlp",
-    "*.expand": "columns", "*.project": "rows", "head": "head",
+    "tokens": "tokens", "*norm": "whole", "*.attention": "gathers", "*.attention.project": "rows",
+    "head": "head",
 }  # fmt: skip
+DENSE_ROLES = {
+    "*.mlp": "gathers",
+    "*.gate": "columns",
+    "*.expand": "columns",
+    "*.mlp.project": "rows",
+}
 _WITH_CONTEXT = ("attention", "qkv_rope", "block", "blocks")
 
 
@@ -61,6 +68,23 @@ class Stack(nn.Module):
         for block in self.blocks:
             x = block(x, *context)
         return x
+
+
+class ModelStage(nn.Module):
+    """Some blocks of `whole`, with what comes before or after all of them."""
+
+    def __init__(self, whole: Any, splits: Splits, blocks: range, first: bool, last: bool) -> None:
+        super().__init__()
+        vars(self).update(whole=whole, first=first, last=last)
+        self.blocks = nn.ModuleList(whole.blocks[number] for number in blocks)
+        for name in splits.entry * first + splits.exit * last:
+            self.add_module(name, getattr(whole, name))
+
+    def forward(self: Any, x: Tensor, targets: Tensor) -> Tensor:
+        context, x = self.whole.context(x), self.whole.embed(x) if self.first else x
+        for block in self.blocks:
+            x = block(x, *context)
+        return self.whole.loss(x, targets) if self.last else x
 
 
 class _Onward(torch.autograd.Function):
@@ -90,10 +114,14 @@ def as_model(
         piece = {**pieces, **own}.get(part)
         batches = tuple(_inputs(whole, spec, request, piece, b, n) for n, b in enumerate(batches))
         module = Stack(blocks) if piece is None else _cut_out(whole, piece)
+    anatomy = spec.anatomy
+    costs = partial(StageCosts.of, anatomy.block(request.seq_len), anatomy.head)
+    staging = Staging(spec.width, costs, partial(ModelStage, whole, splits))
+    mixtures = tuple(own for own in module.modules() if isinstance(own, Experts) and blocks)
     return Model(
         module=module,
         batches=batches,
-        structure=Structure(blocks, splits),
+        structure=Structure(blocks, splits, lambda: staging, mixtures),
         rows=request.batch_size,
         seq_len=request.seq_len,
         flops=spec.anatomy.flops(part, request.batch_size, request.seq_len),

@@ -90,6 +90,9 @@ class DecoderSpec(TransformerSpec):
     mlp_width: int = setting(REQUIRED, "Hidden size of the MLP, or of one expert.", minimum=1)
     experts: int = setting(8, "Experts, under mlp=moe.", minimum=1)
     top_k: int = setting(2, "Experts per token, under mlp=moe.", minimum=1)
+    routing: Literal["learned", "balanced"] = setting(
+        "learned", "Under mlp=moe: by the router's scores, or to each expert in turn."
+    )
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm.")
     qk_norm: bool = setting(False, "RMSNorm on each head's queries and keys, as in Qwen3.")
     norm_eps: float = setting(1e-5, "The norm's epsilon.", above=0)
@@ -147,6 +150,8 @@ class DecoderSpec(TransformerSpec):
             yield f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}."
         if self.rotated % 2 or not self.rotated:
             yield f"RoPE rotates pairs, and a head has {self.rotated} elements to rotate."
+        if self.mlp != "moe" and self.routing != "learned":
+            yield f"model.routing={self.routing} needs a mixture of experts."
         if self.mlp == "moe" and self.top_k > self.experts:
             yield f"model.top_k={self.top_k} is more than model.experts={self.experts}."
 

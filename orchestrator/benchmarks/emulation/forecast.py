@@ -9,6 +9,7 @@ from ...parallel.strategies import layout_of
 from ...results.case import Case
 from ...results.metrics import Summary
 from ...results.records import CollectiveCount, Ranks, Result
+from ...results.warnings import warning
 from ...workloads.formulas import bus_factor
 from ..model.summary import (
     compute_ms_of,
@@ -23,6 +24,11 @@ from ..warnings import hardware_warnings
 from .network import Links, links_of
 
 _PAIRWISE = ("send", "recv")
+MEAN_LOAD = warning(
+    "mean_expert_load",
+    "The emulated rank's experts get the mean number of tokens, and a real job's busiest rank gets "
+    "more. model.routing=balanced makes the two the same.",
+)
 
 
 def message_ms(message: CollectiveCount, links: Links) -> float:
@@ -109,4 +115,7 @@ def emulated_result(report: CaseReport) -> Result:
     summary, cores = with_forecast(summary, case, stages, peak), report.environment["cores"]
     # The stages ran one after the other, so they never shared the device.
     hardware = (notice for stage in stages for notice in hardware_warnings(case, [stage], cores))
-    return report.result(summary, [*hardware, *step_warnings(case, stages, summary, None)])
+    warnings = [*hardware, *step_warnings(case, stages, summary, None)]
+    if layout_of(case).expert > 1 and case.workload_args.get("routing") != "balanced":
+        warnings.append(MEAN_LOAD)
+    return report.result(summary, warnings)

@@ -14,13 +14,17 @@ from torch import Tensor
 
 from ...measure.heartbeat import Stage
 from ...measure.loop import Clock, Loop, Step
+from ...parallel.dtensors import own_part
 from ...parallel.intercept import CollectiveCall, intercepted
 from ...parallel.mesh import World
-from ...parallel.tensor_parallel import own_part
+from ...parallel.strategies import layout_of
 from ...torch_internals import inner_tensors
 from .phases import Passes, StepPart
 
-TIMED_PARTS: tuple[StepPart, ...] = ("forward", "backward", "optimizer")
+TIMED_PARTS: dict[StepPart, str] = {
+    "forward": "forward_ms", "input_backward": "backward_ms", "backward": "backward_ms",
+    "optimizer": "optimizer_ms",
+}  # fmt: skip
 MUTED_STEPS = 10
 # gloo's thread holds a collective's buffer until it next gets a core, which may be after forward.
 RELEASE_S = 0.02
@@ -50,9 +54,27 @@ class PartClock:
         totals: dict[str, float] = {}
         for marks in self._steps:
             for (part, start), (_, end) in itertools.pairwise(marks):
-                if part in TIMED_PARTS:
-                    totals[part] = totals.get(part, 0.0) + self._clock.between_ms(start, end)
-        return {f"{part}_ms": total / len(self._steps) for part, total in totals.items()}
+                if name := TIMED_PARTS.get(part):
+                    totals[name] = totals.get(name, 0.0) + self._clock.between_ms(start, end)
+        return {name: total / len(self._steps) for name, total in totals.items()}
+
+
+def watching_first(step: Step, passes: Passes, world: World, found: dict[str, Any]) -> Step:
+    """For a step that a CUDA graph will hide: its first run puts memory and traffic in `found`.
+
+    That is only for an emulation, where it does no harm that the step then runs several times.
+    """
+
+    def run() -> Tensor | None:
+        if found:
+            return step.run()
+        # DDP has its final buckets from the third step on.
+        step.run()
+        step()
+        found.update(memory_and_traffic(step, passes, world))
+        return None
+
+    return replace(step, run=run)
 
 
 def memory_and_traffic(step: Step, passes: Passes, world: World) -> dict[str, Any]:
@@ -105,7 +127,7 @@ class _MemoryTracker:
 
     @property
     def in_a_pass(self) -> bool:
-        return self._part in ("forward", "backward")
+        return self._part in ("forward", "input_backward", "backward")
 
     def observe(self, part: StepPart) -> None:
         if self._part == "forward" and self._in_use is not None:
@@ -122,13 +144,18 @@ class _MemoryTracker:
         optimizer, case = self._passes.optimizer, self._passes.case
         own = optimizer.state.values() if optimizer else ()
         states = [value for state in own for value in state.values()]
-        known = self._kept and case.phase != "inference"
+        # The first micro-batch also frees what the last step left, and the last one is usual.
+        # Interleaved stages take turns, each with a micro-batch for every rank.
+        stages = len(self._passes.parallel.stage_blocks or [0])
+        usual = self._kept[::-1][:: layout_of(case).pipeline][:stages]
+        known = usual and case.phase != "inference"
         return {
             "parameter_bytes": sum(self._at_rest.values()),
             "gradient_bytes": self._gradient_bytes,
             "optimizer_bytes": sum(_storages(states).values()) if optimizer else None,
-            # The first micro-batch also frees what the last step left, and the last one is usual.
-            "activation_bytes": max(0, self._kept[-1]) * self._most_waiting if known else None,
+            "activation_bytes": max(0, sum(usual) // stages) * self._most_waiting
+            if known
+            else None,
         }
 
     def _beside_weights(self) -> int:

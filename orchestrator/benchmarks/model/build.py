@@ -38,7 +38,9 @@ def build_model(case: Case, world: World) -> Model:
     # After the build, so that the case has the last word over what a user's file sets at import.
     precision.set_tf32(case)
     # Ranks start from the same weights, and must not also share their dropout masks.
-    torch.manual_seed(derive_seed(case.seed, f"rank {world.rank}"))
+    # Under a model's own plan, tensor-parallel ranks have the same activations and must keep them.
+    alike = 1 if model.structure.splits else layout.tensor
+    torch.manual_seed(derive_seed(case.seed, f"rank {world.rank // alike}"))
     # A model that is in training mode already keeps the parts that its author put in eval mode.
     if case.phase in WITHOUT_GRADIENTS:
         model.module.eval()

@@ -18,8 +18,8 @@ from ...launch.protocol import Verified
 from ...measure.heartbeat import Heartbeat
 from ...measure.loop import Step, on_host
 from ...measure.reset import OnBuilt
+from ...parallel.dtensors import own_part
 from ...parallel.mesh import World
-from ...parallel.tensor_parallel import own_part
 from ...results.case import Case
 from ...results.records import Check
 from ...results.warnings import warning
@@ -302,7 +302,8 @@ def _eager(
 ) -> tuple[SavedSteps, bool]:
     """Also whether it drew random numbers. Every weight is first moved by up to `unit` of it."""
     precision = "bf16-mixed" if case.precision == "fp8" else case.precision
-    plain = case.replace(executor="eager", executor_args={}, precision=precision, fp8_recipe=None)
+    plain = case.replace(executor="eager", executor_args={}, precision=precision)
+    plain = plain.replace(fp8_recipe=None, fp8_all_gather=None)
     world = eager.world
     eager.clear()
     model = build_model(plain, world)

@@ -96,6 +96,7 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         # After a profile or a graph capture, the profiler or the compiler stays at work.
         alone = (
             "." in (case.optimizer or "")
+            or case.strategy_args.get("async_tensor")
             or case.profiled
             or case.graph_options
             or model.needs_own_workers

@@ -19,6 +19,7 @@ from ...executors.registry import executor_of
 from ...measure import interpreter, nvml, nvtx
 from ...measure.collective_log import compared_across_ranks
 from ...measure.compilation import CompileWatch
+from ...measure.gpu_busy import busy_share
 from ...measure.heartbeat import Heartbeat, Stage
 from ...measure.inputs import totals
 from ...measure.loop import CLOCKS, Loop, Waits, collecting
@@ -31,7 +32,7 @@ from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
 from ...results.records import RankResult
 from ...results.warnings import warning
-from .breakdown import PartClock, compute_ms, memory_and_traffic
+from .breakdown import PartClock, compute_ms, memory_and_traffic, watching_first
 from .build import blaming_inputs, build_model, count_batch, input_shapes
 from .check import SavedSteps, has_loss, saving_first_steps, weight_sizes
 from .count_flops import count_flops, fitted_to_lengths, step_flops
@@ -67,6 +68,8 @@ class Ready:
     loop: Loop
     saved: SavedSteps | None
     parts: PartClock | None
+    # The breakdown of the one step before a CUDA graph was captured.
+    uncaptured: dict[str, Any]
 
 
 def measure_rank(
@@ -183,6 +186,7 @@ def _time(
         **clocks,
         **compiler.metrics(hooks.uses_dynamo),
         **(ready.parts.metrics() if ready.parts else {}),
+        **passes.parallel.expert_load.metrics(bool(case.emulation)),
     )
 
 
@@ -197,6 +201,7 @@ def has_marked_waits(case: Case) -> bool:
         and case.device != "accelerator"
         and case.processes > 1
         and layout_of(case).data == case.world_size
+        and layout_of(case).expert == 1
     )
 
 
@@ -205,6 +210,10 @@ def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: Wo
     case, loop = ready.passes.case, ready.loop
     if case.device == "cuda" and not case.emulation:
         result = result.replace(launch_ms=loop.launch_ms(world))
+    # There a step's forward is not timed, and the driver's samples cannot leave it out.
+    if case.device == "cuda" and case.phase != "backward":
+        gpu, step_ms = nvml.Device(str(result.device_uuid)), statistics.fmean(result.step_ms)
+        result = result.replace(gpu_busy_share=busy_share(loop, world, gpu, step_ms))
     if profiler.active:
         try:
             profile = profiler.of_steps(loop, world, ready.passes.named_parts)
@@ -215,7 +224,9 @@ def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: Wo
     if not case.breakdown:
         return result
     loop.heartbeat.enter(Stage.BREAKDOWN)
-    result = result.replace(**memory_and_traffic(loop.step, ready.passes, world))
+    result = result.replace(
+        **ready.uncaptured or memory_and_traffic(loop.step, ready.passes, world)
+    )
     if case.processes == 1:
         return result.replace(compute_ms=statistics.fmean(result.step_ms))
     return result.replace(compute_ms=compute_ms(loop, world, len(result.step_ms)))
@@ -257,14 +268,17 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
             backward = waits.backward
         passes = Passes(parallel, case, backward)
         step, saved, parts = make_step(passes, world), None, None
-    if executor_of(case).captures_step and passes.generation is None:
+    uncaptured: dict[str, Any] = {}
+    if captures := executor_of(case).captures_step and passes.generation is None:
+        step = watching_first(step, passes, world, uncaptured) if case.breakdown else step
         step = captured(step, passes.warmed_up)
     samples, tokens, positions, _ = totals(counts)
     feed = Feed(model, passes, counts[0].size)
     step = feed.around(step)
     if case.checked:
         step, saved = saving_first_steps(step, passes, sizes)
-    if case.breakdown:
+    # A pipeline's bubble is what its parts leave of the step.
+    if (case.breakdown or parallel.pipeline) and not captures:
         parts = PartClock(passes, clock, case.steps or 0)
         step = parts.around(step)
     heartbeat.tick()
@@ -275,6 +289,7 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         setup_peak_bytes=construction_peak_bytes,
         parameters=sum(sizes.values()),
         blocks=blocks,
+        stage_blocks=parallel.stage_blocks,
         architecture=model.architecture,
         task=model.task,
         inputs=shapes,
@@ -284,4 +299,5 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         flops_per_step=step_flops(flops, case),
     )
     loop = Loop(step, clock, waits, heartbeat, nvtx.ranges(world.device))
-    return Ready(result.warned(*parallel.warnings, *warnings), passes, feed, loop, saved, parts)
+    result = result.warned(*parallel.warnings, *warnings)
+    return Ready(result, passes, feed, loop, saved, parts, uncaptured)

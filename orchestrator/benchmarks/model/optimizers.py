@@ -2,17 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from hydra.utils import instantiate
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import suggest
 from ...executors.registry import executor_of
+from ...parallel.dtensors import by_mesh
+from ...parallel.sharded_optimizer import StandInOptimizer
+from ...parallel.strategies import strategy_of
 from ...results.case import Case
 from ...results.warnings import Notice, warning
+from ...settings.training import PRECISIONS
 from ...workloads.base import WorkloadError
 from ...workloads.ops.optimizers import implementation, optimizer_class
 from ...workloads.userfiles import import_from_here
@@ -40,11 +45,21 @@ def make_optimizer(parallel: Parallel, case: Case) -> Optimizer:
     weights = [weight for weight in parallel.module.parameters() if weight.requires_grad]
     if not weights:
         raise WorkloadError("The model has no trainable parameters. Use phase=inference.")
+    make = partial(_optimizer, parallel, case)
+    sharded, master = strategy_of(case).shards_optimizer, PRECISIONS[case.precision].master
+    if sharded or master:
+        return StandInOptimizer(weights, make, sharded, master)
+    return make({weight: weight for weight in weights})
+
+
+def _optimizer(parallel: Parallel, case: Case, updated: dict[Tensor, Tensor]) -> Optimizer:
+    """Each tensor to update comes with the weight that it stands for."""
+    weights = list(updated)
     name, arguments = str(case.optimizer), {"lr": case.lr} | (case.optimizer_args or {})
     if "." in name:
         import_from_here()
         return instantiate(arguments | {"_target_": name, "_partial_": True}, _convert_="all")(
-            weights
+            _groups(weights)
         )
     if name == "adamw8bit":
         from torchao.optim import AdamW8bit
@@ -56,16 +71,19 @@ def make_optimizer(parallel: Parallel, case: Case) -> Optimizer:
     if name != "muon":
         return _made(parallel.hooks.optimizer or optimizer_class(name), weights, arguments | choice)
     hidden = {weight for weight in _hidden(parallel) if weight.ndim == 2}
-    if not (matrices := [weight for weight in weights if weight in hidden]):
+    if not (matrices := [own for own in weights if updated[own] in hidden]):
         raise WorkloadError("The model has no trainable hidden matrices for Muon to update.")
     muon = _made(torch.optim.Muon, matrices, arguments)
-    rest = [weight for weight in weights if weight not in hidden]
+    rest = [own for own in weights if updated[own] not in hidden]
     return (
         Together(muon, _made(torch.optim.AdamW, rest, {"lr": case.lr} | choice)) if rest else muon
     )
 
 
 def optimizer_warnings(parallel: Parallel, case: Case) -> Iterator[Notice]:
+    if strategy_of(case).shards_optimizer and "." in (case.optimizer or ""):
+        text = f"strategy=zero1 gave {case.optimizer} flat pieces of the weights, without shapes."
+        yield warning("flat_weights", text)
     sizes = [(w.numel(), w.ndim) for w in _hidden(parallel)] if case.optimizer == "muon" else []
     share = sum(size for size, dims in sizes if dims > 2) / (sum(size for size, _ in sizes) or 1)
     if share > STACKED_SHARE:
@@ -84,6 +102,11 @@ def _hidden(parallel: Parallel) -> Iterator[nn.Parameter]:
             yield from own.parameters(recurse=False)
 
 
+def _groups(weights: Iterable[Tensor]) -> list[Any]:
+    groups = by_mesh(weights)
+    return groups[0] if len(groups) == 1 else [{"params": group} for group in groups]
+
+
 def _made(
     kind: Callable[..., Optimizer], weights: Iterable[Any], arguments: dict[str, Any]
 ) -> Optimizer:
@@ -92,5 +115,6 @@ def _made(
         offered = [own for own in taken if own not in ("params", "foreach", "fused")]
         raise WorkloadError(f"optimizer.{key} is unknown. {suggest(key, offered)}")
     return kind(
-        weights, **{k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
+        _groups(weights),
+        **{k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()},
     )

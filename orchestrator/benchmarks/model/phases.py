@@ -19,8 +19,9 @@ from .generate import Generation
 from .optimizers import make_optimizer
 from .parallelise import Parallel
 
-# "gradients" is the moment at which they are complete and reduced.
-StepPart = Literal["forward", "backward", "gradients", "optimizer", "other"]
+# "gradients" is the moment at which they are complete and reduced. A zero-bubble schedule has an
+# "input_backward", and later a "backward" for the weights.
+StepPart = Literal["forward", "input_backward", "backward", "gradients", "optimizer", "other"]
 
 
 class Passes:
@@ -51,7 +52,7 @@ class Passes:
         if self.parallel.hooks.before_call is not None:
             self.parallel.hooks.before_call()
         self.announce("forward")
-        with precision.autocast(self.case), self.parallel.scope():
+        with precision.autocast(self.case):
             loss = self.to_loss(self.parallel.module(*batch.args, **batch.kwargs))
         self.announce("other")
         return loss
@@ -66,8 +67,7 @@ class Passes:
         if len(self.batches) > 1:
             loss = loss / len(self.batches)
         self.announce("backward")
-        with self.parallel.scope():
-            self._backward(self.scaler.scale(loss))
+        self._backward(self.scaler.scale(loss))
         self.announce("other")
         return loss.detach()
 
@@ -83,8 +83,7 @@ class Passes:
 
     def _accumulate(self) -> Tensor | None:
         if self.parallel.pipeline is not None:
-            with self.parallel.scope():
-                return self.parallel.pipeline.run()
+            return self.parallel.pipeline.run()
         if len(self.batches) == 1:
             return self.backward(self.forward(self.batches[0]))
         always, self._first = self._strategy.reduces_micro_batches(self._first), False
@@ -188,6 +187,7 @@ def _train(passes: Passes) -> Step:
             passes.parallel.clip(parameters, clip)
         scaler.step(optimizer)
         scaler.update()
+        passes.parallel.after_update()
         passes.clear_gradients()
         passes.announce("other")
         return loss

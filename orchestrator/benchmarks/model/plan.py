@@ -80,6 +80,9 @@ def resolve(
         ):
             text = f"{key}={value} had no effect: {taker} does not take `{key}`."
             warnings.append(warning("unused_setting", text, key=key))
+    if config.checkpoint_every > 1 and config.checkpointing == "none":
+        text = f"checkpoint_every={config.checkpoint_every} had no effect without checkpointing."
+        warnings.append(warning("unused_setting", text, key="checkpoint_every"))
     if config.new_tokens != "auto" and config.phase != "generate":
         text = f"new_tokens={config.new_tokens} had no effect: it is for phase=generate."
         warnings.append(warning("unused_setting", text, key="new_tokens"))
@@ -190,6 +193,7 @@ def _case(config: ModelConfig) -> Case:
     batch_size, seq_len = given(config.batch_size), given(config.seq_len)
     unused = dict.fromkeys(strategy.unused_options(grad_accum))
     train = config.phase == "train"
+    every = 1 if config.checkpointing == "none" else config.checkpoint_every
     is_reference = config.executor == Eager(name="eager") and config.precision.name != "fp8"
     model, arguments = config.model, dict(config.optimizer_args or {})
     chosen = model.name or model.family
@@ -215,6 +219,8 @@ def _case(config: ModelConfig) -> Case:
         grad_accum=grad_accum,
         global_batch_size=batch_size and batch_size * grad_accum * strategy.layout(ranks).data,
         checkpointing=None if config.phase in WITHOUT_GRADIENTS else config.checkpointing,
+        checkpoint_every=every if every > 1 and config.phase not in WITHOUT_GRADIENTS else None,
+        fp8_all_gather=(isinstance(config.precision, Fp8) and config.precision.all_gather) or None,
         optimizer=config.optimizer_name if train else None,
         optimizer_args=arguments if train and arguments else None,
         optimizer_impl=config.optimizer_impl if train and config.has_implementations else None,

@@ -15,6 +15,7 @@ Names = Mapping[CaseResults, str]
 CONFIGURATION = (
     "strategy.", "executor.", "precision.", "env.", "world_size", "batch_size", "grad_accum",
     "global_batch_size", "checkpointing", "optimizer_impl", "warmup", "steps", "seed", "network.",
+    "checkpoint_every",
 )  # fmt: skip
 
 

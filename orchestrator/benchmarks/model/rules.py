@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from ...display.text import joined, plural
 from ...errors import Infeasible, RequestError, refuse
-from ...parallel.strategies import Mesh
+from ...parallel.strategies import Fsdp, Mesh
 from ...results.machine import Machine
 from ...settings.parser import given
-from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED
+from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED, Fp8
 from ...settings.user_code import sizes_of
 from ...workloads.models.base import LanguageSpec, SyntheticSpec
 from ...workloads.models.specs import TransformerSpec
@@ -107,6 +107,9 @@ def _model(config: ModelConfig) -> Iterator[str]:
         yield f"This part of the model has no weights for strategy={config.strategy.name}."
     if config.checkpointing != "none" and not model.has_blocks:
         yield f"checkpointing={config.checkpointing} needs blocks, and this model.part has none."
+    layers = getattr(model, "layers", None) or config.checkpoint_every
+    if config.checkpointing != "none" and config.checkpoint_every > layers:
+        yield f"checkpoint_every={config.checkpoint_every} is beyond model.layers={layers}."
 
 
 def _batches(config: ModelConfig) -> Iterator[str]:
@@ -162,6 +165,11 @@ def _step(config: ModelConfig) -> Iterator[str]:
         yield f"optimizer_impl is for torch's own optimizers, and not for {config.optimizer_name}."
     if config.optimizer_name != name != "adamw":
         yield f"optimizer._target_ contradicts optimizer={name}. Leave one out."
+    if isinstance(fp8 := config.precision, Fp8) and fp8.all_gather:
+        known = config.strategy.known_layout(config.world_size)
+        unsharded = known and not config.strategy.shards_weights(config.world_size)
+        if fp8.recipe != "tensorwise" or not isinstance(config.strategy, Fsdp) or unsharded:
+            yield "precision.all_gather=true needs precision.recipe=tensorwise, and FSDP2."
     if config.numerics.gathered and not config.strategy.gathered_dtype:
         yield f"precision={config.precision.name} is FSDP's. Add +strategy=fsdp."
     if config.phase == "train" and config.optimizer_impl == "fused":

@@ -7,8 +7,11 @@ from dataclasses import replace
 
 import pandas as pd
 
+from ...display.text import joined
+from ...executors.registry import executor_of
 from ...launch.supervisor import CaseReport
-from ...parallel.strategies import layout_of
+from ...parallel.stages import schedule_ms
+from ...parallel.strategies import Mesh, layout_of, strategy_of
 from ...results.case import Case
 from ...results.machine import peak_gb_per_s, peak_tflops
 from ...results.metrics import Summary, Traffic, combine_ranks, total
@@ -20,6 +23,8 @@ from ..warnings import drift, hardware_warnings, rank_warnings
 from .straggler import Lag, bar_ms, find_lag
 
 DRIFT = {"cuda": 0.05, "accelerator": 0.05, "cpu": 0.25}
+# Below this share of the step, the GPU's idle time is worth a warning.
+HOST_BOUND = 0.8
 UNEVEN = 0.15
 
 
@@ -72,11 +77,25 @@ def summarise(
         summary = _with_latencies(summary, ranks[pace], shared)
     if case.breakdown:
         summary = with_breakdown(summary, case, ranks)
+    if (layout := layout_of(case)).pipeline > 1:
+        summary = summary.replace(bubble_share=_bubble_share(ranks, mean_ms))
     # Ranks that work on the same samples all report them.
-    layout = layout_of(case)
     each = ranks[: len(ranks) // layout.pipeline : layout.context * layout.tensor]
     peak = given_peak_tflops or data_sheet_peak(case, ranks)
     return with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
+
+
+def _bubble_share(ranks: Ranks, step_ms: float) -> float | None:
+    """Of the job's step without the optimizer, for the rank that is idle least.
+
+    A later stage's own steps are shorter, since its last one ends before that of the first stage.
+    """
+    idle = [
+        1 - (own.forward_ms + own.backward_ms) / (step_ms - (own.optimizer_ms or 0))
+        for own in ranks
+        if own.forward_ms and own.backward_ms
+    ]
+    return min(idle, default=None)
 
 
 def _with_latencies(summary: Summary, rank: RankResult, shared: bool) -> Summary:
@@ -99,6 +118,9 @@ def _with_latencies(summary: Summary, rank: RankResult, shared: bool) -> Summary
 def over_ranks(ranks: Ranks, all_ranks: bool = True) -> Summary:
     slowest = max(ranks, key=lambda rank: rank.compile_s or 0.0)
     summary = combine_ranks(ranks, all_ranks)
+    # In a container, a rank may not see that others use its GPU.
+    if all_ranks and shares_device(ranks):
+        summary = summary.replace(gpu_busy_share=None)
     return summary.replace(parameters=ranks[0].parameters, compile_cache=slowest.compile_cache)
 
 
@@ -133,7 +155,8 @@ def compute_ms_of(rank: RankResult) -> float:
 
 def pipeline_step_ms(case: Case, stages: Ranks, busy_ms: Sequence[float]) -> float:
     once_ms = [min(stage.optimizer_ms or 0.0, compute_ms_of(stage)) for stage in stages]
-    return schedule_ms(busy_ms, once_ms, case.grad_accum)
+    filling = strategy.filling if isinstance(strategy := strategy_of(case), Mesh) else 1.0
+    return schedule_ms(busy_ms, once_ms, case.grad_accum, filling)
 
 
 def step_warnings(case: Case, ranks: Ranks, summary: Summary, lag: Lag | None) -> Iterator[Notice]:
@@ -146,6 +169,9 @@ def step_warnings(case: Case, ranks: Ranks, summary: Summary, lag: Lag | None) -
     if (summary.bandwidth_share or 0) > 1:
         text = "Decode is above the peak memory bandwidth: the weights fit in the GPU's L2 cache."
         yield warning("above_peak", text, share=summary.bandwidth_share)
+    # A script's bottleneck is named in `bound_by`.
+    if case.kind != "script":
+        yield from _idle_gpu(case, summary)
     if retries := summary.alloc_retries:
         text = f"The allocator retried {retries} times in the timed steps. Try a smaller batch."
         yield warning("alloc_retries", text, retries=retries)
@@ -164,6 +190,27 @@ def step_warnings(case: Case, ranks: Ranks, summary: Summary, lag: Lag | None) -
     if case.warmup == 0:
         yield warning("no_warmup", "warmup=0: the timed steps may include one-off costs.")
     yield from rank_warnings(ranks)
+
+
+def _idle_gpu(case: Case, summary: Summary) -> Iterator[Notice]:
+    busy, executor, layout = summary.gpu_busy_share, executor_of(case), layout_of(case)
+    waiting = (summary.data_wait_ms or 0) / (summary.step_ms_mean or math.inf)
+    if busy is None or busy + waiting >= HOST_BOUND:
+        return
+    uncapturable = [*strategy_of(case).uncapturable()] or (case.breakdown and not case.emulation)
+    graphable = not (executor.uses_cuda_graphs or layout.pipeline > 1 or uncapturable)
+    compilable = executor.compiler is None and case.strategy_args.get("schedule") != "zero_bubble"
+    cures = joined(
+        case.batch_size and "a larger batch_size",
+        compilable and "executor=compile executor.scope=block",
+        graphable and f"executor{'.cudagraphs=true' if executor.compiler else '=cudagraphs'}",
+        by=", or ",
+    )
+    text = (
+        f"The GPU is busy in only {busy:.0%} of the step, so this measures the host more than the "
+        f"GPU. Try {cures or 'profile=true'}."
+    )
+    yield warning("host_bound", text, gpu_busy_share=busy)
 
 
 def data_sheet_peak(case: Case, ranks: Ranks) -> float | None:
@@ -214,12 +261,3 @@ def with_rates(
 
 def _ratio(amount: float | None, per: float | None) -> float | None:
     return amount / per if amount is not None and per else None
-
-
-def schedule_ms(busy_ms: Sequence[float], once_ms: Sequence[float], micro_batches: int) -> float:
-    """A step, from how long each stage is busy in it, and how much of that is not per micro-batch.
-
-    The first micro-batch passes all stages, and the others follow at the pace of the slowest.
-    """
-    each = [(busy - once) / micro_batches for busy, once in zip(busy_ms, once_ms, strict=True)]
-    return sum(each) + (micro_batches - 1) * max(each) + max(once_ms)

@@ -24,7 +24,7 @@ MIN_STRAGGLER_STEPS = 3
 _WORDED = (
     "tokens_per_s", "tokens_per_s_per_device", "samples_per_s", "mfu", "tflops_per_s", "exposed_ms",
     "compile_s", "forecast_step_ms_low", "forecast_tokens_per_s_low", "forecast_samples_per_s_low",
-    "ttft_ms", "tpot_ms", "decode_gb_per_s", "bandwidth_share", "kv_cache_bytes",
+    "ttft_ms", "tpot_ms", "decode_gb_per_s", "bandwidth_share", "kv_cache_bytes", "bubble_share",
 )  # fmt: skip
 
 
@@ -78,7 +78,14 @@ def rate_rows(record: Result) -> Rows:
 def breakdown_rows(record: Result) -> Rows:
     """Where the time and the memory go, as far as that was measured."""
     s = record.summary
-    if s.compute_ms is not None:
+    if s.gpu_busy_share is not None:
+        yield "GPU busy", f"{s.gpu_busy_share:.0%} of the step"
+    if s.bubble_share is not None:
+        yield "bubble", f"{s.bubble_share:.1%} of the step, on the busiest rank"
+    if s.expert_load is not None:
+        by_rank = s.expert_rank_load and f"the busiest rank {s.expert_rank_load:.2f}x"
+        yield "experts", joined(f"the busiest gets {s.expert_load:.2f}x the mean", by_rank, by=", ")
+    if s.forward_ms is not None or s.backward_ms is not None:
         names = ("forward_ms", "backward_ms", "optimizer_ms", "bubble_ms")
         known = (name for name in names if s.value(name) is not None)
         yield "time", ", ".join(f"{METRICS[n].label} {number(s.value(n))} ms" for n in known)
@@ -120,7 +127,11 @@ def _setting_rows(record: Result) -> Rows:
         _with_options(strategy_of(case)),
         _with_options(executor_of(case)),
         _precision(case),
-        case.checkpointing not in (None, "none") and f"{case.checkpointing} checkpointing",
+        case.checkpointing not in (None, "none")
+        and joined(
+            f"{case.checkpointing} checkpointing",
+            case.checkpoint_every and f"of 1 block in {case.checkpoint_every}",
+        ),
         case.optimizer and _optimizer(case),
         case.grad_clip and f"clipped to {case.grad_clip:g}",
         by=", ",
@@ -144,7 +155,11 @@ def _setting_rows(record: Result) -> Rows:
 def _precision(case: Case) -> str:
     if case.precision in ("fp32", "tf32") and case.dtype != "float32":
         return f"{case.dtype} on fp32 shards"
-    return joined(case.precision, case.fp8_recipe and f"({case.fp8_recipe})")
+    return joined(
+        case.precision,
+        case.fp8_recipe and f"({case.fp8_recipe})",
+        case.fp8_all_gather and "with FP8 all-gathers",
+    )
 
 
 def _optimizer(case: Case) -> str:

@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ... import torch_internals
+from ...measure import gpu_busy, nvml
 from ...measure.compilation import CompileWatch
 from ...measure.heartbeat import Heartbeat, Stage
 from ...measure.inputs import BatchCount, totals
@@ -96,7 +97,7 @@ class Tracker:
         self._memory: MemoryWatch | None = None
         self._process, self._memory_read_at = psutil.Process(), 0.0
         self._began, self._first_began = time.perf_counter(), 0.0
-        self._result = RankResult(rank=self.rank)
+        self._result, self._timed_since_us = RankResult(rank=self.rank), 0
 
     @property
     def timed(self) -> int:
@@ -267,12 +268,16 @@ class Tracker:
         if timed == 0:
             self.settle()
             self._memory, self._compiled_before_s = MemoryWatch(self.device), self._compiler.seconds
-            on_gpu = self.device.type == "cuda"
+            on_gpu, self._timed_since_us = self.device.type == "cuda", gpu_busy.now_us()
             self._timeline = Timeline(
                 CudaMarker(torch.cuda.current_stream(self.device)) if on_gpu else None, part
             )
         elif timed == self.steps:
             self.settle()
+            if self.device.type == "cuda":
+                gpu = nvml.Device(str(self._result.device_uuid))
+                busy = gpu_busy.busy_since(gpu, self._timed_since_us)
+                self._result = self._result.replace(gpu_busy_share=busy)
             self._result, self._memory, self._timeline = self.log().result, None, None
         if self.steps is None or timed < self.steps:
             self.heartbeat.enter(

@@ -6,12 +6,26 @@ import orchestrator
 from scripts.benchmarks import forecast_error
 
 from ...conftest import DEVICES
-from ...product import Product
+from ...product import MODELS, Product
 from ...stored import codes_of
 
+# A variable gets them new workers. Reused ones keep the groups of earlier meshes, in host memory.
+EXPERTS = "mesh, strategy.expert: 2, model.mlp: moe, model.routing: balanced, env.NEW: 1"
+EXPERTS_AND_HEADS = f"{EXPERTS}1, strategy.tensor: 2"
+STAGED = "pp, model.layers: 4, grad_accum: 4, strategy.schedule"
+HF = f"model: hf, model.id: {MODELS / 'qwen3.json'}, batch_size: 2, seq_len: 64"
 LAYOUTS = {
-    2: ["ddp", "fsdp", "fsdp, grad_accum: 2, checkpointing: full", "fsdp1", "tp", "pp", "cp"],
+    2: [
+        *("ddp", "fsdp", "fsdp, grad_accum: 2, checkpointing: full", "fsdp1", "tp", "pp", "cp"),
+        "zero1, precision: bf16-master",
+        f"{STAGED}: interleaved_1f1b",
+        f"{STAGED}: zero_bubble, strategy.balance: cost",
+        f"tp, {HF}",
+        f"pp, {HF}",
+    ],
     4: [
+        f"{EXPERTS}, checkpointing: per_op",
+        EXPERTS_AND_HEADS,
         "fsdp",
         "hsdp",
         "fsdp_tp",
@@ -38,12 +52,11 @@ def pairs(request, tmp_path_factory):
         for n, name in enumerate(NAMES)
         if request.param == "cuda" or name not in ONLY_ON_A_GPU
     ]
-    rows = "".join(f"  - {{strategy: {name}, seed: {n}}}\n" for n, name in chosen)
-    (product.folder / "all.yaml").write_text(f"include:\n{rows}")
-    words = ("model=llama-tiny", *SIZES[request.param].split(), "warmup=1", "steps=1")
-    run = product.run(
-        "suite=all.yaml", *words, "breakdown=true", "emulate=false,true", device=request.param
-    )
+    llama = f"model=llama-tiny {SIZES[request.param]} ".replace(" ", ", ").replace("=", ": ")
+    rows = (f"{'' if HF in name else llama}strategy: {name}, seed: {n}" for n, name in chosen)
+    (product.folder / "all.yaml").write_text("include:" + "".join(f"\n- {{{r}}}" for r in rows))
+    words = ("warmup=1", "steps=1", "breakdown=true", "emulate=false,true")
+    run = product.run("suite=all.yaml", *words, device=request.param)
     assert run.status == 0, run.stdout
     assert "EMULATED" in run.stdout
     by_seed = {(record["case"]["seed"], record["emulated"]): record for record in run.records}
@@ -104,6 +117,31 @@ def test_the_breakdown_is_what_the_model_implies(pairs):
     for rank in fsdp["ranks"]:
         parts = [rank[f"{part}_ms"] for part in ("forward", "backward", "optimizer")]
         assert min(parts) > 0 and sum(parts) <= rank["step_ms"][0]
+
+
+@pytest.mark.xdist_group("emulation")
+def test_zero1_keeps_a_share_of_the_state_beside_whole_weights(pairs):
+    summary = pairs["zero1, precision: bf16-master, world_size: 2"][0]["summary"]
+    count = summary["parameters"]
+    held = [summary[f"{part}_bytes"] / count for part in ("parameter", "gradient", "optimizer")]
+    assert held == pytest.approx([2, 2, 12 / 2], rel=0.01)
+    sent = {kind: own["bytes"] / count for kind, own in summary["collectives"].items()}
+    assert sent == pytest.approx({"all_reduce": 2, "all_gather": 2}, rel=0.01)
+
+
+@pytest.mark.xdist_group("emulation")
+def test_experts_exchange_each_routed_token_and_their_load_is_recorded(pairs):
+    real, emulated = pairs[f"{EXPERTS_AND_HEADS}, world_size: 4"]
+    case, summary = real["case"], real["summary"]
+    own, rows = case["workload_args"], case["batch_size"] * case["seq_len"] // 2
+    routed = rows * own["top_k"] * own["width"] * (2 if case["dtype"] == "bfloat16" else 4)
+    # There and back, in forward and in backward, and once the counts.
+    assert summary["collectives"]["all_to_all"] == {
+        "count": 5 * own["layers"],
+        "bytes": own["layers"] * (4 * routed + 8 * own["experts"]),
+    }
+    assert (summary["expert_load"], summary["expert_rank_load"]) == (1, 1)
+    assert "mean_expert_load" not in codes_of(emulated)
 
 
 def test_a_search_over_layouts_names_the_best_forecast(tmp_path):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from orchestrator import RequestError
 from orchestrator.benchmarks.emulation.forecast import emulated_result, message_ms
 from orchestrator.benchmarks.emulation.network import Curve, Link, Links, links_of
-from orchestrator.benchmarks.model.summary import schedule_ms
 from orchestrator.launch.supervisor import CaseReport, Task
+from orchestrator.parallel.stages import schedule_ms
 from orchestrator.results.plan import CaseGroup, Point
 
 from ...cases import gpu_ranks, machine, plan
@@ -161,7 +161,7 @@ def test_the_links_are_found_again_from_their_measurements(tmp_path, across):
         ("world_size=16 network.inter_gb_per_s=50", "Add network.intra_gb_per_s"),
         ("world_size=8 network.intra_latency_us=5", "needs network.intra_gb_per_s"),
         ("world_size=8 network.results=nowhere", "Cannot read results from nowhere"),
-        ("world_size=8 executor=cudagraphs", "has to see inside a step"),
+        ("world_size=8 executor=compile executor.mode=reduce-overhead", "has to see inside a step"),
         ("world_size=8 search=best", "needs a forecast"),
         ("emulate=false network.intra_gb_per_s=300", "Add emulate=true"),
     ],

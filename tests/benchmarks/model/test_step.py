@@ -88,6 +88,35 @@ def test_full_checkpointing_repeats_the_matmuls_and_selective_only_the_rest():
     assert work("full") == (flops + 2 * 64 * 2 * 8 * 64**2, 2)
 
 
+@pytest.mark.parametrize(
+    ("words", "squares"),
+    [
+        # Of qkv, attention's projection, and the MLP's two layers, the second and the unused last.
+        ("checkpointing=per_op", 3 * 1),
+        ("checkpointing=full checkpoint_every=2", 1 * 8),
+    ],
+)
+def test_lighter_checkpointing_repeats_only_its_share(words, squares):
+    def flops(words):
+        step = assembled(f"phase=forward_backward model.layers=3 {words}")[1]
+        with FlopCounterMode(display=False) as counter:
+            step.run()
+        return counter.get_total_flops()
+
+    assert flops(words) - flops("") == 64 * 2 * squares * 64**2
+
+
+def test_master_weights_keep_the_updates_that_bf16_loses():
+    def moved(precision):
+        module, step = assembled(f"precision={precision} lr=3e-4")
+        for _ in range(30):
+            step.run()
+        assert module.norm.weight.dtype == torch.bfloat16
+        return bool((module.norm.weight != 1).any())
+
+    assert moved("bf16-master") and not moved("bf16")
+
+
 def test_the_peak_is_that_of_the_window(device):
     def peak(watch):
         peaks = watch.peaks()

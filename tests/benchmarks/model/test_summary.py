@@ -22,6 +22,33 @@ def case():
     return plan("model=gpt2 strategy=ddp", machine(gpus=2)).case
 
 
+@pytest.mark.parametrize(
+    ("words", "cures"),
+    [
+        ("", "executor=compile executor.scope=block, or executor=cudagraphs."),
+        ("executor=compile", "a larger batch_size, or executor.cudagraphs=true."),
+        ("strategy=fsdp1", "a larger batch_size, or executor=compile executor.scope=block."),
+        ("strategy=pp strategy.schedule=zero_bubble", "Try a larger batch_size."),
+        ("strategy=pp", "a larger batch_size, or executor=compile executor.scope=block."),
+    ],
+)
+def test_an_idle_gpu_is_warned_of_with_what_the_layout_allows(words, cures):
+    def said(*shares):
+        case = plan(f"model=gpt2 strategy=ddp {words}", machine(gpus=2)).case
+        pairs = zip(gpu_ranks([10.0], [10.0]), shares, strict=True)
+        ranks = [rank.replace(gpu_busy_share=share) for rank, share in pairs]
+        warnings = step_warnings(case, ranks, *summarise(case, ranks))
+        return [own.text for own in warnings if own.code == "host_bound"]
+
+    (text,) = said(0.99, 0.3)
+    assert "only 30%" in text and text.endswith(cures) and not said(0.99, 0.85)
+
+
+def test_a_shared_gpu_has_no_busy_share(case):
+    ranks = gpu_ranks([10.0], [10.0], gpu_busy_share=0.5, device_uuid="one")
+    assert summarise(case, ranks)[0].gpu_busy_share is None
+
+
 def test_ranks_are_not_pooled_and_rates_use_the_mean(case):
     # The ranks see each pause in different steps: per-step maxima would count it twice.
     ranks = gpu_ranks([10, 10, 60, 10, 10], [10, 60, 10, 10, 15], tokens_per_step=210)
