@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -105,13 +106,16 @@ def release_collectives(device: torch.device) -> None:
 @contextmanager
 def intercepted_collectives(
     names: Iterable[str],
-    handle: Callable[[str, dict[str, Any], Any], list[torch.Tensor] | None],
+    handle: Callable[[str, dict[str, Any], Any], tuple[list[torch.Tensor], Any] | None],
 ) -> Iterator[None]:
     """Calls `handle` with the name, arguments and group of each collective, in any thread.
 
-    If it returns tensors, they are the result and nothing is sent. DDP's reducer and compiled
-    graphs call collectives from C++, so the dispatcher is the only place that sees them all.
+    If it returns tensors, they are the result and nothing is sent. A function beside them is called
+    when they are waited for. DDP's reducer and compiled graphs call collectives from C++, so the
+    dispatcher is the only place that sees them all.
     """
+    # C++ does not keep their Python halves alive.
+    watched: list[_WatchedWork] = []
     c10d: Any = torch._C._distributed_c10d
     library, key = torch.library.Library("c10d", "IMPL"), torch._C.DispatchKey
 
@@ -126,8 +130,12 @@ def intercepted_collectives(
             if result is None:
                 return operator._handle.redispatch_boxed(keys.remove(key.BackendSelect), *args)
             future: torch.futures.Future[Any] = torch.futures.Future()
-            future.set_result(result)
-            work = c10d._create_work_from_future(future).boxed()
+            future.set_result(result[0])
+            if result[1] is None:
+                work = c10d._create_work_from_future(future).boxed()
+            else:
+                watched.append(_WatchedWork(future, result[1]))
+                work = watched[-1].boxed()  # type: ignore[attr-defined]
             return (args[0], work) if len(operator._schema.returns) == 2 else work
 
         return torch.compiler.disable(kernel)
@@ -143,6 +151,35 @@ def intercepted_collectives(
         yield
     finally:
         library._destroy()
+        watched.clear()
+
+
+class _WatchedWork(torch.distributed.Work):
+    """It outlives its collective, so it lets go of the future, which holds the tensors."""
+
+    def __init__(self, future: Any, on_wait: Callable[[], None]) -> None:
+        super().__init__()
+        self._future, self._on_wait = future, on_wait
+
+    def wait(self, timeout: Any = None) -> bool:
+        self._future = None
+        self._on_wait()
+        return True
+
+    def get_future(self) -> Any:
+        future, self._future = self._future, None
+        return future
+
+
+def schedule_actions(kind: Any, ranks: int, chunks: int, micro_batches: int) -> list[list[Any]]:
+    """What each rank does under an interleaved schedule of torch's, which needs no real stages."""
+    like = {"num_stages": ranks * chunks, "group_size": ranks, "group_rank": 0, "submod": None}
+    stages = [SimpleNamespace(stage_index=ranks * chunk, **like) for chunk in range(chunks)]
+    order = kind(stages, micro_batches, loss_fn=print).pipeline_order_with_comms
+    return [
+        [(own.computation_type.value, own.stage_index, own.microbatch_index) for own in order[rank]]
+        for rank in range(ranks)
+    ]
 
 
 @contextmanager

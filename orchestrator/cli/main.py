@@ -21,7 +21,7 @@ from ..errors import RequestError, did_you_mean
 from ..plan.request import read_request
 from ..settings.parser import settings_of
 from ..workloads.userfiles import user_path
-from . import compare, completion, describe, doctor, hydra_flags, report, run
+from . import compare, completion, describe, doctor, forecast, hydra_flags, report, run
 from .command import Command, complain, emit, setting_lines
 from .hydra_flags import INFO_TOPICS
 
@@ -31,6 +31,7 @@ COMMANDS = {
     "paired": compare.PAIRED,
     "report": report.REPORT,
     "export": report.EXPORT,
+    "forecast": forecast.FORECAST,
     "list": describe.LIST,
     "describe": describe.DESCRIBE,
     "doctor": doctor.DOCTOR,

@@ -116,7 +116,8 @@ def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
             one, other = (side.summary.text("parameters") for side in pair)
             yield f"The same settings built another model: {one} parameters, then {other}."
     if pair.new.case.emulation:
-        one, other = (side.summary.text("forecast_step_ms_low") for side in pair)
+        end = "" if all(side.summary.forecast_step_ms for side in pair) else "_low"
+        one, other = (side.summary.text(f"forecast_step_ms{end}") for side in pair)
         yield f"Compute leaves out communication. FORECAST step: base {one}, new {other}."
     before, after = (
         merge_launches(own.good) + [f"A launch ended as {r.status}: {r.reason}" for r in own.failed]

@@ -23,7 +23,7 @@ _TEXT_KEY = re.compile(
 )
 _TEXT_LISTS = (
     "script_args", "launcher.sbatch_args", "launcher.setup", "launcher.srun_args",
-    "launcher.container",
+    "launcher.container", "network.results",
 )  # fmt: skip
 _ITEM = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,]*)\s*(,|\Z)""", re.DOTALL)
 

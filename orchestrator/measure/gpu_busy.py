@@ -1,4 +1,4 @@
-"""The share of a step in which a kernel runs, from NVML's samples during some more steps.
+"""The share of a step in which a kernel runs, from the samples that the driver takes anyway.
 
 A profiler would be more exact, but it takes seconds to start and then slows the later cases.
 """
@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 from ..parallel.mesh import World
+from ..results.records import RankResult
 from . import nvml
 from .heartbeat import Stage
 from .loop import Loop
@@ -17,14 +18,18 @@ from .loop import Loop
 WINDOW_MS = 1000
 
 
-def busy_share(loop: Loop, world: World, gpu: nvml.Device, step_ms: float) -> float | None:
-    """None if the driver has no samples, as for a MIG slice. Every rank has to call this."""
-    steps = math.ceil(WINDOW_MS / max(filter(None, world.share(step_ms))))
+def sampled_long_enough(result: RankResult, loop: Loop, world: World) -> RankResult:
+    """Runs more steps if the timed ones were too short. Every rank has to call this."""
+    step_ms = statistics.fmean(result.step_ms)
+    steps = math.ceil(WINDOW_MS / max(filter(None, world.share(step_ms)), default=step_ms))
+    if steps <= len(result.step_ms):
+        return result
+    gpu = nvml.Device(str(result.device_uuid))
     world.barrier()
     began_us = now_us()
     loop.run(Stage.BREAKDOWN, steps)
     world.synchronize()
-    return busy_since(gpu, began_us)
+    return result.replace(gpu_busy_share=busy_since(gpu, began_us))
 
 
 def now_us() -> int:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import torch_internals
+from ..results.timeline import Message
 
 # For each of torch's operators: its kind, and the argument with the buffer that nccl-tests counts.
 OPERATORS = {
@@ -41,29 +42,37 @@ class CollectiveCall:
     size_bytes: int
     ranks: tuple[int, ...]
 
+    @property
+    def message(self) -> Message:
+        first, second, *_ = self.ranks
+        return Message(self.kind, len(self.ranks), second - first, first, self.size_bytes)
+
+
+# It gets a call. It may return what is to be told that the stand-in is done, which in turn returns
+# what is to be told whenever the collective is waited for.
+OnCall = Callable[[CollectiveCall], Callable[[], Callable[[], None]] | None]
+
 
 @contextmanager
-def intercepted(
-    *, mute: bool, on_call: Callable[[CollectiveCall], None] | None = None
-) -> Iterator[None]:
+def intercepted(*, mute: bool, on_call: OnCall | None = None) -> Iterator[None]:
     """With `mute` nothing is sent, and outputs get values of a usual size from this rank's own."""
 
     def handle(
         name: str, arguments: Mapping[str, Any], group: dist.ProcessGroup
-    ) -> list[Tensor] | None:
-        (kind, counted), values = OPERATORS[name], list(arguments.values())
+    ) -> tuple[list[Tensor], Callable[[], None] | None] | None:
+        (kind, counted), values, done = OPERATORS[name], list(arguments.values()), None
         if on_call is not None and group.size() > 1:
             ranks = dist.get_process_group_ranks(group)
             if kind in ("send", "recv"):
                 ranks = [ranks[group.rank()], ranks[values[2]]]
             size = sum(t.numel() * t.element_size() for t in _tensors(values[counted]))
             size *= group.size() if kind in ("gather", "scatter") else 1
-            on_call(CollectiveCall(kind, size, tuple(ranks)))
+            done = on_call(CollectiveCall(kind, size, tuple(ranks)))
         if not mute:
             return None
         with torch.no_grad():
             _stand_in(name, kind, values[0], values[1])
-        return _tensors(values[0])
+        return _tensors(values[0]), done and done()
 
     with torch_internals.intercepted_collectives(OPERATORS, handle):
         yield

@@ -1,7 +1,7 @@
 """Pipeline parallelism: runs this rank's stages of a model on torch's schedules."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from .. import torch_internals
 from ..workloads.base import Batch
 
 SCHEDULES: dict[str, Any] = {
@@ -19,6 +20,45 @@ SCHEDULES: dict[str, Any] = {
     "interleaved_1f1b": pipelining.ScheduleInterleaved1F1B,
     "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
 }
+
+
+_PLAIN = ("1f1b", "gpipe")
+_PARTS = {"F": "forward", "I": "input_backward", "W": "backward", "B": "backward"}
+# Its part, and which of the rank's stages it goes through.
+Pass = tuple[str, int]
+
+
+def receive_leads(schedule: str, ranks: int, chunks: int, micro_batches: int) -> list[list[int]]:
+    """For each pass of each rank, how many passes earlier the rank asks for its input."""
+    if schedule in _PLAIN:
+        return [[0] * 2 * micro_batches] * ranks
+    found = []
+    for actions in _actions(schedule, ranks, chunks, micro_batches):
+        asked, leads = dict[tuple[str, int, int], int](), list[int]()
+        for kind, stage, number in actions:
+            if kind in _PARTS:
+                wanted = {"F": "RECV_F", "W": ""}.get(kind, "RECV_B")
+                leads.append(len(leads) - asked.get((wanted, stage, number), len(leads)))
+            asked[kind, stage, number] = len(leads)
+        found.append(leads)
+    return found
+
+
+@cache
+def _actions(schedule: str, *sizes: int) -> list[list[tuple[str, int, int]]]:
+    return torch_internals.schedule_actions(SCHEDULES[schedule], *sizes)
+
+
+def pass_orders(schedule: str, ranks: int, chunks: int, micro_batches: int) -> list[list[Pass]]:
+    """For each rank."""
+    if schedule not in _PLAIN:
+        return [
+            [(_PARTS[kind], stage // ranks) for kind, stage, _ in own if kind in _PARTS]
+            for own in _actions(schedule, ranks, chunks, micro_batches)
+        ]
+    forward, backward = [("forward", 0)], [("backward", 0)]
+    ahead = (micro_batches if schedule == "gpipe" else ranks - rank for rank in range(ranks))
+    return [forward * n + (backward + forward) * (micro_batches - n) + backward * n for n in ahead]
 
 
 def keep_stages(module: nn.Module, stages: Sequence[nn.Module]) -> dict[str, str]:
@@ -43,7 +83,7 @@ class Pipeline:
         between: Tensor,
         tied: nn.Parameter | None,
     ) -> None:
-        self._mesh, self._tied = mesh, tied
+        self._mesh, self._tied, self.handed_bytes = mesh, tied, between.nbytes
         rank, ranks = mesh.get_local_rank(), mesh.size()
         self._first, self._last, count = rank == 0, rank == ranks - 1, ranks * len(modules)
         self.counted_elsewhere = None if self._first else tied
@@ -62,7 +102,7 @@ class Pipeline:
             for number, module in zip(range(rank, count, ranks), modules, strict=True)
         ]
         share: Callable[..., Tensor] = lambda loss, _: loss / len(batches)  # noqa: E731
-        own = self._stages[0] if schedule in ("1f1b", "gpipe") else self._stages
+        own = self._stages[0] if schedule in _PLAIN else self._stages
         self._schedule = SCHEDULES[schedule](own, len(batches), share, scale_grads=False)
 
     def take(self, batches: Sequence[Batch]) -> None:

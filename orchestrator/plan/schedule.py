@@ -14,6 +14,7 @@ from ..results.records import Membership, Result
 from ..results.stats import grouped
 from ..settings.parser import with_arguments, without_flags
 from .request import Request, RequestedPoint
+from .search_space import search_effort
 
 
 def plan_points(request: Request, allocation: Allocation) -> list[Point]:
@@ -127,14 +128,17 @@ def preview(request: Request) -> tuple[list[str], list[str]]:
     """What dry_run=true prints: a line for each case, and notes."""
     lines: dict[str, list[str]] = {}
     notes: list[str] = []
+    runnable = []
     for point in request.points:
         try:
             lines[repr(point.config)], own = kind_for(point.config).preview(point.config)
+            runnable.append(point.config)
             notes += own
         except Infeasible as refusal:
             notes.append(f"{' '.join(without_flags(point.arguments))} will be skipped: {refusal}")
     if request.search is not None:
         notes.append("The search chooses among these, and chooses their batch sizes.")
+        notes += search_effort(runnable)
     elif request.shared.replicates > 1:
         notes.append(f"Each case will be launched {request.shared.replicates} times.")
     return list(itertools.chain(*lines.values())), list(dict.fromkeys(notes))

@@ -1,8 +1,15 @@
 """The configurations that search=best chooses among."""
 
+import math
+from collections.abc import Iterator, Sequence
+from statistics import median
+
 from ..benchmarks.emulation import network
-from ..benchmarks.model.config import ModelConfig
+from ..benchmarks.emulation.arithmetic import least_bytes, room_bytes, trial_s
+from ..benchmarks.emulation.kind import EmulatedBenchmark
+from ..benchmarks.model.config import FINAL_LAUNCHES, Best, ModelConfig
 from ..config.suite import Suite, Words
+from ..display.text import plural
 from ..settings.common import CommonConfig
 from ..settings.training import WITHOUT_GRADIENTS
 from ..workloads.models.specs import TransformerSpec
@@ -42,3 +49,27 @@ def search_space(point: Words, config: CommonConfig) -> list[Words]:
         ):
             axes["strategy.expert"] = tuple(map(str, LAYOUT_DEGREES))
     return Suite(settings=point).points(axes)
+
+
+def search_effort(configs: Sequence[CommonConfig]) -> Iterator[str]:
+    """For a dry run: how many trials search=best may take, and for an emulation about how long."""
+    first = configs[0]
+    if not isinstance(first, ModelConfig) or not isinstance(search := first.search, Best):
+        return
+    finals = search.finalists * max(FINAL_LAUNCHES, first.replicates)
+    yield f"It runs at most {plural(search.trials, 'trial')}, and {finals} launches of finalists."
+    if not first.emulate:
+        return
+    kind = EmulatedBenchmark()
+    cases = [kind.assumed_case(own) for own in configs if isinstance(own, ModelConfig)]
+    limit = search.memory_limit_gib and search.memory_limit_gib * 2**30
+    fitting = [own for own in cases if least_bytes(own) <= (limit or room_bytes(own) or math.inf)]
+    if len(fitting) < len(cases):
+        yield f"By arithmetic, {len(cases) - len(fitting)} of these cannot fit at any batch size."
+    if times := list(filter(None, map(trial_s, fitting))):
+        whole = min(median(times) * (search.trials + finals), search.budget_s or math.inf)
+        device = "one CPU" if first.device == "cpu" else "an H100"
+        yield (
+            f"By a rough estimate for {device}, a trial takes {median(times):,.0f} s and the "
+            f"search up to {math.ceil(whole / 60):,} min. search.budget_s sets a limit."
+        )

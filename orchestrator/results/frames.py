@@ -29,6 +29,7 @@ _SERIES = (
     "data_wait_ms",
     *(f"step_{part}_ms" for part in ("forward", "backward", "optimizer", "other")),
 )
+_BULKY = (*_SERIES, "timeline")
 # So few records stay in the processor's cache while they are turned into columns.
 _CHUNK = 100
 _WIDE = 50
@@ -55,8 +56,8 @@ def ranks_frame(records: Iterable[Result]) -> pd.DataFrame:
     """A row for each rank of each record, without its samples."""
     keys, table = {name: list[Any]() for name in _KEYS}, _Columns(RankResult)
     for ranks in _ranks(records, keys):
-        table.add(ranks, without=_SERIES)
-    own = {name: cells for name, cells in table.columns.items() if name not in _SERIES}
+        table.add(ranks, without=_BULKY)
+    own = {name: cells for name, cells in table.columns.items() if name not in _BULKY}
     return _frame(keys | {"rank": own["rank"]} | _typed(own, RankResult))
 
 

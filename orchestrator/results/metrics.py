@@ -183,10 +183,15 @@ def _latency(label: str, help: str) -> Metric:
     return Metric(label, MS, fmean, better="lower", gate=gate, help=help)
 
 
-def _range(label: str, unit: Unit, up_to: str, unless: str | None = None) -> Metric:
+def _forecast(label: str, unit: Unit, mean: Any = fmean, unless: str | None = None) -> Metric:
+    return Metric(f"FORECAST {label}", unit, mean, unless=unless, help="Not measured")
+
+
+def _range(label: str, unit: Unit, name: str, unless: str = "forecast_step_ms") -> Metric:
+    """It has a column only where there is no single estimate."""
     help = "Between full overlap of communication and none; not measured"
-    mean = fmean if unit is MS else mean_rate
-    return Metric(f"FORECAST {label}", unit, mean, up_to=up_to, unless=unless, help=help)
+    own = _forecast(label, unit, fmean if unit is MS else mean_rate, unless)
+    return replace(own, up_to=name, help=help)
 
 
 class Summary(RankMetrics, frozen=True, kw_only=True):
@@ -258,6 +263,21 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     exposed_ms: Annotated[Real, Metric("Exposed comm.", _MS_FROM_ZERO, fmean)] = None
     collectives: Annotated[dict[str, Traffic] | None, _FACT] = None
 
+    forecast_step_ms: Annotated[Real, _forecast("step", MS)] = None
+    forecast_tokens_per_s: Annotated[Real, _forecast("tokens/s", PLAIN, mean_rate)] = None
+    forecast_samples_per_s: Annotated[
+        Real, _forecast("samples/s", PLAIN, mean_rate, "forecast_tokens_per_s")
+    ] = None
+    forecast_mfu: Annotated[Real, Detail("FORECAST MFU", SHARE, mean_rate)] = None
+    forecast_lost_ms: Annotated[dict[str, float] | None, _FACT] = None
+    forecast_timeline: Annotated[dict[str, str] | None, _FACT] = None
+    forecast_memory_bytes: Annotated[Count, Detail("FORECAST memory", BYTES, max)] = None
+    forecast_fit: Annotated[str | None, _FACT] = None
+    train_tokens: Annotated[Real, _FACT] = None
+    gpu_hour_price: Annotated[Real, _FACT] = None
+    forecast_days: Annotated[Real, _forecast("days", PLAIN)] = None
+    forecast_gpu_hours: Annotated[Real, Detail("FORECAST GPU-hours", PLAIN, fmean)] = None
+    forecast_cost: Annotated[Real, _forecast("cost", PLAIN)] = None
     forecast_communication_ms: Annotated[Real, Detail("FORECAST communication", MS, fmean)] = None
     forecast_step_ms_low: Annotated[Real, _range("step", MS, "forecast_step_ms_high")] = None
     forecast_step_ms_high: Annotated[Real, Detail("FORECAST step", MS, fmean)] = None

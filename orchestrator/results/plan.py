@@ -43,6 +43,8 @@ class Point(Warned, frozen=True, kw_only=True):
     compile_timeout_s: float = 0.0
     peak_tflops: float | None = None
     peak_gb_per_s: float | None = None
+    train_tokens: float | None = None
+    gpu_hour_price: float | None = None
     # Warnings go into its records, and notes only to the terminal.
     warnings: list[str] = []
     warning_codes: list[WarningCode] = []

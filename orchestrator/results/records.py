@@ -11,6 +11,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from .case import Case
 from .graph_report import GraphReport
 from .metrics import Amount, Pause, RankMetrics, Size, Summary
+from .timeline import StepTimeline
 from .warnings import Warned, WarningCode, warning
 
 SCHEMA = 1
@@ -114,6 +115,8 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
     parameters: int | None = None
     blocks: dict[str, int] | None = None
     stage_blocks: list[int] | None = None
+    timeline: StepTimeline | None = None
+    micro_batches_run: int | None = None
     architecture: str | None = None
     task: str | None = None
     inputs: dict[str, list[int]] | None = None

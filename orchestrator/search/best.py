@@ -1,6 +1,7 @@
 """The best configuration, by Optuna's TPE and a last look around its favourite."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ BATCH = "batch_size"
 ABSENT = "(unset)"
 # After so many suggestions in a row that need no run, an untried one is put in the queue.
 REPEATS = 5
+TRIED = 0.9
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Candidate:
 
     settings: tuple[tuple[str, str], ...]
     batch_size: int
+
+    @property
+    def layout(self) -> tuple[tuple[str, str], ...]:
+        return tuple(own for own in self.settings if own[0].startswith("strategy"))
 
     def exceeds(self, other: "Candidate") -> bool:
         return self.settings == other.settings and self.batch_size > other.batch_size
@@ -62,6 +68,24 @@ def explore(
                     # A larger batch with the same settings will not fit either.
                     untried = {other: None for other in untried if not other.exceeds(candidate)}
             study.tell(trial, -math.inf if candidate is None else values.get(candidate, -math.inf))
+    return values
+
+
+def follow(
+    promises: Mapping[Candidate, float], score: Callable[[Candidate], Score], trials: int
+) -> dict[Candidate, float]:
+    """As `explore`, by falling promise. A layout loses some of that with each result it has."""
+    values, untried, tried = dict[Candidate, float](), dict(promises), Counter[object]()
+    while trials and untried:
+        candidate = max(untried, key=lambda own: untried[own] * TRIED ** tried[own.layout])
+        result = score(candidate)
+        trials -= result.ran
+        del untried[candidate]
+        if result.value is not None:
+            values[candidate] = result.value
+            tried[candidate.layout] += 1
+        if result.too_large:
+            untried = {own: rate for own, rate in untried.items() if not own.exceeds(candidate)}
     return values
 
 

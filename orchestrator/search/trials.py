@@ -1,9 +1,12 @@
 """Runs one configuration for a search, and says whether it fits."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..benchmarks.emulation.arithmetic import least_bytes, room_bytes, trial_s
+from ..benchmarks.emulation.table import estimate
 from ..benchmarks.model.config import Best, ModelConfig
 from ..benchmarks.registry import kind_of, run_tasks
 from ..display.text import size
@@ -11,7 +14,6 @@ from ..errors import RequestError
 from ..launch.supervisor import Supervisor
 from ..plan.request import Request, RequestedPoint
 from ..plan.schedule import plan_point, point_tasks
-from ..results.metrics import METRICS
 from ..results.plan import Point
 from ..results.records import Result
 from ..settings.parser import with_arguments
@@ -41,13 +43,6 @@ class Trial:
     def fits(self) -> bool:
         return self.record.status == "ok" and not self.too_large
 
-    def forecast(self, objective: str) -> list[float]:
-        """Its low end and its high end, or nothing if there is none."""
-        name = objective.removesuffix("_per_device")
-        per = 1 if name == objective else self.point.case.world_size
-        ends = [self.record.summary.value(f"forecast_{name}_{end}") for end in ("low", "high")]
-        return [] if None in ends else [end / per for end in ends]
-
     @property
     def obstacle(self) -> str:
         """What is the matter with a trial that does not fit."""
@@ -58,14 +53,18 @@ class Trial:
         return f"ends as `{self.record.status}`, and not for lack of memory"
 
     def value(self, objective: str) -> float | None:
-        """Of an emulated job, that at the middle of its forecast."""
+        """Of an emulated job, its forecast."""
         if objective == "memory":
             return self.memory_bytes
         if not self.point.case.emulation:
             return self.record.summary.value(metric_of(objective))
-        if not (ends := self.forecast(objective)):
-            return None
-        return METRICS[metric_of(objective)].replicates(ends)
+        name = objective.removesuffix("_per_device")
+        whole = estimate(self.record.summary, name)
+        return whole and whole / (1 if name == objective else self.point.case.world_size)
+
+
+def _guess_s(point: Point) -> float:
+    return (trial_s(point.case) if point.case.emulation else None) or 1.0
 
 
 def _pinned(requested: RequestedPoint, point: Point) -> RequestedPoint:
@@ -85,6 +84,23 @@ class Trials:
         self.request, self.settings = replace(request, points=pinned), request.search
         self.done: dict[tuple[str, int], Trial] = {}
         self._allocation, self._supervisor = supervisor.allocation, supervisor
+        self._began, self._guessed_s = time.monotonic(), 0.0
+
+    def cannot_fit(self, point: Point) -> bool:
+        """Whether arithmetic alone rules an emulation out."""
+        gpus = self._allocation.machine.gpus if point.case.device == "cuda" else ()
+        limits = [*filter(None, [self._limit(point)]), *(gpu.memory_bytes for gpu in gpus)]
+        return bool(point.case.emulation and limits) and least_bytes(point.case) > min(limits)
+
+    def has_time_for(self, points: Sequence[Point]) -> bool:
+        """The first trial always runs. Guesses are scaled by what those so far really took."""
+        budget_s, spent_s = getattr(self.settings, "budget_s", None), time.monotonic() - self._began
+        if budget_s is None or not self._guessed_s:
+            return True
+        return spent_s * (1 + sum(map(_guess_s, points)) / self._guessed_s) <= budget_s
+
+    def has_record(self, point: Point) -> bool:
+        return self._supervisor.recorder.find(point.case.id, 0) is not None
 
     def plan(self, requested: RequestedPoint, batch_size: int | None) -> Point:
         if batch_size is not None:
@@ -109,6 +125,7 @@ class Trials:
                     # A process never gives back all the memory of an earlier trial.
                     self._supervisor.pool.end(clean=True)
                 run_tasks(point_tasks(point, replicate), self._supervisor)
+                self._guessed_s += _guess_s(point)
             record = recorder.find(*key)
             assert record is not None
             if record.interpreted:
@@ -137,6 +154,6 @@ class Trials:
         if self.settings.memory_limit_gib is not None:
             return int(self.settings.memory_limit_gib * 2**30)
         if point.case.device != "cpu":
-            return None
+            return room_bytes(point.case)
         ranks = self._allocation.place(False, point.case.processes)[0].local_ranks
         return int(HOST_SHARE * self._allocation.machine.memory_bytes / ranks)

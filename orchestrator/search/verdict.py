@@ -1,11 +1,14 @@
 """Carries out either kind of search, and says what it found."""
 
 import bisect
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..benchmarks.model.config import Best, ModelConfig
+from ..benchmarks.emulation.arithmetic import rough_step_s
+from ..benchmarks.model.config import FINAL_LAUNCHES, Best, ModelConfig
+from ..benchmarks.model.table import training_rows
 from ..display.text import joined, number, plural, size
 from ..plan.request import RequestedPoint
 from ..results.metrics import METRICS
@@ -17,7 +20,7 @@ from .trials import Trial, Trials, metric_of
 
 MAX_BATCH_SIZE = 4096
 BEST_MAX_BATCH_SIZE = {"cuda": 512, "accelerator": 512, "cpu": 32}
-FINAL_LAUNCHES = 3
+TOO_CLOSE = 0.1
 
 
 def search(trials: Trials) -> SearchResult:
@@ -75,7 +78,7 @@ def _largest_of(trials: Trials, requested: RequestedPoint) -> tuple[list[Winner]
 
 
 def _best(trials: Trials, settings: Best) -> tuple[list[Winner], list[str]]:
-    from .best import Candidate, Score, explore
+    from .best import Candidate, Score, explore, follow
 
     choices: dict[Candidate, tuple[RequestedPoint, int | None]] = {}
     for requested in trials.request.points:
@@ -89,22 +92,43 @@ def _best(trials: Trials, settings: Best) -> tuple[list[Winner], list[str]]:
     def value_of(trial: Trial) -> float | None:
         return trial.value(settings.objective) if trial.fits else None
 
+    out_of_time = []
+
     def score(candidate: Candidate) -> Score:
         point, before = trials.plan(*choices[candidate]), len(trials.done)
         if point.skip:
             return Score(None, ran=False)
+        if not (trials.has_record(point) or trials.has_time_for([point])):
+            out_of_time.append(candidate)
+            return Score(None, ran=False)
         value = value_of(trial := trials.run(point))
         return Score(value and sign * value, trial.too_large, ran=len(trials.done) > before)
 
-    shared = trials.request.shared
-    values = explore(list(choices), score, settings.trials, shared.seed) if choices else {}
+    shared, possible, promises = trials.request.shared, list(choices), {}
+    if isinstance(shared, ModelConfig) and shared.emulate:
+        points = {own: trials.plan(*choices[own]) for own in choices}
+        possible = [
+            own for own in choices if points[own].skip or not trials.cannot_fit(points[own])
+        ]
+        promises = {own: _promise(points[own], goal) for own in possible if not points[own].skip}
+    if promises and all(promises.values()):
+        values = follow(promises, score, settings.trials)
+    else:
+        values = explore(possible, score, settings.trials, shared.seed) if possible else {}
     notes = [f"{len(trials.done)} of {plural(len(choices), 'configuration')} were run."]
+    if ruled_out := len(choices) - len(possible):
+        notes.append(f"By arithmetic, {ruled_out:,} cannot fit in the memory.")
+    if out_of_time:
+        notes.append(f"search.budget_s={settings.budget_s:g} left no time for more.")
     ranked = [trials.plan(*choices[own]) for own in sorted(values, key=lambda own: -values[own])]
     ranked = list({point.case.id: point for point in ranked}.values())
 
     # The best of many noisy trials was also lucky, so only launches after the choice count.
     size_of_final = max(settings.finalists, 1)
     launches = range(1, 1 + max(FINAL_LAUNCHES, shared.replicates)) if settings.finalists else [0]
+    if settings.finalists and not trials.has_time_for(ranked[:size_of_final] * len(launches)):
+        launches = [0]
+        notes.append("There was no time to run the finalists again, so the winner has one launch.")
     for start in range(0, len(ranked), size_of_final):
         final = ranked[start : start + size_of_final]
         launched: dict[str, list[Any]] = {point.case.id: [] for point in final}
@@ -125,6 +149,16 @@ def _best(trials: Trials, settings: Best) -> tuple[list[Winner], list[str]]:
     return [], [*notes, "None of them ran reliably within the memory limit."]
 
 
+def _promise(point: Point, goal: str) -> float:
+    """The higher the better, by rough arithmetic. 0 where that says nothing."""
+    case, step_s = point.case, rough_step_s(point.case)
+    if step_s is None or goal == "memory":
+        return 0.0
+    work = (case.global_batch_size or 1) * ((case.seq_len or 1) if "tokens" in goal else 1)
+    per = case.world_size if goal.endswith("_per_device") else 1
+    return (1 if goal == "step_ms" else work / per) / step_s
+
+
 def _ladder(trials: Trials, requested: RequestedPoint) -> Sequence[int | None]:
     assert isinstance(requested.config, ModelConfig)
     point = trials.plan(requested, None)
@@ -142,8 +176,10 @@ def _finding(settings: Best, values: Sequence[float], trial: Trial) -> str:
     mean, half, objective = statistics.fmean(values), mean_interval(values), settings.objective
     peak = f"with a peak of {size(trial.memory_bytes)}"
     if _is_forecast(settings, trial.point):
-        name = f"forecast_{objective.removesuffix('_per_device')}_low"
-        return f"{METRICS[name].label} {trial.record.summary.text(name)}, {peak}."
+        summary, name = trial.record.summary, f"forecast_{objective.removesuffix('_per_device')}"
+        name = name if summary.forecast_step_ms else f"{name}_low"
+        training = (f"That is {text}." for _, text in training_rows(trial.record))
+        return joined(f"{METRICS[name].label} {summary.text(name)}, {peak}.", *training)
     text = size(int(mean))
     if objective != "memory":
         metric = METRICS[metric_of(objective)]
@@ -159,12 +195,11 @@ def _is_forecast(settings: Best, point: Point) -> bool:
 
 
 def _rivals(settings: Best, point: Point, trials: Trials) -> str:
-    """How many of the others might be better, within their forecasts."""
-    low, high = trials.run(point).forecast(settings.objective)
-    others = {t.record.id: t.forecast(settings.objective) for t in trials.done.values() if t.fits}
-    close = sum(a <= high and b >= low for id_, (a, b) in others.items() if id_ != point.case.id)
-    overlap = f", which overlaps {plural(close, 'other forecast')}" if close else ""
-    return f" It is ranked by the middle of that range{overlap}."
+    """How many of the others a forecast cannot tell from it."""
+    values = {t.record.id: t.value(settings.objective) for t in trials.done.values() if t.fits}
+    best = values.pop(point.case.id, None) or math.inf
+    close = sum(abs((value or 0) / best - 1) < TOO_CLOSE for value in values.values())
+    return f" Within {TOO_CLOSE:.0%} of it: {plural(close, 'other forecast')}." if close else ""
 
 
 # So many failures in a row that are not about memory end the climb.

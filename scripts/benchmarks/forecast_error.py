@@ -1,10 +1,16 @@
 """Holds forecasts against two real CPU ranks whose collectives are delayed by known amounts.
 
-Usage: python scripts/benchmarks/forecast_error.py
+    python scripts/benchmarks/forecast_error.py
+
+gloo's own time is what a run without delays takes beyond the forecast for a network without any.
+The table has the round with the median error. Exit status 1 means that there a forecast, with
+gloo's time added, is off by more than 10%.
 """
 
+import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,67 +18,87 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import orchestrator
+from orchestrator.benchmarks.emulation.again import forecast_again
+from orchestrator.benchmarks.model.config import Network
+from orchestrator.results import journal
+from orchestrator.results.records import Result
 
-GB_PER_S, LATENCY_US, SEQ_LEN = 0.05, 5000, 128
-MANNERS = {"blocks": ("ddp", "fsdp", "tp", "pp"), "overlaps": ("ddp",)}
+GB_PER_S, LATENCY_US, SEQ_LEN, TOLERANCE = 0.05, 5000, 128, 0.1
+ROUNDS = 3
+_DDP: dict[str, object] = {"strategy.bucket_cap_mb": 1}
+LAYOUTS: Mapping[str, dict[str, object]] = {
+    "ddp": _DDP | {"strategy": "ddp"},
+    "zero1": _DDP | {"strategy": "zero1"},
+    "fsdp": {"strategy": "fsdp"},
+    "tp": {"strategy": "tp"},
+    "ep": {
+        "strategy": "mesh",
+        "strategy.expert": 2,
+        "model.mlp": "moe",
+        "model.routing": "balanced",
+    },
+    "1f1b": {"strategy": "pp"},
+    "interleaved_1f1b": {"strategy": "pp", "strategy.schedule": "interleaved_1f1b"},
+}
+# On the CPU, only DDP's all-reduces and a pipeline's sends can overlap with compute.
+MANNERS = {"blocks": list(LAYOUTS), "overlaps": ["ddp", "zero1"]}
 MODEL = (
     "model=llama-tiny", "model.width=256", "model.mlp_width=768", "model.layers=4",
     "model.vocab_size=2048", "batch_size=4", "device=cpu", "world_size=2",
-    "env.OMP_NUM_THREADS=1", "strategy.bucket_cap_mb=1", "warmup=2",
-)  # fmt: skip
-FIGURES = (
-    "compute_ms", "forecast_communication_ms", "forecast_step_ms_low", "forecast_step_ms_high",
+    "env.OMP_NUM_THREADS=1", "warmup=2",
 )  # fmt: skip
 
 
 class Row(NamedTuple):
-    strategy: str
+    layout: str
     manner: str
-    compute_ms: float
+    forecast_ms: float
     communication_ms: float
-    low_ms: float
-    high_ms: float
     real_ms: float
-    undelayed_ms: float | None
+    gloo_ms: float
     # What was really injected, in each timed step of each rank.
     delays_ms: list[float]
 
+    @property
+    def error(self) -> float:
+        return (self.forecast_ms + self.gloo_ms) / self.real_ms - 1
+
 
 def compare(
-    manners: Mapping[str, Sequence[str]],
-    folder: Path,
-    steps: int,
-    undelayed: bool,
-    gb_per_s: float = GB_PER_S,
-    seq_len: int = SEQ_LEN,
+    manners: Mapping[str, Sequence[str]], folder: Path, steps: int, seq_len: int = SEQ_LEN
 ) -> Iterator[Row]:
-    """`manners` has the strategies to run with delays that block, or that overlap.
+    """`manners` has the layouts to run with all-reduces that block, or that overlap."""
 
-    On the CPU only DDP's all-reduce can overlap. Every other collective blocks either way.
-    """
-    strategies = list(dict.fromkeys(name for names in manners.values() for name in names))
-
-    def run(name: str, chosen: Sequence[str], *words: str) -> dict[str, Any]:
-        sweep = ("-m", f"strategy={','.join(chosen)}", f"steps={steps}", f"out={folder / name}")
-        frame = orchestrator.run([*MODEL, f"seq_len={seq_len}", *sweep, *words])
+    def run(name: str, chosen: Sequence[str], *words: str) -> dict[str, Result]:
+        points = [LAYOUTS[own] | {"seed": seed} for seed, own in enumerate(chosen)]
+        (suite := folder / f"{name}.json").write_text(json.dumps({"include": points}))
+        sizes = (f"seq_len={seq_len}", f"steps={steps}", f"out={folder / name}")
+        frame = orchestrator.run([f"suite={suite}", *MODEL, *sizes, *words])
         assert set(frame["status"]) == {"ok"}, list(frame["reason"])
-        return {row["strategy"]: row for row in frame.to_dict("records")}
+        return {chosen[record.case.seed]: record for record in journal.read(folder / name)}
 
-    network = f"network.intra_gb_per_s={gb_per_s}", f"network.intra_latency_us={LATENCY_US}"
-    forecasts = run("emulated", strategies, "emulate=true", *network)
+    layouts = list(dict.fromkeys(name for names in manners.values() for name in names))
+    emulated, plain = run("emulated", layouts, "emulate=true"), run("undelayed", layouts)
     path = filter(None, [str(Path(__file__).with_name("slow_network")), os.getenv("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(path)}
-    plain = run("undelayed", strategies) if undelayed else {}
     for manner, chosen in manners.items():
-        slow = f"env.SLOW_NETWORK={gb_per_s} {LATENCY_US} {manner}"
         with patch.dict(os.environ, variables):
-            reals = run(manner, chosen, slow)
-        for name, real in reals.items():
-            compute_ms, communication_ms, low_ms, high_ms = (forecasts[name][k] for k in FIGURES)
-            before = plain[name]["step_ms_mean"] if plain else None
-            forecast = compute_ms, communication_ms, low_ms, high_ms
-            delays_ms = injected_ms(folder / manner, real["id"], steps)
-            yield Row(name, manner, *forecast, real["step_ms_mean"], before, delays_ms)
+            reals = run(manner, chosen, f"env.SLOW_NETWORK={GB_PER_S} {LATENCY_US} {manner}")
+        links: Any = {"intra_gb_per_s": GB_PER_S, "intra_latency_us": LATENCY_US}
+        networks = (
+            Network(**links, contention=float(manner == "blocks")),
+            Network(intra_gb_per_s=1e9),
+        )  # type: ignore[arg-type]
+        for name in chosen:
+            slow, free = (forecast_again(emulated[name], own).summary for own in networks)
+            times = (
+                slow.forecast_step_ms,
+                slow.forecast_communication_ms,
+                reals[name].summary.step_ms_mean,
+            )
+            gloo_ms = (plain[name].summary.step_ms_mean or 0) - (free.forecast_step_ms or 0)
+            delays_ms = injected_ms(folder / manner, reals[name].id, steps)
+            yield Row(name, manner, *(ms or 0.0 for ms in times), gloo_ms, delays_ms)  # type: ignore[call-arg, arg-type]
 
 
 def injected_ms(run: Path, case: str, steps: int) -> list[float]:
@@ -84,19 +110,23 @@ def injected_ms(run: Path, case: str, steps: int) -> list[float]:
     return found
 
 
-def main() -> None:
-    print("| Strategy | Delays | Forecast ms | Real ms | Added, forecast | Added, real |")
-    print("|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for row in compare(MANNERS, Path(folder), steps=20, undelayed=True):
-            assert row.undelayed_ms is not None
-            added = (row.low_ms - row.compute_ms, row.high_ms - row.compute_ms)
-            print(
-                f"| `{row.strategy}` | {row.manner} | {row.low_ms:.0f} to {row.high_ms:.0f} | "
-                f"{row.real_ms:.0f} | {added[0]:.0f} to {added[1]:.0f} | "
-                f"{row.real_ms - row.undelayed_ms:.0f} |"
-            )
+def main() -> int:
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            rounds.append(list(compare(MANNERS, Path(folder), steps=8)))
+    print("| Layout | All-reduce | Sending | Forecast | gloo's own | Measured | Error | Range |")
+    print("|---|---|---|---|---|---|---|---|")
+    rows = []
+    for alike in zip(*rounds, strict=True):
+        low, *_, high = ordered = sorted(alike, key=lambda own: own.error)
+        rows.append(row := ordered[ROUNDS // 2])
+        times = (row.communication_ms, row.forecast_ms, row.gloo_ms, row.real_ms)
+        errors = f"{low.error:+.0%} to {high.error:+.0%}"
+        cells = " | ".join(f"{ms:,.0f}" for ms in times)
+        print(f"| `{row.layout}` | {row.manner} | {cells} | {row.error:+.1%} | {errors} |")
+    return int(any(abs(row.error) > TOLERANCE for row in rows))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,19 +1,23 @@
-"""The arithmetic of a forecast. docs/emulation.md gives the model."""
+"""From emulated ranks to a forecast of the job. docs/forecasts.md gives the model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
+from statistics import NormalDist
 from typing import Any
 
+from ...display.text import plural, size
 from ...launch.supervisor import CaseReport
 from ...parallel.strategies import layout_of
 from ...results.case import Case
 from ...results.metrics import Summary
 from ...results.records import CollectiveCount, Ranks, Result
-from ...results.warnings import warning
-from ...workloads.formulas import bus_factor
+from ...results.timeline import Message
+from ...results.warnings import Notice, warning
 from ..model.summary import (
     compute_ms_of,
     data_sheet_peak,
+    every_stage,
     over_ranks,
     pipeline_step_ms,
     step_warnings,
@@ -21,89 +25,32 @@ from ..model.summary import (
     with_breakdown,
 )
 from ..warnings import hardware_warnings
-from .network import Links, links_of
+from .arithmetic import beside_the_allocator
+from .collective_model import PAIRWISE, Shape, collective_ms
+from .links import Links, links_of
+from .replay import BUBBLE, WAITING, Conditions, Replayed, replay
 
-_PAIRWISE = ("send", "recv")
+# NCCL's kernels take about 20 of a GPU's 132 SMs. The jitter is an assumption.
+CONTENTION, JITTER = 0.15, 0.01
+TIMELINE_WIDTH = 60
+SYMBOLS = {
+    "forward": "F", "input_backward": "B", "backward": "B", "optimizer": "O", "other": "o",
+    WAITING: "-", BUBBLE: ".",
+}  # fmt: skip
 MEAN_LOAD = warning(
     "mean_expert_load",
     "The emulated rank's experts get the mean number of tokens, and a real job's busiest rank gets "
     "more. model.routing=balanced makes the two the same.",
 )
-
-
-def message_ms(message: CollectiveCount, links: Links) -> float:
-    """One collective: as it was measured in a group of that shape, or else as a ring."""
-    kind, ranks, size = message["kind"], message["ranks"], message["bytes"]
-    nodes = message["nodes"] or 1
-    for curve in links.curves:
-        if (curve.kind, curve.ranks, curve.nodes) == (kind, ranks, nodes):
-            return curve.at(size)
-    # For each link: the hops over it, and the bytes that one rank's port has to carry.
-    local = ranks / nodes
-    loads: list[tuple[int, float]]
-    if kind in _PAIRWISE:
-        loads = [(nodes == 1, size), (nodes > 1, size)]
-    elif kind in ("all_to_all", "gather", "scatter"):
-        loads = [(local > 1, size * (local - 1) / ranks), (nodes > 1, size * (1 - local / ranks))]
-    else:
-        rounds, carried = 1 + (kind == "all_reduce"), size * bus_factor(kind, ranks)
-        # The group's ranks on a node each lead a ring of their own out of it.
-        loads = [(rounds * (ranks - nodes), carried), (rounds * (nodes - 1), carried / local)]
-    latency_us = transfer_ms = 0.0
-    for link, (hops, load) in zip((links.intra, links.inter), loads, strict=True):
-        if hops:
-            assert link is not None
-            latency_us += hops * link.latency_us
-            transfer_ms = max(transfer_ms, load / link.gb_per_s / 1e6)
-    return latency_us / 1e3 + transfer_ms
-
-
-def lanes_ms(messages: Sequence[CollectiveCount], links: Links) -> list[float]:
-    """How long each group is busy in a step. Groups work side by side, as do directions."""
-    lanes: dict[tuple[Any, ...], float] = defaultdict(float)
-    for message in messages:
-        lane = message["ranks"], message["stride"], message["kind"] in _PAIRWISE and message["kind"]
-        lanes[lane] += message["count"] * message_ms(message, links)
-    return list(lanes.values())
-
-
-def with_forecast(
-    summary: Summary, case: Case, stages: Ranks, peak_tflops: float | None
-) -> Summary:
-    """From full overlap to none. `stages` are the ranks that were emulated."""
-    assert case.emulation is not None
-    data, first = layout_of(case).data, stages[0]
-    flops = first.flops_per_step and first.flops_per_step * data
-    summary = summary.replace(flops_per_step=flops)
-    if case.emulation["network"] is None:
-        return summary
-    links = links_of(case.emulation)
-    sent = [stage.collectives or [] for stage in stages]
-    lanes = [lanes_ms(messages, links) for messages in sent]
-    repeated = [lanes_ms([m for m in messages if not m["once"]], links) for messages in sent]
-    both = list(zip(map(compute_ms_of, stages), repeated, strict=True))
-    # What is sent once a step, as gradients are, does not pass from stage to stage.
-    low = pipeline_step_ms(case, stages, [max([own, *rest]) for own, rest in both])
-    low = max([low, *(ms for each in lanes for ms in each)])
-    high = pipeline_step_ms(case, stages, [own + sum(rest) for own, rest in both])
-    high += max(sum(each) - sum(rest) for each, rest in zip(lanes, repeated, strict=True))
-    amounts = {
-        "tokens_per_s": first.tokens_per_step and first.tokens_per_step * data,
-        "samples_per_s": first.samples_per_step and first.samples_per_step * data,
-        "mfu": flops and peak_tflops and flops / 1e12 / peak_tflops / case.world_size,
-    }
-    rates: dict[str, Any] = {
-        f"forecast_{name}_{end}": amount / step_ms * 1e3 if amount else None
-        for name, amount in amounts.items()
-        for end, step_ms in (("low", high), ("high", low))
-    }
-    return summary.replace(
-        forecast_communication_ms=max(sum(each, 0.0) for each in lanes),
-        forecast_step_ms_low=low,
-        forecast_step_ms_high=high,
-        peak_tflops=peak_tflops if amounts["mfu"] else None,
-        **rates,
-    )
+NO_TIMELINE = warning(
+    "no_timeline",
+    "This emulation was stored without a timeline, so it has only a range. Run it again.",
+)
+# The codes of the warnings that depend on the network.
+OF_THE_NETWORK = (
+    "no_timeline", "network_of_other_devices", "small_collectives", "does_not_fit",
+    "training_time_unknown",
+)  # fmt: skip
 
 
 def emulated_result(report: CaseReport) -> Result:
@@ -111,11 +58,142 @@ def emulated_result(report: CaseReport) -> Result:
     if any(stage.interpreted for stage in stages):
         return untimed_result(report)
     summary = with_breakdown(over_ranks(stages, all_ranks=False), case, stages)
-    peak = report.task.point.peak_tflops or data_sheet_peak(case, stages)
-    summary, cores = with_forecast(summary, case, stages, peak), report.environment["cores"]
+    flops, cores = stages[0].flops_per_step, report.environment["cores"]
+    summary = summary.replace(flops_per_step=flops and flops * layout_of(case).data)
     # The stages ran one after the other, so they never shared the device.
     hardware = (notice for stage in stages for notice in hardware_warnings(case, [stage], cores))
     warnings = [*hardware, *step_warnings(case, stages, summary, None)]
     if layout_of(case).expert > 1 and case.workload_args.get("routing") != "balanced":
         warnings.append(MEAN_LOAD)
-    return report.result(summary, warnings)
+    return with_forecast(report.result(summary, warnings), report.task.point.peak_tflops)
+
+
+def with_forecast(result: Result, given_peak_tflops: float | None) -> Result:
+    case, summary, first = result.case, result.summary, result.ranks[0]
+    assert case.emulation is not None
+    if case.emulation["network"] is None:
+        return result
+    links, data = links_of(case.emulation), layout_of(case).data
+    low, high, communication_ms = _bounds(case, every_stage(result.ranks), links)
+    steps_ms, fields = {"_low": high, "_high": low}, dict[str, Any]()
+    if timelines := [own.timeline for own in result.ranks if own.timeline]:
+        ranks = replay(timelines, _conditions(case, links))
+        step_ms, busiest = ranks[0].now, max(ranks, key=lambda rank: rank.compute_ms)
+        low, high = min(low, step_ms), max(high, step_ms)
+        steps_ms = {"": step_ms, "_low": high, "_high": low}
+        lost = sorted(busiest.lost.items(), key=lambda item: -item[1])
+        fields |= {
+            "forecast_step_ms": step_ms,
+            "forecast_lost_ms": {cause: ms for cause, ms in lost if ms > 1e-6 * step_ms},
+            "forecast_timeline": {str(at): _strip(rank) for at, rank in enumerate(ranks)},
+        }
+    peak, flops = given_peak_tflops or data_sheet_peak(case, result.ranks), summary.flops_per_step
+    amounts = {
+        "tokens_per_s": first.tokens_per_step and first.tokens_per_step * data,
+        "samples_per_s": first.samples_per_step and first.samples_per_step * data,
+        "mfu": flops and peak and flops / 1e12 / peak / case.world_size,
+    }
+    fields |= {
+        f"forecast_{name}{end}": amount / ms * 1e3 if amount else None
+        for name, amount in amounts.items()
+        for end, ms in steps_ms.items()
+    }
+    summary = summary.replace(
+        forecast_communication_ms=communication_ms,
+        forecast_step_ms_low=low,
+        forecast_step_ms_high=high,
+        peak_tflops=peak if amounts["mfu"] else None,
+        **fields | _memory(case, summary, links),
+    )
+    result = result.replace(summary=summary)
+    return result.warned(*_warnings(result, links), *([] if timelines else [NO_TIMELINE]))
+
+
+def _uses_nccl(case: Case, links: Links) -> bool:
+    return case.device != "cpu" or links.gpu is not None
+
+
+def _conditions(case: Case, links: Links) -> Conditions:
+    assert case.emulation is not None
+    per_node, nccl = case.emulation["ranks_per_node"], _uses_nccl(case, links)
+    apart = case.world_size // layout_of(case).pipeline
+
+    @cache
+    def message_ms(own: Message) -> float:
+        return collective_ms(
+            Shape(own.kind, own.ranks, own.nodes(per_node)), own.bytes, links, nccl
+        )
+
+    @cache
+    def label(own: Message) -> str:
+        return f"{own.kind} of {own.ranks} ranks on {plural(own.nodes(per_node), 'node')}"
+
+    def hand_over_ms(source: int, target: int, size_bytes: int) -> float:
+        return message_ms(Message("send", 2, (target - source) * apart, source * apart, size_bytes))
+
+    # Blom's estimate of the largest of so many normal values.
+    worst = NormalDist().inv_cdf((case.world_size - 0.375) / (case.world_size + 0.25))
+    contention = CONTENTION * nccl if links.contention is None else links.contention
+    jitter = JITTER * nccl if links.jitter is None else links.jitter
+    return Conditions(message_ms, label, hand_over_ms, contention, 1 + jitter * worst)
+
+
+def _strip(rank: Replayed) -> str:
+    """A symbol for what takes most of each equal slice of the step."""
+    width, slices = rank.now / TIMELINE_WIDTH, defaultdict[int, dict[str, float]](dict)
+    for start, end, what in rank.spans:
+        for at in range(int(start / width), min(TIMELINE_WIDTH - 1, int(end / width)) + 1):
+            inside = min(end, (at + 1) * width) - max(start, at * width)
+            slices[at][SYMBOLS[what]] = slices[at].get(SYMBOLS[what], 0.0) + inside
+    return "".join(max(own, key=own.__getitem__) for _, own in sorted(slices.items()))
+
+
+def _bounds(case: Case, stages: Ranks, links: Links) -> tuple[float, float, float]:
+    """The step under full overlap and under none, and the longest that a stage communicates."""
+    sent = [stage.collectives or [] for stage in stages]
+    lanes = [_lanes_ms(messages, case, links) for messages in sent]
+    repeated = [_lanes_ms([m for m in messages if not m["once"]], case, links) for messages in sent]
+    both = list(zip(map(compute_ms_of, stages), repeated, strict=True))
+    # What is sent once a step, as gradients are, does not pass from stage to stage.
+    low = pipeline_step_ms(case, stages, [max([own, *rest]) for own, rest in both])
+    low = max([low, *(ms for each in lanes for ms in each)])
+    high = pipeline_step_ms(case, stages, [own + sum(rest) for own, rest in both])
+    high += max(sum(each) - sum(rest) for each, rest in zip(lanes, repeated, strict=True))
+    return low, high, max(sum(each, 0.0) for each in lanes)
+
+
+def _lanes_ms(messages: Sequence[CollectiveCount], case: Case, links: Links) -> list[float]:
+    """How long each group is busy in a step. Groups work side by side, as do directions."""
+    lanes: dict[tuple[Any, ...], float] = defaultdict(float)
+    for own in messages:
+        lane = own["ranks"], own["stride"], own["kind"] in PAIRWISE and own["kind"]
+        shape = Shape(own["kind"], own["ranks"], own["nodes"] or 1)
+        lanes[lane] += own["count"] * collective_ms(
+            shape, own["bytes"], links, _uses_nccl(case, links)
+        )
+    return list(lanes.values())
+
+
+def _memory(case: Case, summary: Summary, links: Links) -> dict[str, Any]:
+    """The allocator gives back what it has reserved when it has to, but that costs time."""
+    if summary.peak_allocated_bytes is None:
+        return {}
+    beside, fit = beside_the_allocator(layout_of(case)), None
+    needed = summary.peak_allocated_bytes + beside
+    if links.memory_gib is not None:
+        room = links.memory_gib * 2**30
+        roomy = (summary.peak_reserved_bytes or 0) + beside <= room
+        fit = "no" if needed > room else "yes" if roomy else "tight"
+    return {"forecast_memory_bytes": needed, "forecast_fit": fit}
+
+
+def _warnings(result: Result, links: Links) -> Iterator[Notice]:
+    if links.gpu and links.gpu.lower() not in result.device.lower():
+        text = f"The network is for {links.gpu}, and compute was measured on {result.device}."
+        yield warning("network_of_other_devices", text)
+    if result.summary.forecast_fit == "no":
+        needed = size(result.summary.forecast_memory_bytes)
+        text = (
+            f"A rank needs about {needed}, and a GPU of the cluster has {links.memory_gib:g} GiB."
+        )
+        yield warning("does_not_fit", text)

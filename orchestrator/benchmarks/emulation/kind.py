@@ -1,10 +1,9 @@
 """Emulation as a BenchmarkKind: a model benchmark with emulate=true."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...display.charts import Chart
-from ...display.text import MISSING, joined, number, plural
 from ...errors import RequestError, refuse
 from ...launch.placement import Allocation
 from ...launch.supervisor import CaseReport
@@ -16,11 +15,12 @@ from ...settings.parser import given
 from ..cases import CaseResults, Cases
 from ..model.config import Best, ModelConfig
 from ..model.kind import ModelBenchmark
-from ..model.plan import StepCounts
-from ..model.ranking import rank_models, rate_metric, unit_of
-from ..model.table import breakdown_rows, model_table, peak_of
-from ..ranking import Headline, Ranking, ReportCases
+from ..model.plan import StepCounts, assumed_case
+from ..model.ranking import rank_models
+from ..model.table import model_table
+from ..ranking import Ranking, ReportCases
 from . import network
+from .table import emulation_rows, fastest_forecast
 
 # An emulated job is a large one, whose steps take seconds.
 STEPS, HUGE_MODEL_STEPS, HUGE_PARAMETERS = StepCounts(2, 5), StepCounts(1, 3), 20_000_000_000
@@ -44,7 +44,7 @@ class EmulatedBenchmark(ModelBenchmark):
         if goal != "memory" and not network.is_described(config.network):
             raise RequestError(
                 f"search.objective={goal} needs a forecast, and so a network. Add "
-                "network.results=DIR, or network.intra_gb_per_s and network.inter_gb_per_s."
+                "a preset such as network=h100_ib400, or network.results=DIR."
             )
         found = super().preview(config)
         refuse(_conflicts(config))
@@ -63,6 +63,11 @@ class EmulatedBenchmark(ModelBenchmark):
         unknown = {"ranks_per_node": None, "network": None}
         return self._emulated(super().skipped_case(config, allocation), unknown)
 
+    def assumed_case(self, config: ModelConfig) -> Case:
+        """Before the machine is known."""
+        case = assumed_case(config, self.gpu_steps(config))
+        return self._emulated(case, network.describe(config.network, case.device, case.world_size))
+
     def _emulated(self, case: Case, emulation: dict[str, Any]) -> Case:
         return case.replace(kind=self.name, emulation=emulation, checked=None, breakdown=True)
 
@@ -79,10 +84,10 @@ class EmulatedBenchmark(ModelBenchmark):
         return [about, *super().table(cases, columns)]
 
     def lone_table(self, case: CaseResults, columns: Sequence[str] | None) -> list[str]:
-        return model_table(case.first, _rows)
+        return model_table(case.first, emulation_rows)
 
     def rankings(self, cases: Cases) -> Iterable[Ranking]:
-        return rank_models(cases, _fastest_forecast)
+        return rank_models(cases, fastest_forecast)
 
     def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
         from ..model import charts
@@ -101,41 +106,3 @@ def _conflicts(config: ModelConfig) -> Iterator[str]:
         yield "emulate=true needs the size of the job. Add world_size=N."
     if (given(config.world_size) or 1) > MAX_RANKS:
         yield f"An emulated job may have {MAX_RANKS:,} ranks, not {config.world_size:,}."
-
-
-def _rows(record: Result) -> Iterator[tuple[str, str]]:
-    s, emulation = record.summary, record.case.emulation or {}
-    steps = plural(record.case.steps or 0, "step")
-    yield "compute", f"{number(s.compute_ms)} ms per step without communication ({steps})"
-    yield from breakdown_rows(record)
-    if emulation["network"] is None:
-        needs = "needs network.results=DIR, or network.inter_gb_per_s and the like"
-        yield "FORECAST", f"{MISSING} ({needs})"
-        return
-    rate = f"forecast_{'tokens' if s.forecast_tokens_per_s_low else 'samples'}_per_s_low"
-    lines = (
-        f"{s.text('forecast_step_ms_low')} per step, from full overlap to none",
-        s.value(rate) and f"{s.text(rate)} {unit_of(rate)}",
-        s.forecast_mfu_low and f"MFU {s.text('forecast_mfu_low')} of {peak_of(record)}",
-        f"{number(s.forecast_communication_ms)} ms of communication",
-    )
-    yield "FORECAST", joined(*lines, by="\n")
-    links = network.links_of(emulation)
-    speeds = (
-        f"{number(link.gb_per_s, 3)} GB/s {where}, {number(link.latency_us, 2)} us per hop"
-        for link, where in ((links.intra, "within a node"), (links.inter, "per rank between nodes"))
-        if link
-    )
-    measured = links.curves and "measured times for groups of the same shape"
-    per_node = f"{emulation['ranks_per_node']} ranks per node"
-    yield "network", joined(per_node, *speeds, measured, by="\n")
-
-
-def _fastest_forecast(names: Mapping[CaseResults, str]) -> Iterator[Headline]:
-    forecast = [case for case in names if case.summary.forecast_step_ms_low]
-    if forecast and (low := rate_metric(forecast, "forecast_{}_per_s_low")):
-        ends = (low, str(METRICS[low].up_to))
-        best = max(forecast, key=lambda case: sum(case.summary.value(end) or 0 for end in ends))
-        title = "Fastest FORECAST" if len(names) > 1 else "FORECAST"
-        value = f"{best.summary.text(low)} {unit_of(low)}"
-        yield Headline(title, names[best], value, "Not measured.")

@@ -1,93 +1,99 @@
-"""The network that a forecast assumes, from the `network` settings or measured collectives."""
+"""The network that a forecast assumes: what was typed, else measured, else the preset's."""
 
-import bisect
-import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, fields, replace
 from typing import Any
 
-import msgspec
-
 from ...errors import Infeasible, RequestError
-from ...results import journal
 from ...results.warnings import Notice, warning
 from ...workloads.formulas import bus_factor
-from ...workloads.userfiles import user_path
 from ..model.config import Network
+from .links import Curve, Link, Links, links_of
+from .measurements import RANKS_PER_NODE, UNKNOWN_GPU, Measured, measured
 
-
-@dataclass(frozen=True)
-class Link:
-    gb_per_s: float
-    latency_us: float
-
-
-@dataclass(frozen=True)
-class Curve:
-    """The measured times of one kind of collective in one shape of group, by rising size."""
-
-    kind: str
-    ranks: int
-    nodes: int
-    bytes: tuple[int, ...]
-    ms: tuple[float, ...]
-
-    def at(self, size_bytes: float) -> float:
-        """Between the sizes in a straight line, and beyond them at the last bandwidth."""
-        after = bisect.bisect_left(self.bytes, size_bytes)
-        if after == len(self.bytes):
-            return self.ms[-1] * size_bytes / self.bytes[-1]
-        if after == 0:
-            return self.ms[0]
-        low, high = self.bytes[after - 1 : after + 1]
-        share = (size_bytes - low) / (high - low)
-        return (1 - share) * self.ms[after - 1] + share * self.ms[after]
-
-
-@dataclass(frozen=True)
-class Links:
-    """`intra` joins the ranks of a node. `inter` is each rank's own port to other nodes."""
-
-    intra: Link | None = None
-    inter: Link | None = None
-    curves: tuple[Curve, ...] = ()
-
-
-RANKS_PER_NODE = 8
 FULL_SPEED_BYTES = 15 * 2**20
 # The kinds that say how fast a link is, the most telling first.
 _RINGS = ("all_gather", "reduce_scatter", "all_reduce", "send_recv")
+_LINKS = ("intra", "inter")
+_OTHERS = [item.name for item in fields(Links) if item.name not in (*_LINKS, "curves")]
 
 
 def is_described(network: Network) -> bool:
     return bool(network.results or network.intra_gb_per_s or network.inter_gb_per_s)
 
 
-def describe(network: Network, device: str, world_size: int | None) -> dict[str, Any]:
-    """A case's `emulation`. Its `network` is None if the user has described none."""
-    curves, per_node = _measured(network.results, device) if network.results else ([], None)
-    # Links carry over to nodes of another size, but the time of a whole group does not.
-    kept = curves if network.ranks_per_node in (None, per_node) else []
+def describe(
+    network: Network, device: str, world_size: int | None, stored: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A case's `emulation`. Its `network` is None if the user has described none.
+
+    A `stored` one holds where no preset and no results take its place.
+    """
+    preset = type(network)()
+    typed = {key: own for key, own in vars(network).items() if own != getattr(preset, key)}
+    found = _measured(network, device)
+    links, per_node = _of_the_preset(preset), found.per_node
+    if stored is not None and not is_described(preset) and not network.results:
+        per_node = stored["ranks_per_node"]
+        links = links_of(stored) if stored["network"] else links
+    elif network.results:
+        gpu = links.gpu if found.gpu in (None, UNKNOWN_GPU) and links.gpu else found.gpu
+        links = replace(links, curves=found.curves, gpu=gpu)
+    # Links carry over to nodes of another size, but the time of a whole group of ours does not.
+    if network.ranks_per_node not in (None, per_node) and links.gpu is None:
+        links = replace(links, curves=())
     per_node = network.ranks_per_node or per_node or RANKS_PER_NODE
-    links: dict[str, Link | None] = {}
-    for name, crosses in (("intra", False), ("inter", True)):
-        own = [curve for curve in curves if (curve.nodes > 1) == crosses]
-        fitted = _fit(own, links.get("intra"))
-        bandwidth, latency = (getattr(network, f"{name}_{k}") for k in ("gb_per_s", "latency_us"))
-        if latency is not None and not (bandwidth or fitted):
-            raise RequestError(f"network.{name}_latency_us needs network.{name}_gb_per_s.")
-        if bandwidth is not None or latency is not None:
-            kept = [curve for curve in kept if not _uses(curve, name)]
-        if fitted is not None:
-            bandwidth = bandwidth or fitted.gb_per_s
-            latency = fitted.latency_us if latency is None else latency
-        links[name] = Link(bandwidth, latency or 0.0) if bandwidth else None
-    if not is_described(network):
+    for name in _LINKS:
+        own = [curve for curve in found.curves if (curve.nodes > 1) == (name == "inter")]
+        fitted: Any = _fit(own, links.intra) or getattr(links, name)
+        speed, latency = (typed.get(f"{name}_{key}") for key in ("gb_per_s", "latency_us"))
+        links = _with_link(replace(links, **{name: fitted}), name, speed, latency)
+    # What was measured would otherwise have the last word.
+    curves = tuple(
+        curve
+        for curve in links.curves
+        if not ("node_gb_per_s" in typed and curve.nodes > 1)
+        and not ("nvls_efficiency" in typed and curve.kind == "all_reduce")
+    )
+    links = replace(links, curves=curves, **{key: typed[key] for key in _OTHERS if key in typed})
+    if not (links.intra or links.inter or network.results):
+        if unused := typed.keys() & _OTHERS:
+            raise RequestError(
+                f"network.{min(unused)} needs a network, such as network=h100_ib400."
+            )
         return {"ranks_per_node": per_node, "network": None}
-    _refuse_gaps(links, per_node, world_size or 1)
-    found = Links(links["intra"], links["inter"], tuple(kept))
-    return {"ranks_per_node": per_node, "network": asdict(found)}
+    _refuse_gaps({name: getattr(links, name) for name in _LINKS}, per_node, world_size or 1)
+    values = {
+        key: own for key, own in asdict(links).items() if key not in _OTHERS or own is not None
+    }
+    return {"ranks_per_node": per_node, "network": values}
+
+
+def _measured(network: Network, device: str) -> Measured:
+    return (
+        measured(network.results, device, network.ranks_per_node) if network.results else Measured()
+    )
+
+
+def _of_the_preset(preset: Network) -> Links:
+    own: dict[str, Any] = {key: getattr(preset, key) for key in _OTHERS}
+    for name in _LINKS:
+        if bandwidth := getattr(preset, f"{name}_gb_per_s"):
+            own[name] = Link(bandwidth, getattr(preset, f"{name}_latency_us"))
+    return Links(**own)
+
+
+def _with_link(links: Links, name: str, bandwidth: float | None, latency: float | None) -> Links:
+    if bandwidth is None and latency is None:
+        return links
+    if (old := getattr(links, name)) is None and bandwidth is None:
+        raise RequestError(f"network.{name}_latency_us needs network.{name}_gb_per_s.")
+    old = old or Link(bandwidth or 0.0, 0.0)
+    new: Any = Link(bandwidth or old.gb_per_s, old.latency_us if latency is None else latency)
+    if name == "inter" and links.node_gb_per_s:
+        links = replace(links, node_gb_per_s=links.node_gb_per_s * new.gb_per_s / old.gb_per_s)
+    curves = tuple(curve for curve in links.curves if not _uses(curve, name))
+    return replace(links, curves=curves, **{name: new})
 
 
 def _uses(curve: Curve, link: str) -> bool:
@@ -105,44 +111,18 @@ def _refuse_gaps(links: dict[str, Link | None], per_node: int, world_size: int) 
             )
 
 
-def _measured(results: str, device: str) -> tuple[list[Curve], int | None]:
-    """The curves in a results folder or file, and how many ranks its nodes had."""
-    records = journal.read(user_path(results))
-    records = [r for r in records if r.status == "ok" and r.summary.bus_gb_per_s is not None]
-    if not (usable := [record for record in records if not record.shared_device]):
-        why = "has only ranks that shared a GPU" if records else "has no collective that ran"
-        raise RequestError(f"network.results={results} {why}, so it describes no network.")
-    if not (usable := [record for record in usable if device in ("auto", record.case.device)]):
-        raise Infeasible(f"network.results={results} was not measured on device={device}.")
-    if len({repr(record.case.env) for record in usable}) > 1:
-        raise RequestError(f"network.results={results} mixes runs with different `env`. Keep one.")
-    times: dict[tuple[str, int, int], dict[Any, list[Any]]] = defaultdict(dict)
-    try:
-        for record in usable:
-            own, summary = record.case.workload_args, record.summary
-            sizes = times[own["kind"], own["ranks"], own["nodes"]]
-            sizes.setdefault(summary.bytes_per_step, []).append(summary.step_ms_mean)
-        curves = [
-            Curve(*key, tuple(sorted(own)), tuple(statistics.fmean(own[s]) for s in sorted(own)))
-            for key, own in sorted(times.items())
-        ]
-    except (LookupError, TypeError) as error:
-        raise RequestError(f"network.results={results} has a damaged record: {error!r}.") from None
-    return curves, max(record.case.world_size // record.nodes for record in usable)
-
-
-def links_of(emulation: Mapping[str, Any]) -> Links:
-    return msgspec.convert(emulation["network"], Links)
-
-
 def warnings(network: Network, device: str) -> Iterator[Notice]:
-    curves = _measured(network.results, device)[0] if network.results else []
-    if (largest := min((c.bytes[-1] for c in curves), default=FULL_SPEED_BYTES)) < FULL_SPEED_BYTES:
+    found = _measured(network, device)
+    largest = min((curve.bytes[-1] for curve in found.curves), default=FULL_SPEED_BYTES)
+    if largest < FULL_SPEED_BYTES:
         text = (
             f"network.results has a collective that goes only to {largest:,} bytes, where latency "
             "dominates. The forecast of larger ones is too slow."
         )
         yield warning("small_collectives", text, largest_bytes=largest)
+    if found.device not in (None, device) and found.gpu is None:
+        text = f"network.results was measured on device={found.device}, and not on {device}."
+        yield warning("network_of_other_devices", text)
 
 
 def _fit(curves: Sequence[Curve], intra: Link | None) -> Link | None:

@@ -1,4 +1,4 @@
-"""A worker that emulates one rank of a larger job, and under a pipeline one of each stage."""
+"""A worker that emulates one rank of a larger job, and under a pipeline one of each kind."""
 
 from ...launch.protocol import Channel, RanksMeasured
 from ...measure.heartbeat import Stage
@@ -8,6 +8,8 @@ from ...parallel.strategies import layout_of
 from ...results.warnings import warning
 from ...workloads.userfiles import load_function
 from ..model.measure import measure_rank
+from .arithmetic import micro_batches_to_run
+from .lengthen import alike_ranks, lengthened
 
 LEFTOVER = warning("memory_left_over", "This peak includes memory that the previous stage left.")
 
@@ -24,10 +26,15 @@ def serve(channel: Channel) -> None:
             state = ProcessState(device)
         else:
             state.reset(communicated=False)
-        for rank in range(0, case.world_size, case.world_size // layout_of(case).pipeline):
+        short, groups = case.replace(grad_accum=micro_batches_to_run(case)), [[0]]
+        for stands_for in groups:
+            rank = stands_for[0] * case.world_size // layout_of(case).pipeline
             print(f"==== case {case.id}, replicate {spec.replicate}, as rank {rank}")
             left = state.clear(communicated=False) if rank else None
             with emulated_world(rank, case.world_size, device) as world:
-                result, _ = measure_rank(case, world, heartbeat, state.keep_track_of)
+                result, _ = measure_rank(short, world, heartbeat, state.keep_track_of)
+            assert result.timeline is not None
+            groups += [] if rank else alike_ranks(case, result.timeline.blocks)
+            result = lengthened(result, short, case, stands_for)
             ranks.append(result.warned(LEFTOVER) if left else result)
         channel.send(RanksMeasured(ranks))

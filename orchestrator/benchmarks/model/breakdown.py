@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,13 @@ from torch import Tensor
 
 from ...measure.heartbeat import Stage
 from ...measure.loop import Clock, Loop, Step
+from ...measure.step_trace import StepTrace
 from ...parallel.dtensors import own_part
 from ...parallel.intercept import CollectiveCall, intercepted
 from ...parallel.mesh import World
 from ...parallel.strategies import layout_of
+from ...results.records import CollectiveCount
+from ...results.timeline import Message
 from ...torch_internals import inner_tensors
 from .phases import Passes, StepPart
 
@@ -79,27 +83,57 @@ def watching_first(step: Step, passes: Passes, world: World, found: dict[str, An
 
 def memory_and_traffic(step: Step, passes: Passes, world: World) -> dict[str, Any]:
     """Fields of a RankResult, from one more step. That step's time means nothing."""
-    case, calls = passes.case, Counter[tuple[CollectiveCall, bool]]()
+    case, calls = passes.case, Counter[tuple[Message, bool]]()
     tracker = _MemoryTracker(passes, world.device)
+    trace = StepTrace(world.device) if case.emulation else None
+
+    def observe(part: StepPart) -> None:
+        if trace is not None:
+            trace.begin("other" if part == "gradients" else part)
+        tracker.observe(part)
+        if trace is not None:
+            trace.resume()
+
+    def on_call(call: CollectiveCall) -> Any:
+        done = trace and trace.issue(call)
+        calls[call.message, tracker.in_a_pass] += 1
+        return done
+
     passes.observers.append(tracker.observe)
     if step.prepare is not None:
         step.prepare()
-    with intercepted(
-        mute=bool(case.emulation), on_call=lambda call: calls.update([(call, tracker.in_a_pass)])
+    passes.observers[-1] = observe
+    world.synchronize()
+    with (
+        intercepted(mute=trace is not None, on_call=on_call),
+        trace.following() if trace else nullcontext(),
     ):
         step.run()
-    passes.observers.remove(tracker.observe)
-    per_node = case.emulation["ranks_per_node"] if case.emulation else None
-    messages: Counter[tuple[Any, ...]] = Counter()
-    for (call, in_a_pass), count in calls.items():
-        nodes = per_node and len({rank // per_node for rank in call.ranks})
-        stride = call.ranks[1] - call.ranks[0]
+    world.synchronize()
+    passes.observers.remove(observe)
+    sent = Counter[tuple[Message, bool]]()
+    for (own, in_a_pass), count in calls.items():
         # A pipeline sends between its passes, for each micro-batch or else for a tied weight.
-        once = count < case.grad_accum if call.kind in ("send", "recv") else not in_a_pass
-        messages[call.kind, len(call.ranks), stride, nodes, call.size_bytes, once] += count
+        sent[own, count < case.grad_accum if own.kind in ("send", "recv") else not in_a_pass] += (
+            count
+        )
+    rows = counted(sent, case.emulation["ranks_per_node"] if case.emulation else None)
+    parallel = passes.parallel
+    timeline = trace and trace.timeline().replace(
+        handed_bytes=parallel.pipeline.handed_bytes if parallel.pipeline else 0,
+        blocks=tuple(parallel.stage_blocks or ()),
+    )
+    return {"collectives": rows, "timeline": timeline, **tracker.metrics()}
+
+
+def counted(sent: Counter[tuple[Message, bool]], per_node: int | None) -> list[CollectiveCount]:
+    """From how often each message is sent, and whether once a step."""
+    rows: Counter[tuple[Any, ...]] = Counter()
+    for (own, once), count in sent.items():
+        rows[*own[:3], per_node and own.nodes(per_node), own.bytes, once] += count
     names = ("kind", "ranks", "stride", "nodes", "bytes", "once", "count")
-    rows = [dict(zip(names, (*key, n), strict=True)) for key, n in sorted(messages.items())]
-    return {"collectives": rows, **tracker.metrics()}
+    found: Any = [dict(zip(names, (*key, n), strict=True)) for key, n in sorted(rows.items())]
+    return found
 
 
 def compute_ms(loop: Loop, world: World, steps: int) -> float:
@@ -146,7 +180,7 @@ class _MemoryTracker:
         states = [value for state in own for value in state.values()]
         # The first micro-batch also frees what the last step left, and the last one is usual.
         # Interleaved stages take turns, each with a micro-batch for every rank.
-        stages = len(self._passes.parallel.stage_blocks or [0])
+        stages = len(self._passes.parallel.stage_blocks or ()) // layout_of(case).pipeline or 1
         usual = self._kept[::-1][:: layout_of(case).pipeline][:stages]
         known = usual and case.phase != "inference"
         return {

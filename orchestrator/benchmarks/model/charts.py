@@ -124,7 +124,8 @@ def _scaling(title: str, lines: Sequence[tuple[str, Cases]], field: str, styles:
         ranks = [entry.case.world_size for entry in own]
         lows = [entry.summary.value(field) for entry in own]
         highs = [entry.summary.value(forecast or field) or 0 for entry in own]
-        rates = [(low + high) / 2 for low, high in zip(lows, highs, strict=True)]
+        estimates = [entry.summary.value(field.removesuffix("_low")) for entry in own]
+        rates = [rate or (a + b) / 2 for rate, a, b in zip(estimates, lows, highs, strict=True)]
         ideal = [rates[0] * size / ranks[0] for size in ranks]
         shares = [rate / perfect for rate, perfect in zip(rates, ideal, strict=True)]
         hover = [
@@ -133,7 +134,9 @@ def _scaling(title: str, lines: Sequence[tuple[str, Cases]], field: str, styles:
         ]
         style = styles.of(name, legendgroup=str(len(traces)))
         spans = [high - rate for high, rate in zip(highs, rates, strict=True)]
-        bars = {"error_y": {"array": spans}} if forecast else error_bars_of(own, rates)
+        below = [rate - low for low, rate in zip(lows, rates, strict=True)]
+        error_y = {"array": spans, "arrayminus": below, "symmetric": False}
+        bars = {"error_y": error_y} if forecast else error_bars_of(own, rates)
         dashed = {"line": style["line"] | {"dash": "dash", "width": 1}, "showlegend": False}
         traces += [
             points(ranks, rates, hover, **style, **bars),

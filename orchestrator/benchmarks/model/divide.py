@@ -36,6 +36,7 @@ class Divided:
     tied: str | None = None
     # Of the stream between stages.
     width: int = 0
+    # Of every stage, also those of other ranks.
     stage_blocks: list[int] | None = None
     warnings: tuple[Notice, ...] = ()
 
@@ -113,7 +114,7 @@ def _cut(part: Divided, case: Case, strategy: Mesh, world: World) -> Divided:
         summed=[name for name in part.summed if name in names],
         tied=next((name for name, p in module.named_parameters() if uses[id(p)] > 1), None),
         width=staging.width,
-        stage_blocks=[counts[number] for number in numbers],
+        stage_blocks=counts,
         warnings=tuple(_imbalance(counts, balanced, costs, layout.pipeline)),
     )
 

@@ -25,10 +25,11 @@ from ..cases import CaseResults, Cases
 from ..columns import case_table
 from ..ranking import Ranking, ReportCases
 from . import plan, rules
-from .config import Best, LargestBatch, ModelConfig, Network
+from .config import NETWORKS, Best, LargestBatch, ModelConfig
 from .plan import StepCounts
 from .ranking import fastest, rank_models
 from .table import measured_rows, model_table
+from .training_time import with_training_time
 
 _ALWAYS_SHOWN = ("device", "world_size", "batch_size", "seq_len", "phase", "steps")
 _NEVER_SHOWN = ("name", "env", "replicates", "dry_run", "out")
@@ -44,7 +45,7 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         "strategy": ConfigGroup("name", STRATEGIES),
         "executor": ConfigGroup("name", EXECUTORS),
         "precision": ConfigGroup("name", PRECISION_SPECS),
-        "network": ConfigGroup("name", {"custom": Network}),
+        "network": ConfigGroup("name", NETWORKS),
         "search": ConfigGroup("name", {"batch": LargestBatch, "best": Best}),
     }
     worker = f"{__package__}.worker"
@@ -68,7 +69,9 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         rules.check_search(config)
         plan.check_anywhere(config)
         groups = {name: getattr(config, name) for name in self.groups if name != "search"}
-        words = [f"{g}={spec.name}" for g, spec in groups.items() if g != "network" and spec.name]
+        words = [
+            f"{g}={spec.name}" for g, spec in groups.items() if spec.name not in (None, "custom")
+        ]
         for prefix, spec in (("", config), *((f"{g}.", spec) for g, spec in groups.items())):
             shown = {name: show(getattr(spec, name)) for name in _ALWAYS_SHOWN if not prefix}
             shown |= changed(spec, but=_NEVER_SHOWN)
@@ -117,6 +120,7 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         later_pass = task.case.checked or task.case.graph_options
         measured = report.ranks and (later_pass or not report.failure)
         result = self.summarise(report) if measured else report.failed()
+        result = with_training_time(result, task.point.train_tokens, task.point.gpu_hour_price)
         reused = supervisor.pool.reused
         try:
             if report.graphs is not None:

@@ -16,10 +16,9 @@ from torch.distributed.fsdp import FSDPModule
 
 from ...executors.cuda_graphs import capture_stream, captured
 from ...executors.registry import executor_of
-from ...measure import interpreter, nvml, nvtx
+from ...measure import gpu_busy, interpreter, nvml, nvtx
 from ...measure.collective_log import compared_across_ranks
 from ...measure.compilation import CompileWatch
-from ...measure.gpu_busy import busy_share
 from ...measure.heartbeat import Heartbeat, Stage
 from ...measure.inputs import totals
 from ...measure.loop import CLOCKS, Loop, Waits, collecting
@@ -146,10 +145,13 @@ def _time(
         world.barrier()
     with collecting(world.device, case.steps) as collected, nvtx.measured(world.device):
         world.align()
+        began_us = gpu_busy.now_us()
         window = loop.run(Stage.TIMED_STEPS, case.steps)
         # The last steps are still queued, so these are the clocks under load.
         clocks = gpu.clocks() if gpu else {}
         world.synchronize()
+    # There a step's forward is not timed, and the driver's samples cannot leave it out.
+    busy = gpu_busy.busy_since(gpu, began_us) if gpu and case.phase != "backward" else None
     peaks = memory.peaks()
     compare_ranks()
 
@@ -181,6 +183,7 @@ def _time(
         first_step_s=first_step.seconds,
         warmup_losses=[each.item() for each in losses] or None,
         final_loss=loss,
+        gpu_busy_share=busy,
         executor_stats=hooks.stats() | passes.parallel.stats or None,
         **peaks | collected,
         **clocks,
@@ -210,10 +213,8 @@ def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: Wo
     case, loop = ready.passes.case, ready.loop
     if case.device == "cuda" and not case.emulation:
         result = result.replace(launch_ms=loop.launch_ms(world))
-    # There a step's forward is not timed, and the driver's samples cannot leave it out.
     if case.device == "cuda" and case.phase != "backward":
-        gpu, step_ms = nvml.Device(str(result.device_uuid)), statistics.fmean(result.step_ms)
-        result = result.replace(gpu_busy_share=busy_share(loop, world, gpu, step_ms))
+        result = gpu_busy.sampled_long_enough(result, loop, world)
     if profiler.active:
         try:
             profile = profiler.of_steps(loop, world, ready.passes.named_parts)
@@ -289,7 +290,8 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         setup_peak_bytes=construction_peak_bytes,
         parameters=sum(sizes.values()),
         blocks=blocks,
-        stage_blocks=parallel.stage_blocks,
+        stage_blocks=parallel.stage_blocks
+        and parallel.stage_blocks[layout_of(case).stage(world.rank) :: layout_of(case).pipeline],
         architecture=model.architecture,
         task=model.task,
         inputs=shapes,

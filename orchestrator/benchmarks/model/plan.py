@@ -99,6 +99,7 @@ def resolve(
     config = replace(config, executor=config.executor.resolved(config, config.strategy))
     rules.check(config)
     point = Point(groups=(CaseGroup(_case(config)),), shared_device=first.shared_device)
+    point = point.replace(train_tokens=config.train_tokens, gpu_hour_price=config.gpu_hour_price)
     return config, point.warned(*warnings)
 
 
@@ -106,6 +107,28 @@ def skipped_case(config: ModelConfig, allocation: Allocation, gpu_steps: StepCou
     config = _on_hardware(config, allocation, gpu_steps)
     case = _case(replace(config, grad_accum=given(config.grad_accum) or 1))
     return case.replace(global_batch_size=config.global_batch_size or case.global_batch_size)
+
+
+def assumed_case(config: ModelConfig, gpu_steps: StepCounts) -> Case:
+    """On a recent GPU unless the device is given, and at the smallest batch unless that is."""
+    config = _on_device(config, "cuda" if config.device == "auto" else config.device, True)
+    ranks = config.strategy.layout_so_far(config.world_size).size
+    batch_size = given(config.batch_size) or 1
+    layout = (strategy := config.strategy.resolved(ranks)).layout(ranks)
+    filling = MICRO_BATCHES_PER_STAGE * layout.pipeline if layout.pipeline > 1 else 1
+    implied = (config.global_batch_size or 0) // layout.data // batch_size
+    return _case(
+        replace(
+            config,
+            strategy=strategy,
+            world_size=ranks,
+            batch_size=batch_size,
+            grad_accum=given(config.grad_accum) or implied or filling,
+            seq_len=given(config.seq_len) or GPU_SEQ_LEN,
+            warmup=gpu_steps.warmup if config.warmup == "auto" else config.warmup,
+            steps=given(config.steps) or gpu_steps.steps,
+        )
+    )
 
 
 def _on_device(config: ModelConfig, device: Any, ampere: bool) -> ModelConfig:

@@ -177,6 +177,10 @@ def _step(config: ModelConfig) -> Iterator[str]:
             yield f"torch has no fused {name}. {instead}"
         if name == "sgd" and config.device == "cpu" and config.precision.name == "bf16":
             yield f"torch's fused sgd leaves bfloat16 weights unchanged on the CPU. {instead}"
+    if config.gpu_hour_price and not config.train_tokens:
+        yield "gpu_hour_price needs train_tokens."
+    if config.train_tokens and config.phase != "train":
+        yield f"train_tokens is for phase=train, not for phase={config.phase}."
     if config.network != Network() and not config.emulate:
         yield "The network settings are for a forecast. Add emulate=true."
 

@@ -129,6 +129,7 @@ def with_breakdown(summary: Summary, case: Case, ranks: Ranks) -> Summary:
     layout = layout_of(case)
     by_stage = grouped(ranks, lambda rank: layout.stage(rank.rank))
     stages = [max(own, key=compute_ms_of) for own in by_stage.values()]
+    stages = every_stage(stages) if case.emulation else stages
     busiest = max(stages, key=compute_ms_of)
     compute_ms = pipeline_step_ms(case, stages, list(map(compute_ms_of, stages)))
     kinds: dict[str, Traffic] = {}
@@ -146,6 +147,11 @@ def with_breakdown(summary: Summary, case: Case, ranks: Ranks) -> Summary:
         exposed_ms=None if measured_ms is None else measured_ms - compute_ms,
         collectives=kinds,
     )
+
+
+def every_stage(emulated: Ranks) -> list[RankResult]:
+    """Each as often as there are pipeline ranks that it stands for."""
+    return [own for own in emulated for _ in (own.timeline.orders if own.timeline else [own])]
 
 
 def compute_ms_of(rank: RankResult) -> float:

@@ -9,7 +9,7 @@ from ...display.text import MISSING, amount, count, joined, number, plural, size
 from ...executors.base import ExecutorSpec
 from ...executors.registry import executor_of
 from ...launch.blame import stack_rows
-from ...parallel.strategies import StrategySpec, layout_of, strategy_of
+from ...parallel.strategies import StrategySpec, strategy_of
 from ...results.case import Case
 from ...results.metrics import METRICS
 from ...results.records import RankResult, Result, rank_name
@@ -25,6 +25,8 @@ _WORDED = (
     "tokens_per_s", "tokens_per_s_per_device", "samples_per_s", "mfu", "tflops_per_s", "exposed_ms",
     "compile_s", "forecast_step_ms_low", "forecast_tokens_per_s_low", "forecast_samples_per_s_low",
     "ttft_ms", "tpot_ms", "decode_gb_per_s", "bandwidth_share", "kv_cache_bytes", "bubble_share",
+    "forecast_step_ms", "forecast_tokens_per_s", "forecast_samples_per_s", "forecast_days",
+    "forecast_cost",
 )  # fmt: skip
 
 
@@ -48,6 +50,18 @@ def model_table(record: Result, metric_rows: Callable[[Result], Rows]) -> list[s
 def measured_rows(record: Result) -> Rows:
     yield from _generation_rows(record) if record.case.phase == "generate" else rate_rows(record)
     yield from breakdown_rows(record)
+    yield from training_rows(record)
+
+
+def training_rows(record: Result) -> Rows:
+    s = record.summary
+    if s.forecast_days is not None and s.train_tokens:
+        parts = (
+            f"{number(s.forecast_days, 3)} days for {count(round(s.train_tokens))} tokens",
+            f"{number(s.forecast_gpu_hours, 3)} GPU-hours",
+            s.forecast_cost and f"{number(s.forecast_cost, 3)} at {s.gpu_hour_price:g} an hour",
+        )
+        yield "FORECAST", joined(*parts, by=", ")
 
 
 def _generation_rows(record: Result) -> Rows:
@@ -172,9 +186,7 @@ def _optimizer(case: Case) -> str:
 def _ranks(record: Result) -> str:
     if not record.emulated:
         return ranks_on_device(record)
-    stages = layout_of(record.case).pipeline
-    emulated = f"one of each stage, {stages} in all," if stages > 1 else "1"
-    return f"EMULATED: {emulated} of {record.case.world_size} on {record.device}"
+    return f"EMULATED: {len(record.ranks)} of {record.case.world_size} on {record.device}"
 
 
 def _with_options(spec: StrategySpec | ExecutorSpec) -> str:

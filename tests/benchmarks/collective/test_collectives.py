@@ -77,8 +77,7 @@ def test_two_nodes_of_two_ranks_with_a_slow_device_and_a_faulty_link(product, un
     emulation = plan(emulated).case.emulation
     assert emulation["ranks_per_node"] == 2 and emulation["network"]["inter"]["gb_per_s"] > 0
     assert "goes only to 1,000 bytes" in plan(emulated).warnings[0]
-    with pytest.raises(RequestError, match="was not measured on device=cuda"):
-        plan(emulated, machine(1))
+    assert "measured on device=cpu, and not on cuda" in plan(emulated, machine(1)).warnings[-1]
 
 
 @pytest.mark.gpu

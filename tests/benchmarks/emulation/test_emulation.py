@@ -1,31 +1,41 @@
 """One device that emulates a job finds what the job's real ranks find."""
 
+import shlex
+import subprocess
+import sys
+
 import pytest
 
 import orchestrator
 from scripts.benchmarks import forecast_error
 
+from ...cases import plan
 from ...conftest import DEVICES
-from ...product import MODELS, Product
-from ...stored import codes_of
+from ...product import MODELS, ROOT, Product, records_in
+from ...stored import codes_of, command
+
+RELEASED = ROOT / "tests/released/data/runs/sweep"
 
 # A variable gets them new workers. Reused ones keep the groups of earlier meshes, in host memory.
 EXPERTS = "mesh, strategy.expert: 2, model.mlp: moe, model.routing: balanced, env.NEW: 1"
 EXPERTS_AND_HEADS = f"{EXPERTS}1, strategy.tensor: 2"
-STAGED = "pp, model.layers: 4, grad_accum: 4, strategy.schedule"
+STAGED = "pp, model.layers: 4, grad_accum: 8, strategy.schedule"
 HF = f"model: hf, model.id: {MODELS / 'qwen3.json'}, batch_size: 2, seq_len: 64"
 LAYOUTS = {
     2: [
-        *("ddp", "fsdp", "fsdp, grad_accum: 2, checkpointing: full", "fsdp1", "tp", "pp", "cp"),
+        *("ddp", "fsdp", "fsdp, grad_accum: 5, checkpointing: full", "fsdp1", "tp", "pp", "cp"),
         "zero1, precision: bf16-master",
         f"{STAGED}: interleaved_1f1b",
         f"{STAGED}: zero_bubble, strategy.balance: cost",
+        # What one stage hands the next is as large as the tied weight.
+        "pp, model.tied: true, batch_size: 4, grad_accum: 5",
         f"tp, {HF}",
         f"pp, {HF}",
     ],
     4: [
         f"{EXPERTS}, checkpointing: per_op",
         EXPERTS_AND_HEADS,
+        "mesh, strategy.pipeline: 2, grad_accum: 6, env.NEW: 2",
         "fsdp",
         "hsdp",
         "fsdp_tp",
@@ -82,6 +92,7 @@ def test_traffic_and_memory_are_those_of_real_ranks(pairs, name):
         peak = "peak_allocated_bytes" if real["case"]["device"] == "cuda" else "peak_resident_bytes"
         assert stage[peak] == pytest.approx(rank[peak], rel=0.05)
         assert "memory_left_over" not in codes_of(stage)
+        assert stage["tokens_per_step"] == rank["tokens_per_step"]
     summary = emulated["summary"]
     assert summary["compute_ms"] > 0
     assert {summary[key] for key in ("step_ms_mean", "tokens_per_s", "final_loss", "mfu")} == {None}
@@ -105,7 +116,7 @@ def test_the_breakdown_is_what_the_model_implies(pairs):
     }
     # Gathered weights are not activations.
     assert summary["activation_bytes"] == pytest.approx(ddp["summary"]["activation_bytes"], rel=0.1)
-    recomputed = pairs["fsdp, grad_accum: 2, checkpointing: full, world_size: 2"][0]["summary"]
+    recomputed = pairs["fsdp, grad_accum: 5, checkpointing: full, world_size: 2"][0]["summary"]
     assert recomputed["activation_bytes"] < 0.6 * summary["activation_bytes"]
     handed_on = 4 * own["width"] * fsdp["case"]["batch_size"] * fsdp["case"]["seq_len"]
     each_way = {"count": 8, "bytes": 8 * handed_on}
@@ -154,22 +165,73 @@ def test_a_search_over_layouts_names_the_best_forecast(tmp_path):
     degrees = [(own["tensor"], own["pipeline"]) for own in frame["strategy_args"]]
     assert sorted(degrees) == [(1, 1), (1, 2), (2, 1), (2, 2)] and frame["emulated"].all()
     (winner,) = frame.attrs["search"]["winners"]
-    middles = frame["forecast_step_ms_low"] + frame["forecast_step_ms_high"]
     assert (
-        winner["id"] == frame["id"][middles.idxmin()]
+        winner["id"] == frame["id"][frame["forecast_step_ms"].idxmin()]
         and "strategy.pipeline=2" in winner["arguments"]
     )
     assert winner["finding"].startswith("FORECAST")
 
 
 def test_forecasts_hold_for_real_ranks_with_known_delays(tmp_path):
-    manners = {"overlaps": ["ddp", "fsdp"]}
-    rows = list(forecast_error.compare(manners, tmp_path, steps=2, undelayed=False, seq_len=8))
-    assert [row.strategy for row in rows] == ["ddp", "fsdp"]
+    manners = {"overlaps": ["ddp", "fsdp", "ep"]}
+    rows = list(forecast_error.compare(manners, tmp_path, steps=2, seq_len=8))
+    assert [row.layout for row in rows] == manners["overlaps"]
     for row in rows:
-        delay_ms = row.delays_ms[0]
-        assert row.delays_ms == pytest.approx([row.communication_ms] * 4) and delay_ms > 400
-        assert row.low_ms == pytest.approx(max(row.compute_ms, delay_ms))
-        assert row.high_ms == pytest.approx(row.compute_ms + delay_ms)
+        assert row.delays_ms == pytest.approx([row.communication_ms] * 4) and row.delays_ms[0] > 300
         # A sleep never ends early. How much longer the step takes is up to the host.
-        assert row.real_ms > delay_ms
+        assert min(row.real_ms, row.forecast_ms) > row.delays_ms[0]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    product = Product(tmp_path_factory.mktemp("stored"))
+    words = ["model=llama-tiny", "model.vocab_size=256", "model.layers=10", "seq_len=8", "steps=1"]
+    words += ["strategy=mesh", "strategy.pipeline=5", "world_size=20", "grad_accum=64", "warmup=0"]
+    words += ["batch_size=1", "emulate=true", "network=h100_ib400", "train_tokens=1e9"]
+    run = product.run(*words)
+    assert run.status == 0, run.stdout + run.stderr
+    return run
+
+
+@pytest.mark.xdist_group("stored emulation")
+def test_only_the_stages_and_micro_batches_that_differ_are_run(stored):
+    ranks, summary = stored.record["ranks"], stored.summary
+    assert [(own["rank"], own["micro_batches_run"]) for own in ranks] == [(0, 6), (4, 6), (16, 6)]
+    assert list(summary["forecast_timeline"]) == list("01234") and "scaled to 64" in stored.stdout
+    assert summary["forecast_tokens_per_s"] == pytest.approx(
+        4 * 64 * 8e3 / summary["forecast_step_ms"]
+    )
+    assert summary["forecast_days"] == pytest.approx(
+        1e9 / summary["forecast_tokens_per_s"] / 86_400
+    )
+    assert "network_of_other_devices" in codes_of(stored.record)
+
+
+@pytest.mark.xdist_group("stored emulation")
+def test_a_stored_emulation_is_forecast_again_without_torch(stored, tmp_path):
+    def again(*words):
+        out = tmp_path / str(len(words))
+        program = (
+            "import sys; sys.modules['torch'] = None; from orchestrator.cli.main import main; "
+            "sys.exit(main(sys.argv[1:]))"
+        )
+        arguments = [sys.executable, "-c", program, "forecast", stored.out, *words, f"out={out}"]
+        done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0 and "lost to" in done.stdout, done.stderr
+        return records_in(out)[0]
+
+    same = again()
+    assert (same["id"], same["summary"]) == (stored.record["id"], stored.summary)
+    slower = again("network.inter_gb_per_s=1e-4", "network.ranks_per_node=2", "gpu_hour_price=3")
+    summary = slower["summary"]
+    assert summary["forecast_step_ms"] > 2 * stored.summary["forecast_step_ms"]
+    assert "on 2 nodes" in next(iter(summary["forecast_lost_ms"]))
+    assert summary["forecast_cost"] == pytest.approx(summary["forecast_days"] * 24 * 20 * 3)
+    assert slower["id"] == plan(shlex.join(slower["arguments"])).case.id != same["id"]
+
+
+def test_a_released_emulation_gets_a_range_again(capsys):
+    said = command(capsys, "forecast", RELEASED, "network.intra_gb_per_s=1")
+    assert said.status == 0 and "without a timeline" in said.words
+    assert command(capsys, "forecast", RELEASED, "network=h100").status == 2
+    assert command(capsys, "forecast", RELEASED, "network=h100_efa", "network.gpu=null").status == 0

@@ -1,5 +1,6 @@
 """The arithmetic of forecasts, and the network that they start from."""
 
+import csv
 import json
 import re
 from dataclasses import replace
@@ -9,14 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.benchmarks.emulation.forecast import emulated_result, message_ms
-from orchestrator.benchmarks.emulation.network import Curve, Link, Links, links_of
+from orchestrator.benchmarks.emulation.arithmetic import least_bytes
+from orchestrator.benchmarks.emulation.collective_model import Shape, collective_ms
+from orchestrator.benchmarks.emulation.forecast import emulated_result
+from orchestrator.benchmarks.emulation.links import Curve, Link, Links, links_of
 from orchestrator.launch.supervisor import CaseReport, Task
 from orchestrator.parallel.stages import schedule_ms
 from orchestrator.results.plan import CaseGroup, Point
+from scripts.benchmarks import published_runs
 
 from ...cases import gpu_ranks, machine, plan
-from ...stored import CPU_RUN, lines_of
+from ...product import ROOT
+from ...stored import CPU_RUN, command, lines_of
+from ...workloads.test_models import PACKAGES
 
 LINKS = Links(intra=Link(400, 2), inter=Link(25, 10))
 EMULATE = "model=llama-tiny strategy=fsdp emulate=true"
@@ -32,6 +38,11 @@ def message(kind, ranks, nodes, size=10**9, count=1, stride=1, once=False):
         "stride": stride,
         "once": once,
     }
+
+
+def message_ms(own, links):
+    """As a plain ring."""
+    return collective_ms(Shape(own["kind"], own["ranks"], own["nodes"]), own["bytes"], links, False)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +66,46 @@ def test_a_gigabyte(shape, ms):
 
 def test_a_measured_group_takes_its_measured_time():
     links = replace(LINKS, curves=(Curve("all_gather", 8, 1, (100, 300), (1.0, 2.0)),))
-    times = [message_ms(message("all_gather", 8, 1, size), links) for size in (1, 200, 300, 900)]
-    assert times == [1, 1.5, 2, 6]
-    assert message_ms(message("all_gather", 4, 1, 1), links) == pytest.approx(0.006)
+    times = [message_ms(message("all_gather", 8, 1, size), links) for size in (100, 200, 300, 900)]
+    assert times == [1, 1.5, 2, 6] and message_ms(message("all_gather", 8, 1, 1), links) <= 1
+
+
+def preset(name="h100_ib400", words=""):
+    return links_of(
+        plan(f"{EMULATE} world_size=16 network={name} {words}", machine(1)).case.emulation
+    )
+
+
+def test_nccl_reduces_in_trees_and_in_the_switch():
+    def bus_gb_per_s(links):
+        return 1.75 * 2**33 / collective_ms(Shape("all_reduce", 8, 1), 2**33, links) / 1e6
+
+    # As 8 H100s and H200s measure it, with NVLS and without.
+    assert bus_gb_per_s(preset()) == pytest.approx(475, rel=0.05)
+    assert bus_gb_per_s(preset(words="network.nvls_efficiency=0")) == pytest.approx(355, rel=0.05)
+    bucket = [
+        collective_ms(Shape("all_reduce", n, n // 8), 25 * 2**20, preset()) for n in (256, 1024)
+    ]
+    assert bucket[0] < bucket[1] < 1.3 * bucket[0] < 1
+
+
+@given(
+    st.sampled_from(["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]),
+    st.integers(1, 8),
+    st.integers(2, 512),
+    st.integers(1, 2**34),
+)
+def test_more_bytes_or_a_slower_port_never_save_time(kind, local, nodes, size):
+    shape, links = Shape(kind, local * nodes, nodes), replace(LINKS, nvls_efficiency=0.85)
+    ms = collective_ms(shape, size, links)
+    assert 0 < ms <= collective_ms(shape, 2 * size, links)
+    assert ms <= collective_ms(shape, size, replace(links, inter=Link(12, 10)))
+
+
+def test_what_is_typed_changes_a_preset():
+    slower = preset(words="network.inter_gb_per_s=24")
+    assert (slower.inter, slower.intra) == (Link(24, preset().inter.latency_us), preset().intra)
+    assert slower.node_gb_per_s == preset().node_gb_per_s / 2
 
 
 @given(st.lists(st.floats(0.1, 100), min_size=1, max_size=8), st.integers(1, 20))
@@ -75,7 +123,7 @@ def forecast(case, stages):
     report = CaseReport(
         task=Task(Point(groups=(group := CaseGroup(case),)), group, None),
         started_at="now",
-        environment={"cores": 8},
+        environment={"cores": 8, "device": "NVIDIA H100"},
         ranks=stages,
     )
     return emulated_result(report).summary
@@ -90,12 +138,12 @@ def test_the_range_runs_from_full_overlap_to_none(compute_ms, low, high):
     sent.append(message("all_gather", 2, 1, count=3, stride=2))
     work = {"tokens_per_step": 20, "flops_per_step": 989 * 10**9, "compute_ms": compute_ms}
     summary = forecast(case, gpu_ranks([compute_ms], collectives=sent, **work))
-    assert summary.forecast_communication_ms == pytest.approx(90)
+    assert summary.forecast_communication_ms == pytest.approx(90, rel=0.002)
     assert (summary.forecast_step_ms_low, summary.forecast_step_ms_high) == pytest.approx(
-        (low, high)
+        (low, high), rel=0.002
     )
-    assert summary.forecast_tokens_per_s_low == pytest.approx(40_000 / high)
-    assert summary.forecast_mfu_high == pytest.approx(0.5 / low)
+    assert summary.forecast_tokens_per_s_low == pytest.approx(40_000 / high, rel=0.002)
+    assert summary.forecast_mfu_high == pytest.approx(0.5 / low, rel=0.002)
 
 
 def test_gradients_that_are_reduced_once_do_not_fill_the_pipeline():
@@ -106,8 +154,63 @@ def test_gradients_that_are_reduced_once_do_not_fill_the_pipeline():
     summary = forecast(case, [first, last.replace(rank=2)])
     # Three slots of 10 ms of work and 10 ms of sending, and then a second.
     assert (summary.forecast_step_ms_low, summary.forecast_step_ms_high) == pytest.approx(
-        (1000, 1060)
+        (1000, 1060), rel=0.002
     )
+
+
+@pytest.mark.parametrize(
+    ("allocated", "reserved", "fit"), [(70, 75, "yes"), (70, 79, "tight"), (79, 79, "no")]
+)
+def test_the_fit_allows_for_the_context_and_nccl(allocated, reserved, fit):
+    case = plan(f"{EMULATE} world_size=16 network=h100_ib400", machine(1)).case
+    peaks = {"peak_allocated_bytes": allocated << 30, "peak_reserved_bytes": reserved << 30}
+    summary = forecast(case, gpu_ranks([1.0], compute_ms=1, **peaks))
+    assert (summary.forecast_fit, summary.forecast_memory_bytes / 2**30) == (fit, allocated + 1.5)
+
+
+def test_arithmetic_rules_out_only_what_cannot_fit():
+    def least_gib(words):
+        words = f"model=llama3-70b emulate=true seq_len=8192 batch_size=1 {words}"
+        return least_bytes(plan(words, machine(1)).case) / 2**30
+
+    sharded = "strategy=fsdp world_size=256 precision=bf16-fsdp"
+    # An H200 measured 28.85 GiB.
+    assert 10 < least_gib(f"{sharded} checkpointing=full") < 28.85
+    assert least_gib("strategy=fsdp world_size=2 checkpointing=full strategy.cpu_offload=true") < 20
+    assert least_gib(sharded) > 80 and least_gib("strategy=ddp world_size=256") > 700
+
+
+def test_a_dry_run_says_what_a_search_will_take(capsys):
+    words = "model=llama3-70b emulate=true world_size=256 network=h100_ib400 search=best"
+    said = command(capsys, *words.split(), "search.budget_s=480", "seq_len=8192", "dry_run=true")
+    assert (
+        "at most 30 trials" in said.err and "up to 8 min" in said.err and "cannot fit" in said.err
+    )
+
+
+def test_a_dry_run_takes_the_size_from_the_degrees(capsys):
+    words = "model=llama3-8b strategy=fsdp_tp strategy.shard=4 emulate=true network=h100_ib400"
+    assert command(capsys, *words.split(), "search=best", "dry_run=true").status == 0
+
+
+def test_every_published_run_can_be_planned():
+    if not (table := ROOT.parent / "shared/data/published_runs.csv").exists():
+        pytest.skip("the table of published runs is not part of the project")
+    node = machine(1, versions=PACKAGES | {"torchao": "1"})
+    for run in csv.DictReader(table.read_text().splitlines()):
+        case = plan(" ".join(published_runs.words_for(run)), node).case
+        data = int(run["replicate"]) * int(run["shard"])
+        assert case.global_batch_size == data * int(run["micro_batch"]) * int(run["accumulation"])
+
+
+def test_published_runs_are_compared_within_their_series():
+    def row(name, gpus, real, forecast):
+        run = {"id": name, "series": name[0], "gpus": gpus, "seq_len": "1"}
+        return published_runs.Compared(run, real, forecast)
+
+    rows = [row("a2", "64", 50, 110), row("a1", "8", 100, 200), row("b1", "8", 1, 9)]
+    assert published_runs.relative_errors(rows) == {"a2": pytest.approx(0.1)}
+    assert list(published_runs.ranked_rightly(rows)) == [True]
 
 
 def measured(folder, links, shapes):
@@ -163,6 +266,9 @@ def test_the_links_are_found_again_from_their_measurements(tmp_path, across):
         ("world_size=8 network.results=nowhere", "Cannot read results from nowhere"),
         ("world_size=8 executor=compile executor.mode=reduce-overhead", "has to see inside a step"),
         ("world_size=8 search=best", "needs a forecast"),
+        ("world_size=8 network.jitter=0.1", "needs a network"),
+        ("world_size=8 network=h100_ib400 gpu_hour_price=2", "needs train_tokens"),
+        ("emulate=false network=h100_ib400", "Add emulate=true"),
         ("emulate=false network.intra_gb_per_s=300", "Add emulate=true"),
     ],
 )

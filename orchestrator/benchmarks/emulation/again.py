@@ -1,0 +1,60 @@
+"""A stored emulation, with the forecast for another network."""
+
+from collections.abc import Sequence
+
+from ...errors import RequestError
+from ...results.metrics import METRICS
+from ...results.records import RankResult, Result
+from ...results.timeline import Message
+from ..model.config import Network
+from ..model.training_time import with_training_time
+from . import network as networks
+from .forecast import OF_THE_NETWORK, with_forecast
+
+
+def forecast_again(
+    record: Result,
+    network: Network,
+    words: Sequence[str] = (),
+    tokens: float | None = None,
+    price: float | None = None,
+) -> Result:
+    """`words` are those that gave `network`."""
+    case, old = record.case, record.summary
+    tokens, price = tokens or old.train_tokens, price or old.gpu_hour_price
+    if price and not tokens:
+        raise RequestError("gpu_hour_price needs train_tokens.")
+    if tokens and case.phase != "train":
+        raise RequestError(f"train_tokens is for phase=train, not for phase={case.phase}.")
+    training = {"train_tokens": tokens, "gpu_hour_price": price}
+    words = [*words, *(f"{key}={own:.15g}" for key, own in training.items() if own)]
+    emulation = networks.describe(network, case.device, case.world_size, case.emulation)
+    if emulation["network"] is None:
+        raise RequestError(
+            "The emulation has no network. Add a preset, such as network=h100_ib400."
+        )
+    case, anew = case.replace(emulation=emulation), networks.is_described(type(network)())
+    dropped = tuple(word.lstrip("+").split("=")[0] + "=" for word in words)
+    dropped += ("network",) if anew or network.results else ()
+    arguments = [own for own in record.arguments or () if not own.lstrip("+").startswith(dropped)]
+    result = record.replace(
+        id=case.id,
+        case=case,
+        arguments=[*arguments, *words],
+        ranks=[_on_nodes_of(emulation["ranks_per_node"], rank) for rank in record.ranks],
+        summary=old.replace(**{name: None for name in METRICS if name.startswith("forecast_")}),
+        warnings=[],
+        warning_codes=[],
+    )
+    kept = (notice for notice in record.notices if notice.code not in OF_THE_NETWORK)
+    result = result.warned(*kept, *networks.warnings(network, case.device))
+    return with_training_time(with_forecast(result, old.peak_tflops), tokens, price)
+
+
+def _on_nodes_of(per_node: int, rank: RankResult) -> RankResult:
+    """An emulated rank is the first of its stage, and so of each of its groups."""
+    rows = [
+        own | {"nodes": Message("", own["ranks"], own["stride"], rank.rank, 0).nodes(per_node)}
+        for own in rank.collectives or ()
+    ]
+    return rank.replace(collectives=rows)
