@@ -31,6 +31,7 @@ SMALLER = {
         ("(llama|qwen).*", "llama-tiny"),
     ],
     "strategy.expert": [(".*", "2")],
+    "duration_s": [(".*", "0.1")],
     "seq_len": [(".*", "16")],
     "global_batch_size": [(".*", "64")],
     "strategy.pipeline": [(".*", "2")],

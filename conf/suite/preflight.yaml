@@ -1,4 +1,4 @@
-# Health check of an allocation: each device's speed, and intra-node and inter-node bandwidth.
+# Health check of an allocation: each device and each link, with PASS or FAIL for each node.
 one_allocation: true
 settings:
   oversubscribe: false
@@ -7,6 +7,7 @@ include:
   - {collective: device_copy}
   - {collective: all_gather, collective.span: node}
   - {collective: all_gather, collective.span: across}
+  - {collective: all_gather, collective.span: pairs}
   - {collective: all_reduce}
   - {collective: all_gather}
   - {collective: reduce_scatter}

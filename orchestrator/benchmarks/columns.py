@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..display.tables import Footnotes, Row, table, wrapped
-from ..display.text import MISSING, amount, duration, joined, percent
+from ..display.text import MISSING, amount, duration, joined, percent, plural
 from ..launch.blame import stack_rows
 from ..results.metrics import MEMORY, METRICS, Summary
 from ..results.records import Result
@@ -66,6 +66,12 @@ def metric_columns(cases: Cases, but: Container[str] = ()) -> list[Column]:
         if any(cells) and not (columns and columns[-1].cells == cells):
             columns.append(Column(METRICS[name].label, METRICS[name].help, cells))
     return columns
+
+
+def burn_in_text(record: Result) -> str:
+    found = sum(own.code.startswith("burn_in") for own in record.notices)
+    windows = plural(record.summary.burn_in_windows or 0, "window")
+    return f"{record.case.duration_s:,g} s in {windows}: {plural(found, 'finding')}"
 
 
 def shown_metrics(but: Container[str] = ()) -> list[str]:

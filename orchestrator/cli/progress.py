@@ -25,7 +25,7 @@ class Progress(Listener):
 
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
-        self._began = self._shown_at = time.monotonic()
+        self._began = self._burning_since = self._shown_at = time.monotonic()
         self._stage = self._line = ""
         self._remaining: Remaining | None = None
         self._done = self._total = self._failed = 0
@@ -41,7 +41,13 @@ class Progress(Listener):
         stage = "compiling" if compiling else Stage(min(behind.stage, Stage.GATHERING)).label
         if self._remaining is not None:
             self._remaining.tick(starting=behind.stage == Stage.START_UP)
-        if self._total == 1 and behind.stage != Stage.OPERATOR:
+        if behind.stage != Stage.BURN_IN:
+            self._burning_since = time.monotonic()
+        if behind.stage == Stage.BURN_IN and (duration_s := task.case.duration_s):
+            done_s = min(time.monotonic() - self._burning_since, duration_s)
+            left = f" s, about {_roughly(duration_s - done_s)} left"
+            self.show(stage, int(done_s), round(duration_s), left)
+        elif self._total == 1 and behind.stage != Stage.OPERATOR:
             case = task.case
             totals = {Stage.WARM_UP.label: case.warmup, Stage.TIMED_STEPS.label: case.steps}
             if behind.stage < Stage.GATHERING:

@@ -22,19 +22,20 @@ class Stage(IntEnum):
     FIRST_STEP = 3
     WARM_UP = 4
     TIMED_STEPS = 5
-    PROFILE = 6
-    BREAKDOWN = 7
-    CHECK = 8
-    GRAPH_CAPTURE = 9
+    BURN_IN = 6
+    PROFILE = 7
+    BREAKDOWN = 8
+    CHECK = 9
+    GRAPH_CAPTURE = 10
     # `step` then counts the groups of an operator.
-    OPERATOR = 10
-    GATHERING = 11
+    OPERATOR = 11
+    GATHERING = 12
     # `step` is then the number of the assignment that is done.
-    DONE = 12
+    DONE = 13
 
     @property
     def label(self) -> str:
-        return self.name.lower().replace("_up", "-up").replace("_", " ")
+        return self.name.lower().replace("_up", "-up").replace("_in", "-in").replace("_", " ")
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Case(Record, frozen=True, kw_only=True):
     checkpoint_every: int | None = None
     optimizer_args: dict[str, Any] | None = None
     new_tokens: int | None = None
+    duration_s: float | None = None
     # The option that chose the model, such as hf, where `workload` is the model's own name.
     option: str | None = None
     # If one device emulates the job: its `ranks_per_node`, and the `network` of its forecast.

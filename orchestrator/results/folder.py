@@ -22,6 +22,7 @@ PAIRED_POLICY = "paired-policy.yaml"
 SIDES = ("base", "new")
 LOGS = "logs"
 GRAPHS = "graphs"
+BURN_IN = "burn_in"
 OWN_JOB = ".job.json"
 LOCK = ".lock"
 DEFAULT_PARENT = Path("runs")

@@ -29,7 +29,7 @@ _SERIES = (
     "data_wait_ms",
     *(f"step_{part}_ms" for part in ("forward", "backward", "optimizer", "other")),
 )
-_BULKY = (*_SERIES, "timeline")
+_BULKY = (*_SERIES, "timeline", "own_ms")
 # So few records stay in the processor's cache while they are turned into columns.
 _CHUNK = 100
 _WIDE = 50

@@ -150,6 +150,7 @@ class RankMetrics(Record, frozen=True, kw_only=True):
     expert_rank_load: Annotated[Real, Detail("busiest rank's experts", FACTOR, fmean, largest)] = (
         None
     )
+    burn_in_windows: Annotated[Count, Detail("windows", PLAIN, first, largest)] = None
     end_to_end_ms: Annotated[Real, Detail("end to end", MS, fmean, largest)] = None
     construct_s: Annotated[Real, _SET_UP] = None
     wrap_s: Annotated[Real, _SET_UP] = None
@@ -162,6 +163,13 @@ class RankMetrics(Record, frozen=True, kw_only=True):
     graphs: Annotated[Count, _COMPILER_COUNT] = None
     graph_breaks: Annotated[Count, _COMPILER_COUNT] = None
     recompiles: Annotated[Count, _COMPILER_COUNT] = None
+
+
+class Fault(TypedDict):
+    """Of one node, or of the link between two."""
+
+    hosts: list[str]
+    text: str
 
 
 class Traffic(TypedDict):
@@ -247,6 +255,8 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     straggler_cause: Annotated[str | None, _FACT] = None
     bound_by: Annotated[str | None, _FACT] = None
     slow_ranks: Annotated[list[int] | None, _FACT] = None
+    faults: Annotated[list[Fault] | None, _FACT] = None
+    gated: Annotated[bool | None, _FACT] = None
 
     data_wait_ms: Annotated[Real, Metric("Input wait", MS, fmean, help="Of the worst rank")] = None
     communication_ms: Annotated[Real, Detail("communication wait", MS, fmean)] = None

@@ -43,6 +43,9 @@ class Point(Warned, frozen=True, kw_only=True):
     compile_timeout_s: float = 0.0
     peak_tflops: float | None = None
     peak_gb_per_s: float | None = None
+    # For a preflight: the GB/s of `intra` and `inter` links, and whether a fault fails the run.
+    expected: dict[str, float] = {}
+    gate: bool = False
     train_tokens: float | None = None
     gpu_hour_price: float | None = None
     # Warnings go into its records, and notes only to the terminal.

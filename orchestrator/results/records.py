@@ -10,7 +10,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from .case import Case
 from .graph_report import GraphReport
-from .metrics import Amount, Pause, RankMetrics, Size, Summary
+from .metrics import Amount, Fault, Pause, RankMetrics, Size, Summary
+from .stats import grouped
 from .timeline import StepTimeline
 from .warnings import Warned, WarningCode, warning
 
@@ -111,6 +112,10 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
     group: int | None = None
     transports: list[str] | None = None
     gpu_processes: int | None = None
+    pair_ms: dict[str, float] | None = None
+    own_ms: list[float] | None = None
+    block_ms: float | None = None
+    stage_extra_blocks: float | None = None
 
     parameters: int | None = None
     blocks: dict[str, int] | None = None
@@ -286,8 +291,29 @@ class Outcome:
             return True
         if self.search is not None:
             return bool(self.search["winners"])
+        if any(own.summary.gated for own in self.records) and lasting_faults(self.records):
+            return False
         statuses = {record.status for record in self.records}
         return "ok" in statuses and statuses.isdisjoint(FAILURES)
+
+
+def lasting_faults(records: Sequence[Result]) -> list[Fault]:
+    """Wrong values, and what most launches of a case found. One for each test and place."""
+    found: dict[tuple[str, ...], Fault] = {}
+    for launches in grouped(records, lambda record: record.id).values():
+        name = launches[0].case.workload
+        for record in (own for own in launches if own.status == "incorrect"):
+            host = str(record.ranks[record.failed_rank or 0].host)
+            found["values", host] = Fault(hosts=[host], text=f"{name} gave wrong values")
+        seen = [
+            (at, own) for at, record in enumerate(launches) for own in record.summary.faults or ()
+        ]
+        for hosts, alike in grouped(seen, lambda item: tuple(item[1]["hosts"])).items():
+            if 2 * len({at for at, _ in alike}) > len(launches):
+                texts = (own["text"] for at, own in alike if at == alike[0][0])
+                key = name, str(launches[0].case.workload_args.get("span")), *hosts
+                found[key] = Fault(hosts=list(hosts), text="; ".join(texts))
+    return list(found.values())
 
 
 def shares_device(ranks: Ranks) -> bool:

@@ -16,6 +16,7 @@ TORCHRUN_PORT = 29400
 _TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", re.IGNORECASE)
 _ENDPOINT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^\s:/]+))(?::(?P<port>\d{1,5}))?")
 Auto = Literal["auto"]
+BURN_IN = "After the timed steps, go on for so many seconds, in windows that are saved as they end."
 PROFILE = "Write traces and list the top kernels, from a pass that is not timed."
 MAX_CASES = 100_000
 

@@ -9,7 +9,7 @@ from ..results.case import Case
 from ..workloads.base import setting
 from ..workloads.models.base import ModelSpec
 from ..workloads.models.specs import FAMILIES
-from .common import PROFILE, Auto, CommonConfig
+from .common import BURN_IN, PROFILE, Auto, CommonConfig
 
 Phase = Literal["train", "forward_backward", "backward", "forward", "inference", "generate"]
 Optimizer = Literal[
@@ -131,6 +131,7 @@ class TrainingConfig(CommonConfig):
     steps: int | Auto = setting(
         "auto", "Timed steps. auto: 50 on a GPU; on CPU 10, or 5 for a large model.", minimum=1
     )
+    duration_s: float | None = setting(None, BURN_IN, above=0)
     check: bool = setting(True, "Compare an executor's or fp8's loss and gradients with eager's.")
     breakdown: bool = setting(False, "Break down a step's time, memory and communication.")
     profile: bool = setting(False, PROFILE)

@@ -16,7 +16,7 @@ from orchestrator.benchmarks.emulation.collective_model import Shape, collective
 from orchestrator.benchmarks.emulation.links import Links, links_of
 from orchestrator.benchmarks.emulation.measurements import measured
 from orchestrator.benchmarks.emulation.network import describe
-from orchestrator.benchmarks.model.config import NETWORKS, Network
+from orchestrator.settings.network import NETWORKS, Network
 
 # nccl-tests rounds a size down to a multiple of the ranks.
 SMALLEST, LARGEST = 31 * 2**20, 8 * 2**30

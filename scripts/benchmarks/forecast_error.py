@@ -19,9 +19,9 @@ from unittest.mock import patch
 
 import orchestrator
 from orchestrator.benchmarks.emulation.again import forecast_again
-from orchestrator.benchmarks.model.config import Network
 from orchestrator.results import journal
 from orchestrator.results.records import Result
+from orchestrator.settings.network import Network
 
 GB_PER_S, LATENCY_US, SEQ_LEN, TOLERANCE = 0.05, 5000, 128, 0.1
 ROUNDS = 3

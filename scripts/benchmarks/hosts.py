@@ -81,6 +81,12 @@ class Network:
         """As a pulled cable: the host is not told."""
         self.switch.shell(f"ip link set {host.name} {'master bridge0' if up else 'nomaster'}")
 
+    def limit(self, host: Host, mbit_per_s: int) -> None:
+        """The speed of its link, in both directions."""
+        shape = f"root tbf rate {mbit_per_s}mbit burst 64kb latency 200ms"
+        self.switch.shell(f"tc qdisc replace dev {host.name} {shape}")
+        host.shell(f"tc qdisc replace dev eth1 {shape}")
+
 
 @contextmanager
 def network(folder: Path, count: int) -> Iterator[Network]:

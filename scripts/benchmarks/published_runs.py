@@ -23,9 +23,9 @@ from orchestrator.benchmarks.emulation.again import forecast_again
 from orchestrator.benchmarks.emulation.collective_model import Shape, collective_ms
 from orchestrator.benchmarks.emulation.links import links_of
 from orchestrator.benchmarks.emulation.network import describe
-from orchestrator.benchmarks.model.config import NETWORKS, Network
 from orchestrator.results import journal
 from orchestrator.results.stats import grouped
+from orchestrator.settings.network import NETWORKS, Network
 from orchestrator.workloads.formulas import bus_factor
 
 Run = dict[str, str]

@@ -1,6 +1,7 @@
 """Runs on really separate hosts, which share neither names, files nor loopback."""
 
 import json
+import re
 import shutil
 import signal
 import time
@@ -64,6 +65,23 @@ def site(product, tmp_path):
     with separate.network(tmp_path, 3) as network:
         yield Site(network, product)
     wait_until(lambda: not product.processes(), seconds=10)
+
+
+def test_preflight_fails_the_host_with_a_slow_link_alone(product, tmp_path):
+    if reason := separate.why_not():
+        pytest.skip(reason)
+    with separate.network(tmp_path, 4) as network:
+        for host in network.hosts:
+            network.limit(host, 20 if host.name == "node3" else 200)
+        words = ("+suite=preflight", "sizes=[256KiB]", "steps=5", "warmup=1", "gate=true")
+        run = Site(network, product).run(*words, "world_size=4", nodes=4)[0]
+    verdicts = dict(re.findall(r"(?m)^(node\d) +(PASS|FAIL)", run.stdout))
+    assert verdicts == {f"node{n}": "FAIL" if n == 3 else "PASS" for n in (1, 2, 3, 4)}, run.stdout
+    assert run.status == 1 and run.stdout.count("sbatch --exclude=node3\n") == 1
+    (pairs,) = (r for r in run.records if r["case"]["workload_args"]["span"] == "pairs")
+    assert [own["hosts"] for own in pairs["summary"]["faults"]] == [["node3"]]
+    # Half the buffer crosses the link.
+    assert min(pairs["ranks"][2]["pair_ms"].values()) > 0.5 * 8 * 2**17 / 20e3
 
 
 def hosts_of(record):

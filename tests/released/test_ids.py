@@ -24,7 +24,11 @@ def test_a_command_plans_the_released_ids(machine, line):
     copy_run("sweep")
     old = released("ids")[machine][line]
     expected = {status: set(old.get(status, "").split()) for status in ("planned", "skipped")}
-    assert ids_by_status(line, machine) == expected
+    found = ids_by_status(line, machine)
+    # A suite may gain tests, and keeps those that it had.
+    if "suite=preflight" in line:
+        found = {status: ids & expected[status] for status, ids in found.items()}
+    assert found == expected
 
 
 @pytest.mark.parametrize("run", ["sweep", "largest", "best", "inspected", "paired-new"])

@@ -43,7 +43,9 @@ def test_a_command_that_measures_plans_as_many_cases(line):
         said = python(f"-m orchestrator {line} dry_run=true", HOME=str(Path.cwd()))
     else:
         said = command(f"{line} dry_run=true")
-    assert len(said.lines) == MANUAL["planned lines"][line]
+    # The preflight has gained this test.
+    lines = [own for own in said.lines if "collective.span=pairs" not in own]
+    assert len(lines) == MANUAL["planned lines"][line]
 
 
 @pytest.mark.parametrize("line", MANUAL["written files"])

@@ -18,8 +18,11 @@ class CollectiveSpec:
     family: Literal["collective"] = setting("collective", "The kind of workload.")
     name: str | None = setting(None, "The name in results; by default that of the config file.")
     kind: Kind = setting(REQUIRED, "The collective, or the test of each device.")
-    span: Literal["world", "node", "across"] = setting(
+    span: Literal["world", "node", "across", "pairs"] = setting(
         "world",
         "The process groups: all ranks; the ranks of each node; or the same local rank across "
-        "nodes. All groups run at once.",
+        "nodes. All groups run at once. pairs: of GPUs and of nodes, in parallel rounds.",
+    )
+    rounds: int | None = setting(
+        None, "Under span=pairs: the partners that each one meets. null: all.", minimum=1
     )

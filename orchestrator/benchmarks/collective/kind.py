@@ -12,6 +12,7 @@ from ...launch.protocol import WorkerSpec
 from ...launch.supervisor import CaseReport
 from ...results.case import Case
 from ...results.records import Result
+from ...settings.network import NETWORKS
 from ...settings.parser import env_arguments
 from ...workloads.collectives.specs import CollectiveSpec
 from ..base import BenchmarkKind, ConfigGroup, Planned
@@ -20,8 +21,9 @@ from ..columns import differing_in
 from ..ranking import Ranking, ReportCases
 from . import plan
 from .plan import CollectiveConfig, size_bytes
-from .report import best_bandwidths, bus_bandwidth, collective_table
+from .report import best_bandwidths, bus_bandwidth, collective_table, link_matrix
 from .summary import collective_warnings, summarise_collective
+from .verdict import find_faults, verdict_lines
 
 
 class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
@@ -29,7 +31,10 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
     noun = "a collective"
     config = CollectiveConfig
     group = "collective"
-    groups = {"collective": ConfigGroup("family", {"collective": CollectiveSpec})}
+    groups = {
+        "collective": ConfigGroup("family", {"collective": CollectiveSpec}),
+        "network": ConfigGroup("name", NETWORKS),
+    }
     worker = f"{__package__}.worker"
     time_metric = "step_ms_mean"
     label_keys = ("size", "dtype")
@@ -55,7 +60,9 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
 
     def summarise(self, report: CaseReport) -> Result:
         case, ranks = report.task.case, report.ranks
-        summary = summarise_collective(case, ranks, report.task.point.peak_tflops)
+        summary = summarise_collective(case, ranks, (point := report.task.point).peak_tflops)
+        faults = find_faults(case, ranks, summary, point.expected)
+        summary = summary.replace(faults=faults, gated=point.gate or None)
         cores = report.environment["cores"]
         return report.result(summary, collective_warnings(case, ranks, summary, cores))
 
@@ -64,10 +71,11 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
         return super().settings(case) | size
 
     def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
-        return paragraphs(map(collective_table, differing_in(cases, "size", "dtype")))
+        tables = map(collective_table, differing_in(cases, "size", "dtype"))
+        return paragraphs([*tables, verdict_lines([own for case in cases for own in case.records])])
 
     def rankings(self, cases: Cases) -> Iterable[Ranking]:
         return best_bandwidths(cases)
 
     def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
-        return [bus_bandwidth(cases)]
+        return [bus_bandwidth(cases), link_matrix(cases)]

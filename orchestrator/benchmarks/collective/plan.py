@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ...errors import Infeasible, RequestError
@@ -13,7 +13,8 @@ from ...launch.placement import Allocation
 from ...results.case import Case
 from ...results.plan import CaseGroup, Point
 from ...settings.case_options import stored_options
-from ...settings.common import Auto, CommonConfig
+from ...settings.common import BURN_IN, Auto, CommonConfig
+from ...settings.network import Network
 from ...settings.parser import given, refuse_empty
 from ...workloads.base import setting
 from ...workloads.collectives.specs import DEVICE_TESTS, CollectiveSpec
@@ -38,6 +39,9 @@ class CollectiveConfig(CommonConfig):
     )
     warmup: int | Auto = setting("auto", "Untimed calls after the checked one. auto: 5.", minimum=0)
     steps: int | Auto = setting("auto", "Timed calls. auto: 20.", minimum=1, maximum=500)
+    duration_s: float | None = setting(None, BURN_IN, above=0)
+    network: Network = field(default_factory=Network)
+    gate: bool = setting(False, "End with exit status 1 if a node or a link fails.")
 
 
 # Their buffer has a part for each rank.
@@ -46,6 +50,7 @@ MAX_BYTES = 2**40
 _SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)\s*(?:([kmg])(i?b)?|b)?", re.IGNORECASE)
 # For each kind of test, on a GPU and on the CPU. A matrix of 128 MiB in bfloat16 is 8192 wide.
 _DEFAULT_BYTES = {"matmul": ([2**27], [2**22]), "copy": ([2**30], [2**26])}
+_DEFAULT_BYTES["pairs"] = ([2**28], [2**22])
 _LADDERS = ([4**n for n in range(5, 16)], [4**n for n in range(5, 13)])
 
 
@@ -69,6 +74,12 @@ def plan_collective(
     alone = spec.kind in DEVICE_TESTS
     if alone and spec.span != "world":
         raise Infeasible(f"collective.span does not apply to {spec.name}, which is a device test.")
+    if spec.rounds and spec.span != "pairs":
+        raise Infeasible("collective.rounds is for collective.span=pairs.")
+    if config.duration_s and spec.span == "pairs":
+        raise Infeasible("duration_s keeps the same groups busy, so it is not for span=pairs.")
+    if config.network.results:
+        raise RequestError("A preflight expects a preset's bandwidths or typed ones, not results.")
     if not alone and config.world_size == 1:
         raise Infeasible("A collective needs two ranks or more, not world_size=1.")
     template, ranks, shared = blank_case(config), 1, False
@@ -79,13 +90,16 @@ def plan_collective(
     cpu = config.device == "cpu"
     old = allocation is not None and any(g.capability < (8, 0) for g in allocation.machine.gpus)
     dtypes = config.dtypes or ("float32" if cpu else "float16" if old else "bfloat16",)
+    usual = _DEFAULT_BYTES.get(spec.kind if alone else spec.span, _LADDERS)[cpu]
     cases = (
         template.replace(dtype=dtype, shape=(_elements(spec.kind, size, dtype, ranks),))
         for dtype in dtypes
-        for size in sizes or _DEFAULT_BYTES.get(spec.kind, _LADDERS)[cpu]
+        for size in sizes or (usual[-1:] if config.duration_s else usual)
     )
     groups = tuple({case.id: CaseGroup(case) for case in cases}.values())
-    return config, Point(groups=groups, shared_device=shared)
+    speeds = {"intra": config.network.intra_gb_per_s, "inter": config.network.inter_gb_per_s}
+    expected = {link: speed for link, speed in speeds.items() if speed}
+    return config, Point(groups=groups, shared_device=shared, expected=expected, gate=config.gate)
 
 
 def blank_case(config: CollectiveConfig) -> Case:
@@ -98,6 +112,7 @@ def blank_case(config: CollectiveConfig) -> Case:
         world_size=given(config.world_size) or 1,
         warmup=5 if config.warmup == "auto" else config.warmup,
         steps=given(config.steps) or 20,
+        duration_s=config.duration_s,
     )
 
 
@@ -125,6 +140,7 @@ def _placed(config: CollectiveConfig, allocation: Allocation) -> tuple[Case, boo
         "world": (len(placements), len(counts), "ranks"),
         "node": (counts[0], 1, "ranks on a node"),
         "across": (len(counts), len(counts), "nodes"),
+        "pairs": (min(2, len(placements)), min(2, len(counts)), "ranks"),
     }[span]
     if config.collective.kind in DEVICE_TESTS:
         ranks = nodes = 1

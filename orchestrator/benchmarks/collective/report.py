@@ -2,20 +2,33 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 
-from ...display.charts import Chart, Styles, Trace, View, axis, batches, chart, log_axis, points
+from ...display.charts import (
+    Chart,
+    Styles,
+    Trace,
+    View,
+    axis,
+    batches,
+    chart,
+    literal,
+    log_axis,
+    points,
+)
 from ...display.tables import Row, table, wrapped
 from ...display.text import amount, duration, joined, microseconds, number, plural
 from ...results.metrics import SHARE
 from ...results.stats import grouped
 from ...workloads.collectives.specs import DEVICE_TESTS
 from ..cases import CaseResults, Cases
-from ..columns import MAX_RANK_ROWS, failure_lines, metric_columns, ranks_on_device
+from ..columns import MAX_RANK_ROWS, burn_in_text, failure_lines, metric_columns, ranks_on_device
 from ..ranking import Headline, Ranking, error_bars_of, families
 from .plan import size_bytes
+from .verdict import pair_gb_per_s, pair_times
 
-_SPANS = {"node": "within each node", "across": "between nodes"}
+_SPANS = {"node": "within each node", "across": "between nodes", "pairs": "in pairs: the slowest"}
 _OVER_SIZES = ("size", "warmup", "steps")
 _MOST_LINES = 8
 
@@ -36,6 +49,8 @@ def collective_table(cases: Cases) -> list[str]:
     )
     lines = [*wrapped("test    ", title), *wrapped("ranks   ", ranks)]
     lines += wrapped("env     ", " ".join(f"{k}={v}" for k, v in (case.env or {}).items()))
+    for each in (own for own in cases if own.first.summary.burn_in_windows):
+        lines += wrapped("burn-in ", burn_in_text(each.first))
     lines += ["", *(_devices if own["kind"] in DEVICE_TESTS else _sizes)(cases)]
     for text in dict.fromkeys(text for each in cases for text in each.warnings):
         lines += wrapped("warning: ", text)
@@ -62,19 +77,21 @@ def _devices(cases: Cases) -> Iterator[str]:
         case, s = each.case, each.summary
         matmul, side = case.workload_args["kind"] == "matmul", math.isqrt((case.shape or [0])[0])
         title = f"{side} x {side}" if matmul else amount(size_bytes(case))
-        yield joined(title, case.dtype, len(each.good) > 1 and "in the first launch", by=", ")
+        yield joined(title, case.dtype, len(each.good) > 1 and "over all launches", by=", ")
         if not each.good:
             yield from wrapped("  ", f"{each.first.status}: {each.first.reason}")
             continue
         work = (s.flops_per_step or 0) / 1e9 if matmul else (s.bytes_per_step or 0) / 1e6
         unit, peak = ("TFLOP/s", s.peak_tflops) if matmul else ("GB/s", s.peak_gb_per_s)
         ranks = {rank.rank: rank for rank in each.first.ranks}
-        rates = {at: work / statistics.fmean(rank.step_ms) for at, rank in ranks.items()}
+        calls = {at: [ms for own in each.good for ms in own.ranks[at].step_ms] for at in ranks}
+        rates = {at: work / statistics.median(times) for at, times in calls.items()}
+        marks = Counter(at for own in each.good for at in own.summary.slow_ranks or ())
         rows = [
             Row(
                 f"  rank {at}",
                 [number(rates[at]), SHARE.text(peak and rates[at] / peak)],
-                joined(ranks[at].host, ranks[at].device, at in (s.slow_ranks or ()) and "SLOW"),
+                joined(ranks[at].host, ranks[at].device, 2 * marks[at] > len(each.good) and "SLOW"),
             )
             for at in sorted(sorted(rates, key=rates.__getitem__)[:MAX_RANK_ROWS])
         ]
@@ -94,6 +111,49 @@ def best_bandwidths(cases: Cases) -> Iterator[Ranking]:
 def bus_bandwidth(cases: Cases) -> Chart:
     caption = "As nccl-tests counts it. Between nodes it is not the speed of one link."
     return chart("bandwidth", "Bus bandwidth against size", caption, _views(cases, Styles()))
+
+
+def link_matrix(cases: Cases) -> Chart:
+    caption = "Bus GB/s of each pair. Between nodes, that of their slowest pair of GPUs."
+    paired = (case for case in cases if case.good and case.good[0].ranks[0].pair_ms is not None)
+    return chart("links", "Links", caption, (view for own in paired for view in _matrices(own)))
+
+
+def _matrices(case: CaseResults) -> Iterator[View]:
+    """One of the nodes, and one of the GPUs of the node with the slowest pair of its own."""
+    ranks = case.good[0].ranks
+    times, hosts = pair_times(ranks), [str(rank.host) for rank in ranks]
+    within = {pair: ms for pair, ms in times.items() if hosts[pair[0]] == hosts[pair[1]]}
+    worst = hosts[max(within, key=within.__getitem__)[0]] if within else None
+    cells: dict[str, dict[tuple[str, str], float]] = {"between nodes": {}, f"within {worst}": {}}
+    for pair, ms in sorted(times.items()):
+        if pair not in within:
+            own, ends = cells["between nodes"], (hosts[pair[0]], hosts[pair[1]])
+        elif hosts[pair[0]] == worst:
+            own, ends = cells[f"within {worst}"], (f"rank {pair[0]}", f"rank {pair[1]}")
+        else:
+            continue
+        own[ends] = own[ends[::-1]] = min(pair_gb_per_s(case.case, ms), own.get(ends, math.inf))
+    for where, own in ((where, own) for where, own in cells.items() if own):
+        names = list(dict.fromkeys(one for one, _ in own))
+        rates = [[(rate := own.get((y, x))) and float(f"{rate:.4g}") for x in names] for y in names]
+        shown = list(map(literal, names))
+        trace = {
+            "type": "heatmap",
+            "x": shown,
+            "y": shown,
+            "z": rates,
+            "zmin": 0,
+            "colorscale": "Viridis",
+        }
+        layout = {
+            "xaxis": {"type": "category"},
+            "yaxis": {"type": "category", "autorange": "reversed"},
+        }
+        title = joined(
+            case.case.workload, amount(size_bytes(case.case)), where, *case.marks, by=", "
+        )
+        yield View(title, [trace], layout)
 
 
 def _sending(cases: Cases) -> list[CaseResults]:

@@ -3,22 +3,24 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ...display.text import abridged, ranges
 from ...results.case import Case
 from ...results.machine import peak_gb_per_s, peak_tflops
 from ...results.metrics import Summary, combine_ranks
-from ...results.records import Ranks, shares_device
+from ...results.records import RankResult, Ranks, shares_device
 from ...results.stats import grouped, spread
 from ...results.warnings import Notice, warning
 from ...workloads.collectives.specs import DEVICE_TESTS
 from ...workloads.formulas import bus_factor
-from ..warnings import hardware_warnings
+from ..warnings import hardware_warnings, rank_warnings
 from .plan import size_bytes
 
 # How much longer than the others a group or a device may take. Ranks that share differ more.
 SLOW, SLOW_IF_SHARED = 0.10, 0.50
+# Below this, a collective measures latency more than bandwidth.
+LATENCY_BYTES = 2**24
 # Healthy GPUs reach 65% of their peak FLOP/s and 85% of their bandwidth, from these sizes on.
 LOW_SHARE = {"matmul": 0.5, "copy": 0.7}
 FULL_SPEED_BYTES = {"matmul": 2**27, "copy": 2**29}
@@ -65,17 +67,30 @@ def group_ms(ranks: Ranks) -> dict[int | None, float]:
 def _slow(case: Case, ranks: Ranks) -> list[int] | None:
     """None where there is nothing to compare with, or where latency is all that was measured."""
     times = group_ms(ranks)
-    small = case.workload_args["kind"] not in DEVICE_TESTS and size_bytes(case) < 2**24
+    small = case.workload_args["kind"] not in DEVICE_TESTS and size_bytes(case) < LATENCY_BYTES
     if len(times) < 2 or small:
         return None
-    bar = SLOW if case.device == "cuda" and not shares_device(ranks) else SLOW_IF_SHARED
-    usual = statistics.median_low(times.values())
-    return [rank.rank for rank in ranks if times[rank.group] > (1 + bar) * usual]
+    limit = (1 + slow_bar(case, ranks)) * statistics.median_low(times.values())
+    return [rank.rank for rank in ranks if times[rank.group] > limit]
+
+
+def slow_bar(case: Case, ranks: Ranks) -> float:
+    return SLOW if case.device == "cuda" and not shares_device(ranks) else SLOW_IF_SHARED
+
+
+def is_weak(case: Case, ranks: Ranks, summary: Summary, rank: RankResult) -> bool:
+    """Whether its device is far below the data sheet, in a test that should come near that."""
+    kind, share = case.workload_args["kind"], summary.roofline_share
+    if not share or shares_device(ranks) or size_bytes(case) < FULL_SPEED_BYTES[kind]:
+        return False
+    own = share * (summary.step_ms_mean or 0) / statistics.fmean(rank.step_ms)
+    return own < LOW_SHARE[kind] and case.dtype != "float32"
 
 
 def collective_warnings(case: Case, ranks: Ranks, summary: Summary, cores: int) -> Iterator[Notice]:
     own, shared = case.workload_args, shares_device(ranks)
     yield from hardware_warnings(case, ranks, cores)
+    yield from rank_warnings(ranks)
     ours = Counter(rank.device_uuid for rank in ranks)
     if crowded := [r for r in ranks if (r.gpu_processes or 0) > ours[r.device_uuid]]:
         yield _about("gpu_in_use", "Another process is using the GPU of {}.", crowded)
@@ -83,6 +98,13 @@ def collective_warnings(case: Case, ranks: Ranks, summary: Summary, cores: int) 
         advice = "Check NCCL_IB_DISABLE, NCCL_IB_HCA, the network plugin and NCCL's log."
         cause = "as ranks on one GPU must." if shared else f"not RDMA or NVLink. {advice}"
         yield _about("nccl_sockets", "NCCL fell back to TCP sockets for {}, " + cause, sockets)
+    if slow := [] if shared else [rank for rank in ranks if "SHM" in (rank.transports or ())]:
+        yield _about(
+            "no_nvlink", "NCCL goes through host memory, not NVLink or PCIe, for {}.", slow
+        )
+    if slow := [rank for rank in ranks if _without_gpudirect(rank.transports or ())]:
+        advice = "Check nvidia-peermem or DMA-BUF, and NCCL_NET_GDR_LEVEL."
+        yield _about("no_gpudirect", "GPUDirect RDMA is not in use for {}. " + advice, slow)
     # An all-to-all sends an equal part to every rank, so most of it leaves the node.
     if own["ranks"] > own["nodes"] > 1 and own["kind"] != "all_to_all":
         yield warning(
@@ -94,12 +116,17 @@ def collective_warnings(case: Case, ranks: Ranks, summary: Summary, cores: int) 
         yield _about("slow_ranks", "Slower than the rest: {}.", slow)
     kind, share = own["kind"], summary.roofline_share
     if share and not shared and size_bytes(case) >= FULL_SPEED_BYTES[kind]:
-        if share < LOW_SHARE[kind] and case.dtype != "float32":
+        if any(is_weak(case, ranks, summary, rank) for rank in ranks):
             text = f"The slowest device reaches only {share:.0%} of its data sheet's peak."
             yield warning("slow_device", text, share=share)
         elif share > 1:
             text = f"That is {share:.0%} of the device's peak, which is impossible."
             yield warning("above_peak", text, share=share)
+
+
+def _without_gpudirect(transports: Collection[str]) -> bool:
+    rdma = any(own.startswith("NET/") and own != "NET/Socket" for own in transports)
+    return rdma and "GDRDMA" not in transports
 
 
 def _about(code: str, text: str, ranks: Ranks) -> Notice:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from ... import torch_internals
 from ...display.text import joined
 from ...launch.protocol import Channel, RanksMeasured, Verified
 from ...measure import nvml
+from ...measure.burn_in import burn_in, windows_file
 from ...measure.heartbeat import Heartbeat, Stage
 from ...measure.loop import CLOCKS, Loop, Step, Waits, collecting
 from ...measure.machine import describe_rank
@@ -24,10 +26,13 @@ from ...results.case import Case
 from ...results.records import RankResult
 from ...workloads.collectives.kinds import Buffers, Exchange, make_exchange
 from ...workloads.collectives.specs import DEVICE_TESTS
+from .pairs import rounds
 from .plan import aligned_elements
 
-_TRANSPORT = re.compile(r"Channel .* via (NET/[^/\s]+|[A-Za-z0-9]+)")
+_TRANSPORT = re.compile(r"Channel .* via (NET/[^/\s]+|[A-Za-z0-9]+)(?:\S*/(GDRDMA))?")
 LONGEST_HOLD_MS = 500.0
+# For a rank that sits a round out.
+IDLE = Exchange(lambda _: None, lambda: None, lambda: 0)
 
 
 @dataclass
@@ -51,9 +56,13 @@ def serve(channel: Channel) -> None:
         if span not in subgroups:
             subgroups[span] = _subgroup(span, world)
         subgroup = subgroups[span]
-        result, mismatch = _measure(case, subgroup, world, heartbeat)
+        if span == "pairs":
+            result, mismatch = _in_pairs(case, world, heartbeat)
+        else:
+            windows = windows_file(channel.job.folder, case, channel.job.spec.replicate)
+            result, mismatch = _measure(case, subgroup, world, heartbeat, windows=windows)
         printed, read = _since(log, read)
-        subgroup.transports.update(_TRANSPORT.findall(printed))
+        subgroup.transports.update(transports_in(printed))
         transports = sorted(subgroup.transports) or None
         result = result.replace(group=subgroup.number, transports=transports)
         heartbeat.enter(Stage.GATHERING)
@@ -63,6 +72,27 @@ def serve(channel: Channel) -> None:
         forget_memory(world.device)
         world.barrier()
     world.leave()
+
+
+def transports_in(log: str) -> set[str]:
+    return {name for found in _TRANSPORT.findall(log) for name in found if name}
+
+
+def _in_pairs(case: Case, world: World, heartbeat: Heartbeat) -> tuple[RankResult, str | None]:
+    """The rank's own times are those of its slowest pair."""
+    per_node, met = int(os.environ["LOCAL_WORLD_SIZE"]), dict[str, RankResult]()
+    mismatch = None
+    for pairs in rounds(world.size // per_node, per_node, case.workload_args.get("rounds")):
+        group, _ = dist.new_subgroups_by_enumeration(list(map(sorted, pairs)), timeout=NO_TIMEOUT)
+        partner = next((sum(own) - world.rank for own in pairs if world.rank in own), None)
+        result, wrong = _measure(case, Subgroup(0, group), world, heartbeat, idle=partner is None)
+        if partner is not None:
+            met[str(partner)], mismatch = result, mismatch or wrong
+            # Each communicator holds buffers on the device.
+            dist.destroy_process_group(group)
+    times = {other: statistics.median(own.step_ms) for other, own in met.items()}
+    slowest = met[max(times, key=times.__getitem__)] if met else result
+    return slowest.replace(pair_ms=times), mismatch
 
 
 def _verdict(mismatches: Sequence[str | None]) -> Verified:
@@ -76,7 +106,7 @@ def _verdict(mismatches: Sequence[str | None]) -> Verified:
 def _subgroup(span: str, world: World) -> Subgroup:
     if span == "alone":
         return Subgroup(world.rank, None)
-    if span == "world":
+    if span in ("world", "pairs"):
         return Subgroup(0, dist.group.WORLD)
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     numbers = [r // per_node if span == "node" else r % per_node for r in range(world.size)]
@@ -86,12 +116,17 @@ def _subgroup(span: str, world: World) -> Subgroup:
 
 
 def _measure(
-    case: Case, subgroup: Subgroup, world: World, heartbeat: Heartbeat
+    case: Case,
+    subgroup: Subgroup,
+    world: World,
+    heartbeat: Heartbeat,
+    idle: bool = False,
+    windows: Path | None = None,
 ) -> tuple[RankResult, str | None]:
     """Also what was wrong with the values."""
     assert case.warmup is not None and case.steps is not None
     buffers = Buffers(aligned_elements(case), getattr(torch, case.dtype), world.device)
-    exchange = make_exchange(case.workload_args["kind"], buffers, subgroup.group)
+    exchange = IDLE if idle else make_exchange(case.workload_args["kind"], buffers, subgroup.group)
     heartbeat.enter(Stage.FIRST_STEP)
     mismatches = [_mismatch(exchange, case.seed + 1, "before")]
 
@@ -119,9 +154,18 @@ def _measure(
     if cuda:
         gpu = nvml.Device(str(result.device_uuid))
         metrics |= gpu.clocks() | {"gpu_processes": gpu.processes()}
+    result = result.replace(**metrics)
+    if case.duration_s:
+
+        def is_wrong() -> bool:
+            found = _mismatch(exchange, case.seed + 3, "in the burn-in after")
+            mismatches[0] = mismatches[0] or found
+            return found is not None
+
+        result = burn_in(result, case, loop, world, windows, subgroup.group is None, is_wrong)
     heartbeat.enter(Stage.CHECK)
     mismatches.append(_mismatch(exchange, case.seed + 2, "after"))
-    return result.replace(**metrics), next(filter(None, mismatches), None)
+    return result, next(filter(None, mismatches), None)
 
 
 def _mismatch(exchange: Exchange, salt: int, when: str) -> str | None:

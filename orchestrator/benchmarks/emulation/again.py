@@ -6,7 +6,7 @@ from ...errors import RequestError
 from ...results.metrics import METRICS
 from ...results.records import RankResult, Result
 from ...results.timeline import Message
-from ..model.config import Network
+from ...settings.network import Network
 from ..model.training_time import with_training_time
 from . import network as networks
 from .forecast import OF_THE_NETWORK, with_forecast

@@ -115,6 +115,8 @@ def _of_a_log(file: Path, changed_ns: int, per_node: int) -> tuple[_Sample, ...]
 def _of_our_own(results: str, device: str) -> list[_Sample]:
     records = journal.read(user_path(results))
     records = [r for r in records if r.status == "ok" and r.summary.bus_gb_per_s is not None]
+    # Those give the slowest of many links.
+    records = [r for r in records if r.case.workload_args.get("span") != "pairs"]
     if not (usable := [record for record in records if not record.shared_device]):
         why = "has only ranks that shared a GPU" if records else "has no collective that ran"
         raise RequestError(f"network.results={results} {why}, so it describes no network.")

@@ -6,8 +6,8 @@ from typing import Any
 
 from ...errors import Infeasible, RequestError
 from ...results.warnings import Notice, warning
+from ...settings.network import Network
 from ...workloads.formulas import bus_factor
-from ..model.config import Network
 from .links import Curve, Link, Links, links_of
 from .measurements import RANKS_PER_NODE, UNKNOWN_GPU, Measured, measured
 

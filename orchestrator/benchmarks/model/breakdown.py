@@ -2,16 +2,15 @@
 
 import ctypes
 import itertools
-import statistics
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...measure.heartbeat import Stage
 from ...measure.loop import Clock, Loop, Step
@@ -29,7 +28,6 @@ TIMED_PARTS: dict[StepPart, str] = {
     "forward": "forward_ms", "input_backward": "backward_ms", "backward": "backward_ms",
     "optimizer": "optimizer_ms",
 }  # fmt: skip
-MUTED_STEPS = 10
 # gloo's thread holds a collective's buffer until it next gets a core, which may be after forward.
 RELEASE_S = 0.02
 
@@ -136,14 +134,30 @@ def counted(sent: Counter[tuple[Message, bool]], per_node: int | None) -> list[C
     return found
 
 
-def compute_ms(loop: Loop, world: World, steps: int) -> float:
-    """The mean step when nothing is sent or waited for. It leaves the weights meaningless."""
+def own_ms(loop: Loop, world: World, steps: int) -> list[float] | None:
+    """Some steps in which nothing is sent or waited for. They leave the weights meaningless.
+
+    None if there is no memory for them, as beside the CUDA graph of the timed steps.
+    """
     world.barrier()
-    with intercepted(mute=True):
+    window = None
+    with intercepted(mute=True), suppress(torch.OutOfMemoryError):
         loop.run(Stage.BREAKDOWN, 1)
-        window = loop.run(Stage.BREAKDOWN, min(steps, MUTED_STEPS))
+        window = loop.run(Stage.BREAKDOWN, steps)
     world.barrier()
-    return statistics.fmean(window.step_ms())
+    return window.step_ms() if window else None
+
+
+@contextmanager
+def timing_blocks(blocks: Sequence[nn.Module], clock: Clock) -> Iterator[list[float]]:
+    """The list gets the time of each forward of a block, if the device is idle at the end."""
+    marks, times = list[Any](), list[float]()
+    with ExitStack() as stack:
+        for block in blocks:
+            for register in (block.register_forward_pre_hook, block.register_forward_hook):
+                stack.enter_context(register(lambda *_: marks.append(clock.mark())))
+        yield times
+    times += map(clock.between_ms, marks[::2], marks[1::2])
 
 
 class _MemoryTracker:

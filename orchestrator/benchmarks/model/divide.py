@@ -38,6 +38,8 @@ class Divided:
     width: int = 0
     # Of every stage, also those of other ranks.
     stage_blocks: list[int] | None = None
+    # The estimated cost of this rank's embedding and head.
+    stage_extra_blocks: float | None = None
     warnings: tuple[Notice, ...] = ()
 
 
@@ -115,6 +117,7 @@ def _cut(part: Divided, case: Case, strategy: Mesh, world: World) -> Divided:
         tied=next((name for name, p in module.named_parameters() if uses[id(p)] > 1), None),
         width=staging.width,
         stage_blocks=counts,
+        stage_extra_blocks=costs.entry * (0 in numbers) + costs.exit * (count - 1 in numbers),
         warnings=tuple(_imbalance(counts, balanced, costs, layout.pipeline)),
     )
 

@@ -16,6 +16,7 @@ from ...results.case import Case
 from ...results.plan import Point
 from ...results.records import Result
 from ...results.warnings import warning
+from ...settings.network import NETWORKS
 from ...settings.parser import changed, env_arguments, show
 from ...settings.training import PRECISION_SPECS, model_spec_of
 from ...workloads.models.specs import FAMILIES, HfSpec
@@ -25,7 +26,7 @@ from ..cases import CaseResults, Cases
 from ..columns import case_table
 from ..ranking import Ranking, ReportCases
 from . import plan, rules
-from .config import NETWORKS, Best, LargestBatch, ModelConfig
+from .config import Best, LargestBatch, ModelConfig
 from .plan import StepCounts
 from .ranking import fastest, rank_models
 from .table import measured_rows, model_table

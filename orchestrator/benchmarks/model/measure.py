@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from torch.distributed.fsdp import FSDPModule
 from ...executors.cuda_graphs import capture_stream, captured
 from ...executors.registry import executor_of
 from ...measure import gpu_busy, interpreter, nvml, nvtx
+from ...measure.burn_in import burn_in
 from ...measure.collective_log import compared_across_ranks
 from ...measure.compilation import CompileWatch
 from ...measure.heartbeat import Heartbeat, Stage
 from ...measure.inputs import totals
-from ...measure.loop import CLOCKS, Loop, Waits, collecting
+from ...measure.loop import CLOCKS, Loop, Step, Waits, collecting
 from ...measure.machine import describe_rank
 from ...measure.memory import MemoryWatch, forget_memory
 from ...measure.profiler import Profiler, unwritten
@@ -31,7 +32,7 @@ from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
 from ...results.records import RankResult
 from ...results.warnings import warning
-from .breakdown import PartClock, compute_ms, memory_and_traffic, watching_first
+from .breakdown import PartClock, memory_and_traffic, own_ms, timing_blocks, watching_first
 from .build import blaming_inputs, build_model, count_batch, input_shapes
 from .check import SavedSteps, has_loss, saving_first_steps, weight_sizes
 from .count_flops import count_flops, fitted_to_lengths, step_flops
@@ -39,6 +40,10 @@ from .feed import Feed
 from .optimizers import optimizer_warnings
 from .parallelise import parallelise
 from .phases import Passes, make_step
+from .table import MIN_STRAGGLER_STEPS
+
+# The most steps without communication.
+BREAKDOWN_STEPS, STRAGGLER_STEPS = 10, 5
 
 
 @dataclass
@@ -69,6 +74,8 @@ class Ready:
     parts: PartClock | None
     # The breakdown of the one step before a CUDA graph was captured.
     uncaptured: dict[str, Any]
+    # The step that can be run without communication. A CUDA graph is captured anew for that.
+    own_step: Step | None
 
 
 def measure_rank(
@@ -78,6 +85,7 @@ def measure_rank(
     on_built: OnBuilt,
     files: Path | None = None,
     fsdp_log: Path | None = None,
+    windows: Path | None = None,
 ) -> tuple[RankResult, SavedSteps | None]:
     """The saved steps are for the check against eager, if the case has one."""
     compiler, profiler = CompileWatch(heartbeat), Profiler(case, files, world.rank, world.device)
@@ -91,6 +99,8 @@ def measure_rank(
         ):
             with _comparing(ready, world, fsdp_log) as compare_ranks:
                 result = _time(ready, compiler, profiler, world, compare_ranks)
+            if case.duration_s:
+                result = burn_in(result, case, ready.loop, world, windows, case.processes == 1)
             result = _look_closer(result, ready, profiler, world)
     return result.replace(interpreted=bool(interpreted)), ready.saved
 
@@ -222,15 +232,21 @@ def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: Wo
         except OSError as error:
             # A full disk costs the profile, and not the measurement.
             result = result.warned(unwritten(error))
-    if not case.breakdown:
-        return result
-    loop.heartbeat.enter(Stage.BREAKDOWN)
-    result = result.replace(
-        **ready.uncaptured or memory_and_traffic(loop.step, ready.passes, world)
-    )
-    if case.processes == 1:
-        return result.replace(compute_ms=statistics.fmean(result.step_ms))
-    return result.replace(compute_ms=compute_ms(loop, world, len(result.step_ms)))
+    if case.breakdown:
+        loop.heartbeat.enter(Stage.BREAKDOWN)
+        found = ready.uncaptured or memory_and_traffic(loop.step, ready.passes, world)
+        result = result.replace(**found)
+    steps = min(len(result.step_ms), BREAKDOWN_STEPS if case.breakdown else STRAGGLER_STEPS)
+    hidden_waits = result.wait_ms is None and steps >= MIN_STRAGGLER_STEPS
+    if case.processes > 1 and ready.own_step and (case.breakdown or hidden_waits):
+        # Compiled code would not call a new hook.
+        parallel = ready.passes.parallel
+        timed = parallel.blocks if parallel.pipeline and not parallel.hooks.uses_dynamo else ()
+        with timing_blocks(timed, loop.clock) as times:
+            result = result.replace(own_ms=own_ms(replace(loop, step=ready.own_step), world, steps))
+        result = result.replace(block_ms=statistics.median(times) if times else None)
+    compute_ms = statistics.fmean(result.own_ms or result.step_ms)
+    return result.replace(compute_ms=compute_ms) if case.breakdown else result
 
 
 def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -> Ready:
@@ -270,7 +286,9 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         passes = Passes(parallel, case, backward)
         step, saved, parts = make_step(passes, world), None, None
     uncaptured: dict[str, Any] = {}
+    recaptured = None
     if captures := executor_of(case).captures_step and passes.generation is None:
+        recaptured = captured(step, passes.warmed_up)
         step = watching_first(step, passes, world, uncaptured) if case.breakdown else step
         step = captured(step, passes.warmed_up)
     samples, tokens, positions, _ = totals(counts)
@@ -292,6 +310,7 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
         blocks=blocks,
         stage_blocks=parallel.stage_blocks
         and parallel.stage_blocks[layout_of(case).stage(world.rank) :: layout_of(case).pipeline],
+        stage_extra_blocks=parallel.stage_extra_blocks,
         architecture=model.architecture,
         task=model.task,
         inputs=shapes,
@@ -302,4 +321,5 @@ def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -
     )
     loop = Loop(step, clock, waits, heartbeat, nvtx.ranges(world.device))
     result = result.warned(*parallel.warnings, *warnings)
-    return Ready(result, passes, feed, loop, saved, parts, uncaptured)
+    own_step = recaptured and feed.around(recaptured) if executor_of(case).captures_step else step
+    return Ready(result, passes, feed, loop, saved, parts, uncaptured, own_step)

@@ -52,6 +52,7 @@ class Parallel:
     meshes: Meshes
     pipeline: Pipeline | None
     stage_blocks: list[int] | None
+    stage_extra_blocks: float | None
     expert_load: ExpertLoad
     blocks: tuple[nn.Module, ...]
     decoding: Callable[[DecodeRequest], Decoding] | None
@@ -139,6 +140,7 @@ def parallelise(
         after_update=after_update,
         meshes=meshes,
         stage_blocks=part.stage_blocks,
+        stage_extra_blocks=part.stage_extra_blocks,
         expert_load=ExpertLoad(model.structure.mixtures, meshes.expert, world.device),
         blocks=blocks,
         decoding=model.decoding,

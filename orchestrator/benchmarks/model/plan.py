@@ -252,6 +252,7 @@ def _case(config: ModelConfig) -> Case:
         grad_clip=config.grad_clip if train else None,
         warmup=given(config.warmup),
         steps=given(config.steps),
+        duration_s=config.duration_s,
         seed=config.seed,
         env=config.env,
         fp8_recipe=config.precision.recipe if isinstance(config.precision, Fp8) else None,

@@ -3,19 +3,21 @@
 Strategies and executors bring their own rules. Every rule sees a resolved device and precision.
 """
 
+import math
 from collections.abc import Iterator
 
 from ...display.text import joined, plural
 from ...errors import Infeasible, RequestError, refuse
 from ...parallel.strategies import Fsdp, Mesh
 from ...results.machine import Machine
+from ...settings.network import Network
 from ...settings.parser import given
 from ...settings.training import ACCUMULATING_PHASES, ALWAYS_FUSED, Fp8
 from ...settings.user_code import sizes_of
 from ...workloads.models.base import LanguageSpec, SyntheticSpec
 from ...workloads.models.specs import TransformerSpec
 from ...workloads.ops.packages import how_to_install
-from .config import Best, ModelConfig, Network
+from .config import Best, ModelConfig
 
 # A worker that has imported torch holds about this much of its own.
 WORKER_BYTES = 200 * 2**20
@@ -177,6 +179,10 @@ def _step(config: ModelConfig) -> Iterator[str]:
             yield f"torch has no fused {name}. {instead}"
         if name == "sgd" and config.device == "cpu" and config.precision.name == "bf16":
             yield f"torch's fused sgd leaves bfloat16 weights unchanged on the CPU. {instead}"
+    if config.duration_s and (config.emulate or config.search):
+        yield "duration_s is a burn-in of one job on real ranks, not for emulate or search."
+    if config.duration_s and config.duration_s >= (config.timeout_s or math.inf):
+        yield f"timeout_s={config.timeout_s:g} would end the burn-in before duration_s."
     if config.gpu_hour_price and not config.train_tokens:
         yield "gpu_hour_price needs train_tokens."
     if config.train_tokens and config.phase != "train":

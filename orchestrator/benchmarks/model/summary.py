@@ -20,7 +20,7 @@ from ...results.stats import grouped, spread
 from ...results.warnings import Notice, warning
 from ...settings.training import PRECISIONS
 from ..warnings import drift, hardware_warnings, rank_warnings
-from .straggler import Lag, bar_ms, find_lag
+from .straggler import Lag, cause_of, imbalances, lag_of
 
 DRIFT = {"cuda": 0.05, "accelerator": 0.05, "cpu": 0.25}
 # Below this share of the step, the GPU's idle time is worth a warning.
@@ -53,10 +53,8 @@ def summarise(
     """Ranks are never pooled: every time and rate is that of the rank with the longest window."""
     step_ms = pd.DataFrame({rank.rank: rank.step_ms for rank in ranks})
     pace = int(step_ms.sum().argmax())
-    mean_ms, shared, lag = float(step_ms[pace].mean()), shares_device(ranks), None
-    if all(rank.wait_ms is not None for rank in ranks):
-        work_ms = step_ms - pd.DataFrame({rank.rank: rank.wait_ms for rank in ranks})
-        lag = find_lag(work_ms, bar_ms(mean_ms, own_devices=case.device == "cuda" and not shared))
+    mean_ms, shared = float(step_ms[pace].mean()), shares_device(ranks)
+    lag = lag_of(case, ranks, mean_ms)
     straggler = lag if lag is not None and lag.recurring else None
     summary = over_ranks(ranks).replace(
         **spread(ranks[pace].step_ms),
@@ -65,14 +63,11 @@ def summarise(
         final_loss=_final_loss(case, ranks),
         straggler_rank=straggler and straggler.rank,
         straggler_excess_ms=straggler and straggler.excess_ms,
+        straggler_cause=straggler and cause_of(straggler, ranks),
     )
     if ranks[pace].data_wait_ms:
         inputs = pd.DataFrame({rank.rank: rank.data_wait_ms for rank in ranks}).mean()
-        cause = None
-        if straggler is not None:
-            later = inputs[straggler.rank] - inputs.drop(straggler.rank).median()
-            cause = "input" if later > straggler.excess_ms / 2 else "compute"
-        summary = summary.replace(data_wait_ms=float(inputs.max()), straggler_cause=cause)
+        summary = summary.replace(data_wait_ms=float(inputs.max()))
     if case.phase == "generate":
         summary = _with_latencies(summary, ranks[pace], shared)
     if case.breakdown:
@@ -178,6 +173,7 @@ def step_warnings(case: Case, ranks: Ranks, summary: Summary, lag: Lag | None) -
     # A script's bottleneck is named in `bound_by`.
     if case.kind != "script":
         yield from _idle_gpu(case, summary)
+        yield from imbalances(case, ranks, summary)
     if retries := summary.alloc_retries:
         text = f"The allocator retried {retries} times in the timed steps. Try a smaller batch."
         yield warning("alloc_retries", text, retries=retries)

@@ -15,7 +15,7 @@ from ...results.metrics import METRICS
 from ...results.records import RankResult, Result, rank_name
 from ...settings.parser import changed, show
 from ...settings.shapes import show_shape
-from ..columns import MAX_RANK_ROWS, ranks_on_device, shown_metrics
+from ..columns import MAX_RANK_ROWS, burn_in_text, ranks_on_device, shown_metrics
 
 Rows = Iterator[tuple[str, str]]
 # With fewer timed steps, a null `straggler_rank` means unknown and not none.
@@ -209,6 +209,8 @@ def _set_up_rows(record: Result) -> Rows:
     parts = {"construct": s.construct_s, "wrap": s.wrap_s, "first step": s.first_step_s}
     yield "set-up", ", ".join(f"{name} {seconds:.2f} s" for name, seconds in parts.items())
     yield from compile_rows(record)
+    if s.burn_in_windows:
+        yield "burn-in", burn_in_text(record)
     if case.processes > 1:
         yield "straggler", _straggler(record)
 
@@ -252,24 +254,32 @@ def _memory(record: Result) -> str:
 
 def _straggler(record: Result) -> str:
     s = record.summary
-    if not record.ranks[0].wait_ms:
-        return f"{MISSING} (this layout's waits are not measured)"
     if s.straggler_rank is not None:
-        excess = number(s.straggler_excess_ms, 3)
+        excess, slow = number(s.straggler_excess_ms, 3), record.ranks[s.straggler_rank]
         who = rank_name(record.ranks, s.straggler_rank)
-        does = "waits for input" if s.straggler_cause == "input" else "works"
-        return f"rank {who}, which {does} {excess} ms per step longer than the others"
+        does = {"input": "waits for input", "host": "waits for its host"}.get(
+            s.straggler_cause or ""
+        )
+        gpu = slow.device_uuid and f"{slow.device} on {slow.host}, GPU-{slow.device_uuid}"
+        text = f"rank {who}, which {does or 'works'} {excess} ms per step longer than the others"
+        return joined(text, gpu, by="\n")
     if (record.case.steps or 0) < MIN_STRAGGLER_STEPS:
         return f"{MISSING} (needs {MIN_STRAGGLER_STEPS} steps)"
+    if not all(rank.wait_ms or rank.own_ms for rank in record.ranks):
+        return f"{MISSING} (the ranks' own work could not be measured)"
     return "none"
 
 
 def _rank_table(record: Result) -> list[str]:
     def work_ms(rank: RankResult) -> float:
+        if rank.own_ms and not rank.wait_ms:
+            return statistics.fmean(rank.own_ms)
         return statistics.fmean(rank.step_ms) - statistics.fmean(rank.wait_ms or [0])
 
     def row(rank: RankResult) -> Row:
-        waits = (work_ms(rank), statistics.fmean(rank.wait_ms)) if rank.wait_ms else (None, None)
+        known = rank.wait_ms or rank.own_ms
+        wait_ms = statistics.fmean(rank.wait_ms) if rank.wait_ms else None
+        waits = work_ms(rank) if known else None, wait_ms
         host = rank.peak_resident_bytes if record.case.device == "cpu" else None
         times = map(number, (statistics.fmean(rank.step_ms), *waits))
         peaks = map(size, (rank.peak_allocated_bytes, rank.peak_reserved_bytes, host))

@@ -3,6 +3,7 @@
 from functools import partial
 
 from ...launch.protocol import Channel, GraphsCaptured, RanksMeasured
+from ...measure.burn_in import windows_file
 from ...measure.heartbeat import Stage
 from ...measure.reset import ProcessState
 from ...parallel.strategies import strategy_of
@@ -29,7 +30,8 @@ def serve(channel: Channel) -> None:
                 load_function(case.file)
             state = ProcessState(world.device)
         log = channel.scratch.of_rank(world.rank, "fsdp")
-        result, saved = measure_rank(case, world, heartbeat, state.keep_track_of, job.files, log)
+        files = job.files, log, windows_file(job.folder, case, job.spec.replicate)
+        result, saved = measure_rank(case, world, heartbeat, state.keep_track_of, *files)
         heartbeat.enter(Stage.GATHERING)
         # Sent before the check, since eager may need more memory than there is.
         channel.send(RanksMeasured(world.gather(result) or []))

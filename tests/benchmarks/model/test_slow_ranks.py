@@ -8,6 +8,8 @@ import statistics
 import pytest
 import yaml
 
+from scripts.benchmarks import stragglers
+
 from ...conftest import DEVICES
 from ...product import PROBES, Product
 from ...stored import printed
@@ -91,3 +93,10 @@ def test_a_pause_in_every_fifth_step_counts_in_throughput(records, steps):
 
 def test_a_slow_forward_stays_out_of_the_backward_phase(records):
     assert all(min(rank["step_ms"]) < 300 for rank in records["slow forward"]["ranks"])
+
+
+@pytest.mark.parametrize("layout", ["fsdp_tp", "pp"])
+def test_a_slow_rank_is_named_where_waits_are_not_seen(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(stragglers, "SLOWER", 0.6)
+    (_, healthy), (slow, named) = stragglers.trials(layout, 1, tmp_path / "out")
+    assert healthy is None and named == slow is not None

@@ -166,3 +166,39 @@ def test_warnings(case, times, fields, expected):
 @given(st.floats(1e-9, 1e12))
 def test_a_printed_number_keeps_four_digits(value):
     assert float(number(value).replace(",", "")) == pytest.approx(value, rel=5.1e-4, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("own_ms", "straggler", "uneven"),
+    [
+        ((100, 100, 100, 140), None, [3]),
+        ((100, 125, 100, 140), 1, [3]),
+        ((100, 100, 100, 250), 3, []),
+    ],
+    ids=["the head", "a slow GPU beside it", "far more than the head"],
+)
+def test_an_uneven_stage_is_not_a_slow_gpu(own_ms, straggler, uneven):
+    case = plan("model=gpt2 strategy=pp", machine(gpus=4)).case
+    ranks = [
+        rank.replace(own_ms=[ms] * 3, stage_blocks=[3], stage_extra_blocks=rank.rank // 3)
+        for rank, ms in zip(gpu_ranks(*[[200.0] * 3] * 4), own_ms, strict=True)
+    ]
+    summary, lag = summarise(case, ranks)
+    found = [own for own in step_warnings(case, ranks, summary, lag) if own.code == "uneven_stage"]
+    assert (summary.straggler_rank, [own.fields["stage"] for own in found]) == (straggler, uneven)
+
+
+@pytest.mark.parametrize(
+    ("slow", "cause"),
+    [
+        ({"gpu_busy_share": 0.6, "launch_ms": 130.0}, "host"),
+        ({"gpu_busy_share": 1.0, "launch_ms": 130.0}, "compute"),
+        ({"data_wait_ms": [30.0] * 3}, "input"),
+    ],
+)
+def test_the_cause_of_a_lag(slow, cause):
+    case = plan("model=gpt2 strategy=tp", machine(gpus=2)).case
+    usual = {"launch_ms": 90.0, "data_wait_ms": [1.0] * 3}
+    one, other = gpu_ranks(*[[140.0] * 3] * 2, own_ms=[100.0] * 3, **usual)
+    summary, _ = summarise(case, [one, other.replace(own_ms=[130.0] * 3, **slow)])
+    assert (summary.straggler_rank, summary.straggler_cause) == (1, cause)

@@ -1,0 +1,118 @@
+"""Which nodes pass: the faults that one test finds, and the verdict over a run's tests."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+from ...display.tables import labelled, wrapped
+from ...display.text import joined, number, plural, ranges
+from ...results.case import Case
+from ...results.metrics import Fault, Summary
+from ...results.records import Ranks, Result, lasting_faults, shares_device
+from ...results.stats import grouped
+from ...workloads.collectives.specs import DEVICE_TESTS
+from ...workloads.formulas import bus_factor
+from .pairs import Culprit, Pair, culprits
+from .plan import size_bytes
+from .summary import LATENCY_BYTES, is_weak, slow_bar
+
+# Of the network's bandwidth. Two healthy H100s reach 70% of the bus bandwidth of eight.
+EXPECTED_SHARE = 0.6
+MOST_LISTED = 32
+
+
+def pair_times(ranks: Ranks) -> dict[Pair, float]:
+    """For each pair, the time of its slower end."""
+    times: dict[Pair, float] = {}
+    for rank in ranks:
+        for other, ms in (rank.pair_ms or {}).items():
+            pair = min(rank.rank, int(other)), max(rank.rank, int(other))
+            times[pair] = max(ms, times.get(pair, 0.0))
+    return times
+
+
+def pair_gb_per_s(case: Case, ms: float) -> float:
+    return size_bytes(case) * bus_factor(case.workload_args["kind"], 2) / ms / 1e6
+
+
+def find_faults(
+    case: Case, ranks: Ranks, summary: Summary, expected: Mapping[str, float]
+) -> list[Fault] | None:
+    """None for a test that cannot point to a node. `expected` has GB/s for `intra` and `inter`."""
+    own = case.workload_args
+    if own["span"] == "pairs":
+        return list(_of_pairs(case, ranks, expected))
+    if own["kind"] not in DEVICE_TESTS and (own["span"] != "node" or summary.slow_ranks is None):
+        return None
+    # A busy host slows some calls, and a bad device all of them.
+    usual = statistics.median_low(min(rank.step_ms) for rank in ranks) * (1 + slow_bar(case, ranks))
+    slow = [r for r in ranks if r.rank in (summary.slow_ranks or ()) and min(r.step_ms) > usual]
+    weak = [rank for rank in ranks if rank not in slow and is_weak(case, ranks, summary, rank)]
+    return [
+        Fault(hosts=[str(host)], text=f"{case.workload} on {_named([r.rank for r in on])} is {how}")
+        for found, how in ((slow, "slower than the rest"), (weak, "far below the data sheet"))
+        for host, on in grouped(found, lambda rank: rank.host).items()
+    ]
+
+
+def _of_pairs(case: Case, ranks: Ranks, expected: Mapping[str, float]) -> Iterator[Fault]:
+    bar, hosts = slow_bar(case, ranks), [str(rank.host) for rank in ranks]
+    if size_bytes(case) < LATENCY_BYTES or shares_device(ranks):
+        expected = {}
+
+    def lacking(ms: float, between: bool) -> float | None:
+        wanted = expected.get("inter" if between else "intra")
+        return wanted if wanted and pair_gb_per_s(case, ms) < EXPECTED_SHARE * wanted else None
+
+    def is_slow(ms: float, usual: float, between: bool) -> bool:
+        return ms > (1 + bar) * usual or lacking(ms, between) is not None
+
+    for own in culprits(pair_times(ranks), hosts, is_slow):
+        wanted = lacking(own.ms, own.between_nodes)
+        speed = f"{number(pair_gb_per_s(case, own.ms), 3)} GB/s"
+        against = f"where {wanted:g} are expected" if wanted else "less than the rest"
+        on = list(dict.fromkeys(hosts[rank] for rank in own.ranks))
+        yield Fault(hosts=on, text=f"{_what(own, on)} {speed}, {against}")
+
+
+def _what(own: Culprit, hosts: Sequence[str]) -> str:
+    if own.scope == "link":
+        return f"the link of {_named(own.ranks)}, on {' and '.join(hosts)}, carries"
+    where = "to other nodes" if own.between_nodes else "within the node"
+    whose = "its links" if own.scope == "node" else f"the links of {_named(own.ranks)}"
+    return f"{whose} {where} carry"
+
+
+def _named(ranks: Sequence[int]) -> str:
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {ranges(list(ranks))}"
+
+
+def verdict_lines(records: Sequence[Result]) -> list[str]:
+    """Nothing unless some test can point to a node."""
+    judged = [record for record in records if record.summary.faults is not None]
+    hosts = list(dict.fromkeys(str(rank.host) for record in judged for rank in record.ranks))
+    faults = lasting_faults(records)
+    if not hosts:
+        return []
+    of_nodes = grouped(
+        [own for own in faults if len(own["hosts"]) == 1], lambda own: own["hosts"][0]
+    )
+    hosts += [host for host in of_nodes if host not in hosts]
+    shown = hosts if len(hosts) <= MOST_LISTED else [host for host in hosts if host in of_nodes]
+    rows = [
+        (host, "\n".join(f"FAIL: {own['text']}" for own in of_nodes.get(host, ())) or "PASS")
+        for host in shown
+    ]
+    rows += [("link", f"FAIL: {own['text']}") for own in faults if len(own["hosts"]) > 1]
+    unfinished = sum(record.status not in ("ok", "skipped", "incorrect") for record in records)
+    ending = joined(
+        f"{len(hosts) - len(of_nodes)} of {plural(len(hosts), 'node')} passed.",
+        unfinished and f"{plural(unfinished, 'test')} did not finish, and judged none.",
+    )
+    # Never folded, so that it can be copied.
+    exclude = [f"  sbatch --exclude={','.join(_bare(host) for host in of_nodes)}"] * bool(of_nodes)
+    return [*labelled(rows), "", *wrapped("", ending), *exclude]
+
+
+def _bare(host: str) -> str:
+    """Slurm names a node without its domain."""
+    return host if host.replace(".", "").isdigit() else host.partition(".")[0]
