@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 from ..errors import RequestError
 from .case import Case
 from .decode import LazyRanks
+from .files import to_plain
 from .metrics import Summary
 from .records import RankResult, Result
 
@@ -44,12 +45,17 @@ def to_frame(records: Iterable[Result]) -> pd.DataFrame:
         top.add(chunk, without=("case", "summary"))
     rest = {name: cells for name, cells in top.columns.items() if name not in ("case", "summary")}
     rest["ranks"] = [
-        own.converted(structs.asdict) if type(own) is LazyRanks else [*map(structs.asdict, own)]
+        own.converted(_as_dict) if type(own) is LazyRanks else [*map(_as_dict, own)]
         for own in rest["ranks"]
     ]
     cases.columns["shape"] = [None if own is None else list(own) for own in cases.columns["shape"]]
     leading = {name: rest[name] for name in _LEADING}
     return _frame(leading | _typed(cases.columns, Case) | _typed(summaries.columns, Summary) | rest)
+
+
+def _as_dict(rank: RankResult) -> dict[str, Any]:
+    values = structs.asdict(rank)
+    return values | {"timeline": to_plain(rank.timeline)} if rank.timeline else values
 
 
 def ranks_frame(records: Iterable[Result]) -> pd.DataFrame:

@@ -72,7 +72,7 @@ def test_refusals(words, message):
 
 
 @pytest.mark.parametrize("workload", ["model=gpt2", "op=mm", "op=einsum", "collective=all_reduce"])
-@pytest.mark.parametrize("word", ["duration=1", "epochs=3", "verbose=true"])
+@pytest.mark.parametrize("word", ["humidity=1", "epochs=3", "verbose=true"])
 def test_a_key_that_resembles_no_other_gets_no_suggestion(workload, word):
     with pytest.raises(RequestError, match=f"Unknown key {word.partition('=')[0]}") as refusal:
         read(f"{workload} {word}")

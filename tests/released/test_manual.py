@@ -45,7 +45,9 @@ def test_a_command_that_measures_plans_as_many_cases(line):
         said = command(f"{line} dry_run=true")
     # The preflight has gained this test.
     lines = [own for own in said.lines if "collective.span=pairs" not in own]
-    assert len(lines) == MANUAL["planned lines"][line]
+    gained = len(lines) - MANUAL["planned lines"][line]
+    # The smoke suite has a case for every option, also for new ones.
+    assert gained >= 0 if "suite=smoke" in line else gained == 0
 
 
 @pytest.mark.parametrize("line", MANUAL["written files"])

@@ -112,9 +112,8 @@ def memory_and_traffic(step: Step, passes: Passes, world: World) -> dict[str, An
     sent = Counter[tuple[Message, bool]]()
     for (own, in_a_pass), count in calls.items():
         # A pipeline sends between its passes, for each micro-batch or else for a tied weight.
-        sent[own, count < case.grad_accum if own.kind in ("send", "recv") else not in_a_pass] += (
-            count
-        )
+        once = count % case.grad_accum if own.kind in ("send", "recv") else count * (not in_a_pass)
+        sent += Counter({(own, True): once, (own, False): count - once})
     rows = counted(sent, case.emulation["ranks_per_node"] if case.emulation else None)
     parallel = passes.parallel
     timeline = trace and trace.timeline().replace(

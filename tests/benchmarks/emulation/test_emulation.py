@@ -63,6 +63,7 @@ def pairs(request, tmp_path_factory):
         if request.param == "cuda" or name not in ONLY_ON_A_GPU
     ]
     llama = f"model=llama-tiny {SIZES[request.param]} ".replace(" ", ", ").replace("=", ": ")
+    llama = f"<<: {{{llama}}}, "
     rows = (f"{'' if HF in name else llama}strategy: {name}, seed: {n}" for n, name in chosen)
     (product.folder / "all.yaml").write_text("include:" + "".join(f"\n- {{{r}}}" for r in rows))
     words = ("warmup=1", "steps=1", "breakdown=true", "emulate=false,true")
