@@ -71,6 +71,10 @@ def ranges(numbers: Sequence[int]) -> str:
     return ",".join(f"{run[0][1]}-{run[-1][1]}" if run[1:] else str(run[0][1]) for run in runs)
 
 
+def named_ranks(ranks: Sequence[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {ranges(ranks)}"
+
+
 def plural(amount: int, noun: str, nouns: str | None = None) -> str:
     return f"{amount:,} {noun if amount == 1 else nouns or noun + 's'}"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from ..display.text import joined, plural, ranges
+from ..display.text import joined, named_ranks, plural
 from ..measure.exceptions import Raised
 from ..measure.heartbeat import HeartbeatReading, Stage, read_heartbeat
 from ..results.files import read_json
@@ -207,7 +207,7 @@ def stack_rows(record: Result) -> Iterator[tuple[str, str]]:
             f"{'/'.join(m['file'].split('/')[-2:])}:{m['line']} in {m['function']}"
             for m in frames[:MAX_FRAMES]
         ]
-        label = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranges(ranks)}"
+        label = named_ranks(ranks)
         label = label if len(label) <= 24 else f"{len(ranks)} ranks"
         yield label, "\n".join(lines) or "gave no stack"
     if rest := places[MAX_PLACES:]:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, median
 
@@ -84,8 +83,7 @@ def windows_file(run: str | None, case: Case, replicate: int) -> Path | None:
 
 
 def _append(path: Path, window: BurnInWindow) -> None:
-    with suppress(FileExistsError):
-        path.parent.mkdir()
+    path.parent.mkdir(exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
         file.write(to_json(window) + "\n")
 

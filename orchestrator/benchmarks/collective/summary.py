@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from ...display.text import abridged, ranges
+from ...display.text import abridged, named_ranks
 from ...results.case import Case
 from ...results.machine import peak_gb_per_s, peak_tflops
 from ...results.metrics import Summary, combine_ranks
@@ -131,7 +131,7 @@ def _without_gpudirect(transports: Collection[str]) -> bool:
 
 def _about(code: str, text: str, ranks: Ranks) -> Notice:
     names = [
-        f"{'ranks' if len(own) > 1 else 'rank'} {ranges([rank.rank for rank in own])} on {host}"
+        f"{named_ranks([rank.rank for rank in own])} on {host}"
         for host, own in grouped(ranks, lambda rank: rank.host).items()
     ]
     return warning(code, text.format(abridged(names, 8, "; ")), ranks=[r.rank for r in ranks])

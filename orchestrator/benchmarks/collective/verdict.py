@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...display.tables import labelled, wrapped
-from ...display.text import joined, number, plural, ranges
+from ...display.text import joined, named_ranks, number, plural
 from ...results.case import Case
 from ...results.metrics import Fault, Summary
 from ...results.records import Ranks, Result, lasting_faults, shares_device
@@ -48,7 +48,10 @@ def find_faults(
     slow = [r for r in ranks if r.rank in (summary.slow_ranks or ()) and min(r.step_ms) > usual]
     weak = [rank for rank in ranks if rank not in slow and is_weak(case, ranks, summary, rank)]
     return [
-        Fault(hosts=[str(host)], text=f"{case.workload} on {_named([r.rank for r in on])} is {how}")
+        Fault(
+            hosts=[str(host)],
+            text=f"{case.workload} on {named_ranks([r.rank for r in on])} is {how}",
+        )
         for found, how in ((slow, "slower than the rest"), (weak, "far below the data sheet"))
         for host, on in grouped(found, lambda rank: rank.host).items()
     ]
@@ -76,14 +79,10 @@ def _of_pairs(case: Case, ranks: Ranks, expected: Mapping[str, float]) -> Iterat
 
 def _what(own: Culprit, hosts: Sequence[str]) -> str:
     if own.scope == "link":
-        return f"the link of {_named(own.ranks)}, on {' and '.join(hosts)}, carries"
+        return f"the link of {named_ranks(own.ranks)}, on {' and '.join(hosts)}, carries"
     where = "to other nodes" if own.between_nodes else "within the node"
-    whose = "its links" if own.scope == "node" else f"the links of {_named(own.ranks)}"
+    whose = "its links" if own.scope == "node" else f"the links of {named_ranks(own.ranks)}"
     return f"{whose} {where} carry"
-
-
-def _named(ranks: Sequence[int]) -> str:
-    return f"{'ranks' if len(ranks) > 1 else 'rank'} {ranges(list(ranks))}"
 
 
 def verdict_lines(records: Sequence[Result]) -> list[str]:
