@@ -20,7 +20,8 @@ from ..results.plan import Point
 from ..results.records import Result
 from ..settings.common import CommonConfig
 from ..settings.parser import without_flags
-from .labels import flat_settings
+from .labels import Settings, flat_settings
+from .presets import preset_values
 
 if TYPE_CHECKING:
     from .cases import CaseResults, Cases
@@ -132,6 +133,30 @@ class BenchmarkKind(ABC, Generic[Config]):
 
     def settings(self, case: Case) -> dict[str, str]:
         return flat_settings(case, self.group, self.unused_fields)
+
+    def shown_settings(self, case: Case, typed: Settings) -> Settings:
+        """For people: those of `settings` whose stored value would mislead or say nothing."""
+        return {}
+
+    def changed_settings(self, case: Case, settings: Settings, typed: Settings) -> dict[str, str]:
+        """The options that differ from their group's preset.
+
+        A workload's are compared with a built-in preset, wherever they were set. Other groups
+        derive some options from the rest of the config, so there only the typed ones count.
+        """
+        changed = {}
+        for group, spec in self.groups.items():
+            if group not in settings or group in self.unused_fields:
+                continue
+            preset = preset_values(group, settings[group], spec.tag, spec.specs)
+            whole = preset if group == self.group else {}
+            for key, value in settings.items():
+                given = key in whole or (key in typed and key.startswith(f"{group}."))
+                if given and value != preset.get(key):
+                    changed[key] = value
+            unset = (key for key in whole if typed.get(key) == "null" != whole[key])
+            changed |= dict.fromkeys(unset, "null")
+        return {key: value for key, value in changed.items() if key not in self.label_keys}
 
     def memory_metric(self, case: Case) -> str:
         return "peak_resident_bytes" if case.device == "cpu" else "peak_allocated_bytes"

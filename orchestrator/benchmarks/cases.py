@@ -2,19 +2,24 @@
 
 import math
 import shlex
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from ..display.text import abridged, joined, plural
 from ..results.case import Case
 from ..results.metrics import GATED, MEMORY, TIME, Summary, combine_replicates
-from ..results.records import FAILURES, Result, rank_name
+from ..results.records import FAILURES, Result, Winner, rank_name
 from ..results.stats import mean_interval
 from ..results.warnings import merge_launches
 from .base import BenchmarkKind
+
+_MOST_NAMED = 5
 
 
 class Mark(StrEnum):
@@ -26,14 +31,93 @@ class Mark(StrEnum):
     OVER_THE_LIMIT = "OVER THE LIMIT"
 
 
+class Described(ABC):
+    """What a case's name is made from, whether or not it has been run."""
+
+    kind: BenchmarkKind[Any]
+
+    @property
+    @abstractmethod
+    def case(self) -> Case: ...
+
+    @property
+    @abstractmethod
+    def arguments(self) -> Sequence[str]: ...
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """As matching and policies take them."""
+        return self.kind.settings(self.case)
+
+    @cached_property
+    def typed(self) -> dict[str, str]:
+        """The settings that its command names."""
+        return {key: value for key, _, value in (word.partition("=") for word in self.arguments)}
+
+    @cached_property
+    def shown(self) -> dict[str, str]:
+        """The settings as people read them."""
+        own = self.kind.shown_settings(self.case, self.typed)
+        return {**self.settings, **own} if own else self.settings
+
+    @cached_property
+    def changed(self) -> dict[str, str]:
+        """What was changed from a preset, which every name shows."""
+        return self.kind.changed_settings(self.case, self.shown, self.typed)
+
+
 @dataclass(frozen=True, eq=False)
-class CaseResults:
+class PlannedCase(Described):
+    kind: BenchmarkKind[Any]
+    planned: Case
+
+    @property
+    def case(self) -> Case:
+        return self.planned
+
+    @property
+    def arguments(self) -> Sequence[str]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """What a run lacks of its plan. A search plans no cases, and lacks only its verdict."""
+
+    planned: int = 0
+    # The names of the cases without a record.
+    absent: Sequence[str] = ()
+    # The cases with some launches, but fewer than `replicates`.
+    short: int = 0
+    replicates: int = 1
+
+    @property
+    def text(self) -> str:
+        if not self.planned:
+            return "The search has not finished, so a better configuration may be untried."
+        count, names = len(self.absent), abridged(self.absent, _MOST_NAMED, "; ")
+        return joined(
+            count
+            and f"{count:,} of {plural(self.planned, 'planned case')} "
+            f"{'has' if count == 1 else 'have'} no result: {names}.",
+            self.short
+            and f"{plural(self.short, 'case has', 'cases have')} fewer than the "
+            f"{self.replicates} planned launches.",
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class CaseResults(Described):
     kind: BenchmarkKind[Any]
     records: Sequence[Result]
     run: str = ""
     # A search chose to try it, and found it to need more than its limit of memory.
     trial: bool = False
     over_limit: bool = False
+    # The search's verdicts that name this case.
+    won: Sequence[Winner] = ()
+    # Of the whole run.
+    unfinished: Unfinished | None = None
 
     @property
     def id(self) -> str:
@@ -43,9 +127,9 @@ class CaseResults:
     def case(self) -> Case:
         return self.records[0].case
 
-    @cached_property
-    def settings(self) -> dict[str, str]:
-        return self.kind.settings(self.case)
+    @property
+    def arguments(self) -> Sequence[str]:
+        return self.records[0].arguments or ()
 
     @cached_property
     def good(self) -> list[Result]:
@@ -62,6 +146,16 @@ class CaseResults:
         """The launch that gives the case its status."""
         wrong = [record for record in self.records if record.status == "incorrect"]
         return (self.good or wrong or self.records)[0]
+
+    @property
+    def status(self) -> str:
+        """A case that failed in any launch has failed."""
+        return self.failed[0].status if self.good and self.failed else self.first.status
+
+    @property
+    def status_text(self) -> str:
+        often = f"in {len(self.failed)} of {len(self.records)} launches"
+        return joined(self.status, self.good and self.failed and often)
 
     @cached_property
     def summary(self) -> Summary:
@@ -105,6 +199,12 @@ class CaseResults:
         return list(dict.fromkeys(found))
 
     @property
+    def folder(self) -> Path:
+        """Of its run, which may have been named by its results file."""
+        path = Path(self.run)
+        return path if path.is_dir() else path.parent
+
+    @property
     def device(self) -> str:
         return self.first.device
 
@@ -117,12 +217,6 @@ class CaseResults:
             Mark.OVER_THE_LIMIT: self.over_limit,
         }
         return tuple(mark for mark in Mark if applies[mark])
-
-    @cached_property
-    def typed(self) -> dict[str, str]:
-        """The settings that its command names."""
-        words = (word.partition("=") for word in self.records[0].arguments or ())
-        return {key: value for key, _, value in words}
 
     @property
     def command(self) -> str | None:

@@ -50,7 +50,7 @@ def headline_columns(cases: Cases) -> list[Column]:
         return None if case.interval is None else (case.interval, percent(case.interval))
 
     columns = (
-        column("Time", "A model's mean step, or an operator's median call", _time),
+        column("Time", "A mean step, a median call, or an emulation's compute", _time),
         column("±95%", "Half the interval of the time, over launches", interval),
         column("n", "Launches in fresh processes", lambda c: (len(c.good), str(len(c.good)))),
         column("Memory", "The largest peak of any rank; with +, what a call adds", _memory),
@@ -85,12 +85,14 @@ def case_table(cases: Cases, but: Container[str] = ()) -> list[str]:
     columns = [column for column in headline_columns(cases) if replicated or column.title != "n"]
     columns += metric_columns(cases, but)
     common, notes = _common_settings(cases), Footnotes()
-    names = labels(cases, common, _named)
+    names = labels(cases, common)
     rows = [
         Row(
             names[index],
             [column.text(index) for column in columns] if case.good else (),
-            joined(not case.good and case.first.status, *case.marks, notes.marks(case.warnings)),
+            joined(
+                case.status != "ok" and case.status_text, *case.marks, notes.marks(case.warnings)
+            ),
             below=[] if case.good else failure_lines(case.first),
         )
         for index, case in enumerate(cases)
@@ -111,16 +113,10 @@ def failure_lines(record: Result) -> list[str]:
     return lines
 
 
-def _named(case: CaseResults) -> dict[str, str]:
-    """The network's own settings say more than the hash that identifies it."""
-    typed = {key: value for key, value in case.typed.items() if key.startswith("network.")}
-    return {key: value for key, value in case.settings.items() if key != "network"} | typed
-
-
 def _common_settings(cases: Cases) -> dict[str, str]:
-    """Of those that were typed, and the sizes. A skipped case has only the sizes it was given."""
-    own = [case.typed | _named(case) for case in cases]
-    typed = (key for case in cases for key in case.typed if not key.startswith("--"))
+    """Of those that were set, and the sizes. A skipped case has only the sizes it was given."""
+    own = [case.typed | case.shown | case.changed for case in cases]
+    typed = (key for case in cases for key in (*case.changed, *case.typed) if key[:2] != "--")
     common = {}
     for key in dict.fromkeys((cases[0].kind.group, *typed, *_ALWAYS_SHOWN)):
         pairs = zip(own, cases, strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -13,9 +12,9 @@ from ..results.case import Case
 from ..results.stats import grouped
 
 if TYPE_CHECKING:
-    from .cases import CaseResults, Cases
+    from .cases import CaseResults, Described
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..results.case import EXTRAS, digest
 from ..settings.parser import show
@@ -28,7 +27,7 @@ SAMPLING = ("warmup", "steps", "timer.time_s", "timer.target_error")
 # These follow from other settings unless they are set.
 DERIVED = (
     "global_batch_size", "grad_accum", "optimizer_impl", "strategy.replicate", "strategy.shard",
-    "collective.ranks", "collective.nodes",
+    "collective.ranks", "collective.nodes", "network.id",
 )  # fmt: skip
 _FIRST = ("device", "world_size", "batch_size", "seq_len", "precision")
 _RENAMED = {
@@ -71,22 +70,45 @@ def without(settings: Settings, keys: Collection[str]) -> tuple[tuple[str, str],
     return tuple(sorted(item for item in settings.items() if item[0] not in keys))
 
 
-def labels(
-    cases: Cases,
-    hidden: Collection[str] = (),
-    settings_of_case: Callable[[CaseResults], Settings] = attrgetter("settings"),
+def among(key: str, keys: Collection[str]) -> bool:
+    """One of `keys` that ends in a dot stands for a group and all its options."""
+    return key in keys or f"{key.partition('.')[0]}." in keys
+
+
+def labels(cases: Sequence[Described], hidden: Collection[str] = ()) -> list[str]:
+    """Each case's workload, what was changed from a preset, and what else tells it apart."""
+    changed = [{k: v for k, v in case.changed.items() if not among(k, hidden)} for case in cases]
+    typed = {key for case in cases for key in case.typed}
+    return _labels(cases, [case.shown for case in cases], changed, hidden, typed)
+
+
+def stable_labels(cases: Sequence[Described]) -> list[str]:
+    """Only what tells the cases apart, as stored. Scripts know a comparison's cases by these."""
+    return _labels(cases, [case.settings for case in cases], [{}] * len(cases), (), ())
+
+
+def _labels(
+    cases: Sequence[Described],
+    settings: Sequence[Settings],
+    changed: Sequence[Settings],
+    hidden: Collection[str],
+    typed: Collection[str],
 ) -> list[str]:
-    """For each case its workload, and as few more settings as tell it from the others."""
-    found, settings = [""] * len(cases), list(map(settings_of_case, cases))
+    found = [""] * len(cases)
     workloads = grouped(range(len(cases)), lambda index: next(iter(settings[index].items())))
     for (group, _), indices in workloads.items():
         kind = cases[indices[0]].kind
-        keys = [key for key in (group, *kind.label_keys) if key not in hidden]
-        keys += _telling([settings[index] for index in indices], keys, hidden)
+        given = [key for key in (group, *kind.label_keys) if not among(key, hidden)]
+        names = [(*map(settings[at].get, given), *changed[at].items()) for at in indices]
+        telling = _telling([settings[index] for index in indices], names, given, hidden, typed)
         for index in indices:
-            named = {"model.id", "model._target_"} & {*keys} & settings[index].keys()
+            own = {**settings[index], **changed[index]}
+            named = {"model.id", "model._target_"} & {*given} & own.keys()
             unsaid = (*kind.unsaid, *(_FOREIGN if named else ()))
-            found[index] = _spelled(settings[index], keys, unsaid)
+            # A workload's changes stand right after its name.
+            front = [key for key in (*given, *changed[index]) if key.partition(".")[0] == group]
+            keys = dict.fromkeys((*front, *given, *changed[index], *telling))
+            found[index] = _spelled(own, keys, unsaid)
     return found
 
 
@@ -120,19 +142,30 @@ def differences(one: Settings, other: Settings, apart_from: Collection[str] = ()
     return [key for key in keys if key not in apart_from and key not in implied]
 
 
+def contrast(one: Settings, other: Settings, keys: Iterable[str]) -> list[str]:
+    """Each key with both its values."""
+    return [f"{k} ({one.get(k, unset(k))}, {other.get(k, unset(k))})" for k in keys]
+
+
 def unset(key: str) -> str:
     """The value of a key that a case does not name."""
     return "false" if key in SWITCH_KEYS else "null"
 
 
-def _telling(cases: Sequence[Settings], given: Sequence[str], hidden: Collection[str]) -> list[str]:
+def _telling(
+    cases: Sequence[Settings],
+    names: Sequence[tuple[object, ...]],
+    given: Sequence[str],
+    hidden: Collection[str],
+    typed: Collection[str],
+) -> list[str]:
+    """The keys to add to `names`, which come from the `given` keys. Typed ones are preferred."""
     present = dict.fromkeys(key for own in cases for key in own)
-    late = (*DERIVED, *SAMPLING)
-    order = sorted(present, key=lambda key: (key in late, key not in _FIRST))
-    names = [tuple(own.get(key) for key in given) for own in cases]
+    late = {*SAMPLING, *(key for key in DERIVED if key not in typed)}
+    order = sorted(present, key=lambda key: (key in late, key not in _FIRST, key not in typed))
     count, keys = len(set(names)), []
     for key in order:
-        if key in given or key in hidden:
+        if key in given or among(key, hidden):
             continue
         # A size is shown whenever it varies, as no rate can be read without it.
         sized = key in _FIRST and len({own.get(key) for own in cases}) > 1

@@ -1,16 +1,21 @@
 """What kinds build their part of the report from: its cases, and families that can be ranked."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 
 from ..display.charts import Trace, error_bars
-from ..display.text import joined
+from ..display.tables import labelled, paragraphs, wrapped
+from ..display.text import abridged, joined, plural, span
 from ..results.stats import grouped
 from .cases import CaseResults, Cases
-from .labels import labels
+from .labels import among, labels
+from .standings import Standing
+
+Names = Mapping[CaseResults, str]
+_MOST_TIED = 3
 
 
 @dataclass(frozen=True)
@@ -43,26 +48,33 @@ class ReportCases:
         shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
         return {name: str(PurePath(*parts[shared:])) for name, parts in paths.items()}
 
+    @cached_property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(entry.device for entry in self.entries))
+
+    def names(self, entries: Cases) -> list[str]:
+        return list(map(self.full, entries))
+
     def full(self, entry: CaseResults) -> str:
-        return " ".join([self.label[entry], *entry.marks])
+        return joined(self.label[entry], self.devices[1:] and f"on {entry.device}", *entry.marks)
 
 
 def families(entries: Cases, varying: Collection[str]) -> dict[str, list[CaseResults]]:
     """The cases that can stand in one chart, under a title. They differ only in `varying`.
 
-    A name in `varying` that ends in a dot stands for all keys that start so.
+    Those with several cases come first.
     """
 
-    def rest(entry: CaseResults) -> dict[str, str]:
-        own = (key for key in entry.settings if f"{key.partition('.')[0]}." not in varying)
-        return {key: entry.settings[key] for key in own if key not in varying}
+    def shared(entry: CaseResults) -> tuple[object, ...]:
+        rest = (item for item in entry.settings.items() if not among(item[0], varying))
+        return entry.device, entry.marks, *rest
 
-    groups = grouped(entries, lambda entry: (entry.device, entry.marks, *rest(entry).items()))
-    firsts = [group[0] for group in groups.values()]
+    groups = sorted(grouped(entries, shared).values(), key=lambda group: len(group) == 1)
+    firsts = [group[0] for group in groups]
     devices = len({entry.device for entry in entries}) > 1
-    names = labels(firsts, ["emulate"], rest)
+    names = labels(firsts, ["emulate", *varying])
     found: dict[str, list[CaseResults]] = {}
-    for name, first, group in zip(names, firsts, groups.values(), strict=True):
+    for name, first, group in zip(names, firsts, groups, strict=True):
         name = joined(name, devices and f"on {first.device}", *first.marks)
         found[name if name not in found else f"{name} ({len(found) + 1})"] = group
     return found
@@ -70,23 +82,85 @@ def families(entries: Cases, varying: Collection[str]) -> dict[str, list[CaseRes
 
 def short_labels(entries: Cases) -> list[str]:
     """Within one family: only what tells its cases apart."""
-    return labels(entries, hidden=("model", "model.path", "model.id", "phase"))
+    return labels(entries, hidden=("model.", "phase"))
 
 
 @dataclass(frozen=True)
 class Headline:
+    """`cases` are those that it names, and `why` says what sets the runner-up back."""
+
     title: str
     name: str
     value: str
     remark: str = ""
+    cases: Cases = ()
+    why: str = ""
+    # Its cases cannot be told apart, so none of them has won.
+    tied: bool = False
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """Cases that answer the same question."""
+    """Cases that answer the same question, and what a reader must know before comparing them."""
 
     title: str
     headlines: Sequence[Headline]
+    cases: Cases = ()
+    caveats: Sequence[str] = ()
+
+
+def headline(
+    title: str,
+    found: Standing,
+    names: Names,
+    value: Callable[[CaseResults], float],
+    show: Callable[[float], str],
+    remark: str = "",
+) -> Headline:
+    """It names a winner only if no other case is tied with the leader. `remark` is for that."""
+    level = [found.leader, *found.tied]
+    figure = span(map(value, level), show)
+    if not found.tied:
+        return Headline(title, names[found.leader], figure, remark, level)
+    listed = abridged([names[case] for case in level], _MOST_TIED, "\n")
+    if len(level) == len(names):
+        listed = "Both cases" if len(level) == 2 else f"All {len(level)} cases"
+    return Headline(title, listed, figure, _tie(found, level), level, tied=True)
+
+
+def _tie(found: Standing, level: Cases) -> str:
+    if not found.changes:
+        return f"The forecasts of these {len(level)} overlap."
+    if found.is_dead_heat:
+        return f"These {len(level)} are the same, within compare's threshold."
+    lone = any(len(case.good) == 1 for case in level)
+    how = "one launch. Set replicates=5" if lone else "their launches"
+    return f"These {len(level)} cannot be told apart by {how}."
+
+
+def contenders(family: Cases) -> tuple[list[CaseResults], list[str]]:
+    """The cases that may win, and a caveat about the others."""
+    sound = [case for case in family if not case.failed]
+    failed = len(family) - len(sound)
+    text = f"{plural(failed, 'case is', 'cases are')} not ranked, for failing in some launches."
+    return sound, [text] if failed else []
+
+
+def ranking_lines(rankings: Iterable[Ranking]) -> list[str]:
+    """For the terminal: those that compare something."""
+
+    def rows(ranking: Ranking) -> Iterator[tuple[str, str]]:
+        for own in ranking.headlines:
+            found = (
+                f"no winner: {own.value}\n{own.name}" if own.tied else f"{own.name}: {own.value}"
+            )
+            yield own.title, joined(found, own.remark, by="\n")
+            if own.why:
+                yield "why", own.why
+        yield from (("note", caveat) for caveat in ranking.caveats)
+
+    compared = [ranking for ranking in rankings if len(ranking.cases) > 1 and ranking.headlines]
+    return paragraphs([*wrapped("", own.title), *labelled(rows(own), 7)] for own in compared)
 
 
 def error_bars_of(cases: Cases, values: Sequence[float]) -> Trace:

@@ -127,22 +127,25 @@ def _side(name: str, values: dict[str, str], flags: argparse.Namespace) -> Side:
     return Side(name, words, find_python(python, f"{name}.python"), home)
 
 
+_STATUSES = """\
+Exit status: 1 for a regression, 2 for a bad request, else 0. An INCONCLUSIVE
+comparison returns 0, or 1 under a policy with fail_on.inconclusive."""
 COMPARE = Command(
     compare,
-    """\
+    f"""\
 Compare two runs, or the cases of one run along a setting.
 
 Usage: python -m orchestrator compare BASE NEW [OPTION=VALUE ...] [--json]
        python -m orchestrator compare DIR along=executor [baseline=eager]
 
-Exit status: 1 for a regression, 2 for a bad request, else 0.""",
+{_STATUSES}""",
     CompareOptions,
     refuses=(*COMPOSING_FLAGS, *PRINTING_FLAGS),
 )
 PAIRED = Command(
     run_paired,
-    """\
-Run two configurations in interleaved rounds until the verdict is clear.
+    f"""\
+Run two configurations in interleaved rounds until there is a verdict.
 
 Usage: python -m orchestrator paired +model=gpt2 new.executor=compile
 
@@ -150,7 +153,7 @@ Usage: python -m orchestrator paired +model=gpt2 new.executor=compile
   base.KEY=VALUE, new.KEY=VALUE  A setting of one side.
   new.python=ENV, new.dir=DIR    Another environment, or another checkout.
 
-Exit status: 1 for a regression, 2 for a bad request, else 0.""",
+{_STATUSES}""",
     PairedOptions,
     refuses=PRINTING_FLAGS,
 )

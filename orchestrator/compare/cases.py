@@ -4,16 +4,16 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..benchmarks.labels import SAMPLING, differences, unset
+from ..benchmarks.causes import why_larger, why_slower
+from ..benchmarks.changes import Change, Limits, Pair, judge_all
+from ..benchmarks.labels import SAMPLING, contrast, differences
 from ..display.text import abridged, duration, joined, number, plural
-from ..results import stats
-from ..results.metrics import GATED, TIME
+from ..results.metrics import MEMORY, TIME
 from ..results.stats import grouped
 from ..results.warnings import merge_launches
-from .changes import Change, judge, measure
-from .matching import Pair
-from .policy import Limits, Policy
+from .policy import Policy
 
 # Losses compare only after the same updates on the same data.
 _TRAINING = (
@@ -23,8 +23,16 @@ _TRAINING = (
 _MOST_KEYS = 6
 
 
+class CaseName(NamedTuple):
+    """`name` is for people. `label` has only what tells the cases apart, and is for scripts."""
+
+    name: str
+    label: str
+
+
 @dataclass(frozen=True)
 class ComparedCase:
+    name: str
     label: str
     pair: Pair
     limits: Limits
@@ -51,31 +59,41 @@ class ComparedCase:
     def regressed(self) -> bool:
         return any(change.worse and self.gates(change.gate.name) for change in self.changes)
 
+    @property
+    def suspects(self) -> list[Change]:
+        """The gated changes that are undecided, and look like a regression."""
+        return [
+            change for change in self.changes if change.suspect and self.gates(change.gate.name)
+        ]
+
+    def why(self, change: Change) -> str | None:
+        """The cause of a change in time or memory that has a verdict."""
+        explain = {TIME.name: why_slower, MEMORY.name: why_larger}.get(change.gate.name)
+        if explain is None or not (change.worse or change.better):
+            return None
+        found = explain(*(reversed(self.pair) if change.worse else self.pair))
+        return found and f"{'New against base' if change.worse else 'Base against new'}: {found}"
+
 
 def judged(
-    pairs: Sequence[Pair], labels: list[str], policy: Policy, in_rounds: bool, intended: list[str]
+    pairs: Sequence[Pair],
+    names: list[CaseName],
+    policy: Policy,
+    in_rounds: bool,
+    intended: list[str],
 ) -> list[ComparedCase]:
     """`intended` are the settings that the sides are known to differ in."""
-    measured = [[c for gate in GATED for c in measure(pair, gate, in_rounds)] for pair in pairs]
-    p = iter(stats.corrected([c.ratio for own in measured for c in own if c.ratio is not None]))
-    rows = []
-    for pair, label, own in zip(pairs, labels, measured, strict=True):
-        limits = policy.limits_of(pair.new.id, pair.new.settings)
-        verdicts = (c if c.ratio is None else judge(c, next(p), limits) for c in own)
-        changes = [max(same, key=_weight) for same in grouped(verdicts, lambda c: c.gate).values()]
-        time = next((change for change in changes if change.gate == TIME), None)
+    allowed = [policy.limits_of(pair.new.id, pair.new.settings) for pair in pairs]
+    verdicts, rows = judge_all(pairs, allowed, in_rounds), []
+    for pair, name, limits, changes in zip(pairs, names, allowed, verdicts, strict=True):
+        time = changes.get(TIME.name)
         warnings = list(_warnings(pair, intended))
         if "changed_loss" in policy.fail_on and _has_a_loss(pair) and (other := _unlike(pair)):
             warnings.append(f"Its loss is not checked, as {other[0]} differs.")
         loss = _changed_loss(pair, limits.threshold("loss"))
         pays = None if time is None else payoff(pair, time)
-        rows.append(ComparedCase(label, pair, limits, changes, loss, pays, warnings))
+        rows.append(ComparedCase(*name, pair, limits, [*changes.values()], loss, pays, warnings))
     return rows
-
-
-def _weight(change: Change) -> tuple[bool, bool, int]:
-    """Of several compile times, the one to show: bad news, or else the best founded."""
-    return change.worse, change.suspect, min(change.launches)
 
 
 def _has_a_loss(pair: Pair) -> bool:
@@ -104,12 +122,15 @@ def _changed_loss(pair: Pair, threshold: float) -> str | None:
 
 
 def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
-    base, new = pair.base.settings, pair.new.settings
-    keys = differences(base, new, (*intended, *SAMPLING)) if pair.base.id != pair.new.id else []
+    base, new = pair.base.shown, pair.new.shown
+    keys = (
+        differences(base, new, (*intended, *SAMPLING, "network.id"))
+        if pair.base.id != pair.new.id
+        else []
+    )
     if keys:
         keys.sort(key=lambda key: key not in ("precision", "global_batch_size"))
-        told = [f"{k} ({base.get(k, unset(k))}, {new.get(k, unset(k))})" for k in keys]
-        yield f"The sides also differ in {abridged(told, _MOST_KEYS)}."
+        yield f"The sides also differ in {abridged(contrast(base, new, keys), _MOST_KEYS)}."
     if pair.base.id == pair.new.id:
         sizes = [{record.summary.parameters for record in side.good} - {None} for side in pair]
         if all(sizes) and sizes[0] != sizes[1]:
@@ -118,7 +139,9 @@ def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
     if pair.new.case.emulation:
         end = "" if all(side.summary.forecast_step_ms for side in pair) else "_low"
         one, other = (side.summary.text(f"forecast_step_ms{end}") for side in pair)
-        yield f"Compute leaves out communication. FORECAST step: base {one}, new {other}."
+        forecast = any(side.summary.forecast_step_ms_low for side in pair)
+        rest = f"FORECAST step: base {one}, new {other}." if forecast else "There is no forecast."
+        yield f"Compute leaves out communication. {rest}"
     before, after = (
         merge_launches(own.good) + [f"A launch ended as {r.status}: {r.reason}" for r in own.failed]
         for own in pair

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..benchmarks.cases import CaseResults
+from ..benchmarks.changes import Pair
 from ..display.text import MISSING, abridged, joined, size
 from ..results.records import Environment, Result
-from .matching import Pair
 
 HARDWARE = ("device", "GPUs", "CPU", "cores", "nodes", "shared GPU")
 _MOST_VALUES = 4

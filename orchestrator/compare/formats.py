@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..benchmarks.changes import UNCLEAR, Change
 from ..display import markdown
 from ..display.markdown import code, text
 from ..display.tables import Footnotes, Row, labelled, paragraphs, table, wrapped
@@ -11,8 +12,7 @@ from ..results.files import to_json
 from ..results.metrics import METRICS
 from ..results.stats import ALPHA
 from .cases import ComparedCase
-from .changes import UNCLEAR, Change
-from .gate import Comparison, Listed
+from .gate import Comparison, GateOutcome, Listed
 
 TITLES = ("base", "new", "ratio", "95% interval", "n")
 
@@ -39,7 +39,7 @@ def lists(result: Comparison) -> Iterator[tuple[str, Sequence[Listed]]]:
     titled = {
         "Failing" if result.violations is None else "Newly failing": result.newly_failing,
         "Missing": result.missing,
-        "Changed loss": [Listed(row.label, row.loss) for row in result.rows if row.loss],
+        "Changed loss": [Listed(row.name, row.label, row.loss) for row in result.rows if row.loss],
         "Not compared": result.others,
     }
     return ((title, listed) for title, listed in titled.items() if listed)
@@ -68,19 +68,36 @@ def method(result: Comparison) -> str:
 
 
 def outcome(result: Comparison) -> str | None:
-    if result.violations is None:
+    if result.outcome is None:
         return None
-    if result.violations:
-        return f"FAILED: {'; '.join(result.violations)}."
+    if result.outcome is GateOutcome.FAILED:
+        return f"FAILED: {'; '.join(result.violations or ())}."
+    if result.outcome is GateOutcome.INCONCLUSIVE:
+        doubts = joined(*result.doubts, _worst_suspect(result), by="; ")
+        status = "1, as the policy has" if result.violations else "0 unless the policy has"
+        return f"INCONCLUSIVE: {doubts}. The exit status is {status} fail_on.inconclusive."
     cases = [row.changes for row in result.rows]
     caveats = {
         "undecided": sum(any(c.verdict == UNCLEAR for c in own) for own in cases),
-        "of them worse by the estimate": sum(any(c.suspect for c in own) for own in cases),
+        "of them worse by the estimate, but out of the gate": sum(
+            any(c.suspect for c in own) for own in cases
+        ),
         "missing": len(result.missing),
         "worse, but out of the gate": sum(any(c.worse for c in own) for own in cases),
     }
     told = (f"; {count} {what}" for what, count in caveats.items() if count)
     return f"PASSED: no regression found{''.join(told)}."
+
+
+def _worst_suspect(result: Comparison) -> str | None:
+    suspects = [(change, row) for row in result.rows for change in row.suspects]
+    if not suspects:
+        return None
+    change, row = max(suspects, key=lambda own: (own[0].wholly_beyond, own[0].factor or 0))
+    span = change.interval and "({} to {})".format(*map(factor, change.interval))
+    return joined(
+        f"the worst has {factor(change.factor)}", span, f"times the base's {row.name_of(change)}"
+    )
 
 
 _MOST_LISTED = 50
@@ -105,12 +122,14 @@ def _table(result: Comparison) -> list[str]:
     notes, rows = Footnotes(), []
     for case in result.rows:
         marks = (f"({mark})" for mark in case.marks)
-        above = wrapped("", joined(case.label, *marks, notes.marks(case.warnings)))
+        above = wrapped("", joined(case.name, *marks, notes.marks(case.warnings)))
         for change in case.changes:
             loud = change.worse and case.gates(change.gate.name) and result.violations is not None
             below = wrapped(" " * 11, f"({change.remark})") if change.remark else []
+            below += wrapped("    ", case.why(change) or "")
             below += wrapped("  ", case.payoff or "") if change is case.changes[-1] else []
             verdict = change.verdict.upper() if loud else change.verdict
+            verdict += ", looks worse" if change.suspect else ""
             rows.append(Row(f"  {case.name_of(change)}", cells(change), verdict, above, below))
             above = []
         rows += [Row("", above=above)] if above else []
@@ -118,8 +137,8 @@ def _table(result: Comparison) -> list[str]:
 
 
 def _listed(listed: Sequence[Listed]) -> Iterator[str]:
-    for label, detail in listed[:_MOST_LISTED]:
-        yield from [*wrapped("  ", label), *wrapped("    ", detail)]
+    for name, _, detail in listed[:_MOST_LISTED]:
+        yield from [*wrapped("  ", name), *wrapped("    ", detail)]
     if len(listed) > _MOST_LISTED:
         yield f"  and {len(listed) - _MOST_LISTED:,} more, which format=json lists"
 
@@ -161,12 +180,14 @@ def _markdown(result: Comparison, most: int) -> str:
         *metrics(changed),
     ]
     for title, listed in lists(result):
-        parts += bullets(title, [f"{code(label)}: {text(detail)}" for label, detail in listed])
-    payoffs = [f"{code(row.label)}: {row.payoff}" for row in result.rows if row.payoff]
+        parts += bullets(title, [f"{code(name)}: {text(detail)}" for name, _, detail in listed])
+    causes = ((row, row.why(change)) for row in changed[: most + 1] for change in row.changes)
+    parts += bullets("Why", [f"{code(row.name)}: {text(why)}" for row, why in causes if why])
+    payoffs = [f"{code(row.name)}: {row.payoff}" for row in result.rows if row.payoff]
     parts += bullets("Compiling", payoffs)
     parts += [f"> {text(note)}" for note in result.notes[: most + 4]]
     parts += folded(f"No change was found in {len(rest):,} of the cases", metrics(rest))
-    warnings = [f"{code(row.label)}: {text(own)}" for row in result.rows for own in row.warnings]
+    warnings = [f"{code(row.name)}: {text(own)}" for row in result.rows for own in row.warnings]
     parts += bullets("Warnings", warnings)
     if result.differences:
         rows = [list(map(code, difference)) for difference in result.differences]
@@ -183,10 +204,11 @@ def _worst(row: ComparedCase) -> float:
 
 
 def _cells(row: ComparedCase) -> list[list[str]]:
-    name = " ".join([code(row.label), *(f"({text(mark)})" for mark in row.marks)])
+    name = " ".join([code(row.name), *(f"({text(mark)})" for mark in row.marks)])
     found: list[list[str]] = []
     for change in row.changes:
         verdict = f"**{change.verdict}**" if change.worse else change.verdict
+        verdict += ", **looks worse**" if change.suspect else ""
         verdict += f" ({text(change.remark)})" if change.remark else ""
         found.append(["" if found else name, row.name_of(change), *cells(change), verdict])
     return found
@@ -197,13 +219,23 @@ def as_json(result: Comparison) -> str:
     document = {
         "base": result.base,
         "new": result.new,
-        "passed": None if result.violations is None else not result.violations,
+        "outcome": result.outcome and result.outcome.value,
+        "passed": _passed(result),
+        "doubts": result.doubts,
         "faults": result.violations or [],
         "cases": list(map(_case, result.rows)),
         **{name: [item._asdict() for item in getattr(result, name)] for name in lists},
         "notes": result.notes,
     }
     return to_json(document, indent=2)
+
+
+def _passed(result: Comparison) -> bool | None:
+    """It follows the exit status, but is never true beside an interval that is all regression."""
+    if result.violations:
+        return False
+    beyond = any(change.wholly_beyond for row in result.rows for change in row.suspects)
+    return None if beyond or result.outcome is None else True
 
 
 def _case(row: ComparedCase) -> dict[str, Any]:
@@ -219,16 +251,19 @@ def _case(row: ComparedCase) -> dict[str, Any]:
             "p": change.p,
             "verdict": change.verdict,
             "remark": change.remark,
+            "why": row.why(change),
         }
         for change in row.changes
     }
     return {
+        "name": row.name,
         "label": row.label,
         "base_id": row.pair.base.id,
         "new_id": row.pair.new.id,
         "command": row.pair.new.command,
         "marks": row.marks,
         "regressed": row.regressed,
+        "inconclusive": bool(row.suspects),
         **metrics,
         "changed_loss": row.loss,
         "payoff": row.payoff,

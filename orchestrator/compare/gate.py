@@ -3,24 +3,32 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import NamedTuple
 
 from ..benchmarks.cases import CaseResults, Cases
-from ..benchmarks.labels import SAMPLING, differences, labels
+from ..benchmarks.changes import ASSUMED_CPU_TIME, ASSUMED_GPU_TIME, UNCLEAR, Change, Pair
+from ..benchmarks.labels import SAMPLING, among, differences, labels, stable_labels
 from ..display.text import joined, plural
 from ..results.metrics import TIME
 from . import environments, matching
-from .cases import ComparedCase, judged
-from .changes import ASSUMED_CPU_TIME, ASSUMED_GPU_TIME, UNCLEAR, Change
+from .cases import CaseName, ComparedCase, judged
 from .environments import HARDWARE, Difference
-from .matching import Matching, Pair
+from .matching import Matching
 from .policy import Policy
 
 # One more failure among five launches may be chance, and two more are not taken for it.
 _MORE_OFTEN = 0.3
 
 
+class GateOutcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    INCONCLUSIVE = "inconclusive"
+
+
 class Listed(NamedTuple):
+    name: str
     label: str
     detail: str
 
@@ -37,8 +45,11 @@ class Comparison:
     # In the settings of the whole sides, and in their environments.
     differences: Sequence[Difference]
     notes: Sequence[str] = ()
-    # Why the gate fails. None if there is no gate.
+    # Why the exit status is 1. None if there is no gate.
     violations: Sequence[str] | None = None
+    outcome: GateOutcome | None = None
+    # Why it cannot be called passed, whether or not it has failed.
+    doubts: Sequence[str] = ()
 
     @property
     def changes(self) -> list[Change]:
@@ -65,7 +76,7 @@ def of_two_runs(base: Cases, new: Cases, policy: Policy, in_rounds: bool = False
         result = replace(result, notes=[note, *result.notes])
         if "missing" in policy.fail_on:
             violations.append("no case of the base was run again")
-    return replace(result, violations=violations)
+    return _gated(_with_gaps(result, base=base, new=new), violations, policy, new)
 
 
 def along_an_axis(
@@ -73,9 +84,42 @@ def along_an_axis(
 ) -> Comparison:
     """That one strategy is slower than another is no regression, unless a policy says so."""
     found, value = matching.along(entries, axis, baseline)
-    sides = f"{axis}={value} in {entries[0].run}", f"every other {axis}"
-    result = _compared(found, policy or Policy(), False, [axis], *sides, one_run=True)
-    return replace(result, violations=None if policy is None else list(_violations(result, policy)))
+    intended, base = [axis], f"{axis}={value}"
+    if axis == "network" and found.pairs:
+        # Its stored value is a hash of these.
+        intended = list(
+            dict.fromkeys(k for own in entries for k in own.shown if among(k, ["network."]))
+        )
+        rest = {key for own in entries for key in own.shown} - {*intended}
+        names = dict(zip(entries, labels(entries, hidden=rest), strict=True))
+        base = " or ".join(dict.fromkeys(names[pair.base] for pair in found.pairs))
+    sides = f"{base} in {entries[0].run}", f"every other {axis}"
+    result = _compared(found, policy or Policy(), False, intended, *sides, one_run=True)
+    result = _with_gaps(result, whole=entries)
+    if policy is None:
+        return result
+    return _gated(result, list(_violations(result, policy)), policy, entries)
+
+
+def _with_gaps(result: Comparison, **runs: Cases) -> Comparison:
+    gaps = ((name, cases[0].unfinished) for name, cases in runs.items())
+    notes = [f"The {name} run is incomplete. {own.text}" for name, own in gaps if own]
+    return replace(result, notes=[*notes, *result.notes])
+
+
+def _gated(result: Comparison, violations: list[str], policy: Policy, new: Cases) -> Comparison:
+    doubts = []
+    if suspects := sum(bool(row.suspects) for row in result.rows):
+        cases = plural(suspects, "undecided case looks", "undecided cases look")
+        doubts.append(f"{cases} worse than the threshold allows")
+    if new[0].unfinished:
+        doubts.append("the run is incomplete")
+    outcome = GateOutcome.INCONCLUSIVE if doubts else GateOutcome.PASSED
+    if violations:
+        outcome = GateOutcome.FAILED
+    elif "inconclusive" in policy.fail_on:
+        violations = doubts
+    return replace(result, violations=violations, outcome=outcome, doubts=doubts)
 
 
 def _compared(
@@ -90,21 +134,21 @@ def _compared(
     entries = [*(pair.new for pair in found.pairs), *found.only_new, *found.only_base]
     # The baselines take part, so that a label has the axis even if it has only one other value.
     entries += [pair.base for pair in found.pairs] if one_run else []
-    label = dict(zip(entries, labels(entries), strict=True))
+    label = dict(zip(entries, map(CaseName, labels(entries), stable_labels(entries)), strict=True))
     failing, missing, others = list[Listed](), list[Listed](), list[Listed]()
     for before, after in (*found.pairs, *((None, entry) for entry in found.only_new)):
         if before is None and after.trial:
             continue
         if _fails_anew(before, after):
-            failing.append(Listed(label[after], _failure(after)))
+            failing.append(Listed(*label[after], _failure(after)))
         elif before is None:
-            others.append(Listed(label[after], _state(after, "no counterpart")))
+            others.append(Listed(*label[after], _state(after, "no counterpart")))
         elif before.good and not after.good:
-            missing.append(Listed(label[after], _state(after, "")))
+            missing.append(Listed(*label[after], _state(after, "")))
         elif not before.good:
             states = f"Base {_state(before, '')} New {_state(after, 'ok.')}"
-            others.append(Listed(label[after], states))
-    missing += [Listed(label[e], "not run") for e in found.only_base if e.good and not e.trial]
+            others.append(Listed(*label[after], states))
+    missing += [Listed(*label[e], "not run") for e in found.only_base if e.good and not e.trial]
     sound = [pair for pair in found.pairs if pair.base.good and pair.new.good]
     rows = judged(sound, [label[pair.new] for pair in sound], policy, in_rounds, intended)
     result = Comparison(base, new, rows, failing, missing, others, environments.differences(sound))
@@ -134,10 +178,10 @@ def _state(entry: CaseResults, if_ok: str) -> str:
 
 def _apart(pairs: Sequence[Pair]) -> list[Difference]:
     """The settings in which every pair differs in the same way."""
-    sides = [(base.settings, new.settings) for base, new in pairs]
+    sides = [(base.shown, new.shown) for base, new in pairs]
     return [
         Difference(key, *values.pop())
-        for key in differences(*sides[0], (*SAMPLING, "global_batch_size"))
+        for key in differences(*sides[0], (*SAMPLING, "global_batch_size", "network.id"))
         if len(values := {(a.get(key, "null"), b.get(key, "null")) for a, b in sides}) == 1
     ]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import NamedTuple
 
 from ..benchmarks.cases import CaseResults, Cases
+from ..benchmarks.changes import Pair
 from ..benchmarks.labels import DERIVED, SAMPLING, SWITCH_KEYS, unset, without
 from ..benchmarks.registry import WORKLOADS
 from ..errors import RequestError, suggest
@@ -17,11 +17,6 @@ _SIZES = ("world_size", "batch_size", "precision", "precision.recipe")
 _MOST_CANDIDATES = 100
 _BASELINES = {"executor": "eager", "checkpointing": "none", "strategy": "single"}
 _BASELINES |= dict.fromkeys(SWITCH_KEYS, "false")
-
-
-class Pair(NamedTuple):
-    base: CaseResults
-    new: CaseResults
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Two sides in interleaved rounds, each launch in fresh processes, until the verdict is clear."""
+"""Two sides in interleaved rounds, each launch in fresh processes, until there is a verdict."""
 
 import itertools
 import json
@@ -10,12 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from ..benchmarks.changes import UNCLEAR, Change
 from ..benchmarks.registry import cases_of
 from ..display.text import plural
 from ..errors import RequestError
@@ -25,7 +27,6 @@ from ..results.files import save, to_json
 from ..results.metrics import TIME
 from ..results.records import SCHEMA
 from ..workloads.userfiles import user_path
-from .changes import UNCLEAR, Change
 from .gate import Comparison, of_two_runs
 from .policy import Policy, read_policy
 
@@ -201,7 +202,7 @@ def why_stop(result: Comparison, policy: Policy, rounds: int, late: bool) -> str
         return "no case has a time on both sides"
     gated = [c for row in result.rows for c in row.changes if row.gates(c.gate.name)]
     if rounds >= MIN_ROUNDS and not any(map(awaited, gated or result.changes)):
-        return "the verdict was clear"
+        return "every time had a verdict"
     return "another would not have fitted into budget_s" if late else None
 
 
@@ -222,5 +223,7 @@ def _progress(rounds: int, result: Comparison) -> str:
         interval = times[0].interval
         span = " ({:.3f} to {:.3f})".format(*interval) if interval else ""
         return f"round {rounds}: new takes {times[0].factor:.3f} of base's time{span}"
-    clear = sum(change.verdict != UNCLEAR for change in times) if rounds >= MIN_ROUNDS else 0
-    return f"round {rounds}: {clear} of {len(times)} cases are clear"
+    decided = [own.verdict for own in times if own.verdict != UNCLEAR and rounds >= MIN_ROUNDS]
+    counts = [*Counter(decided).most_common(), ("undecided", len(times) - len(decided))]
+    told = ", ".join(f"{count} {verdict}" for verdict, count in counts if count)
+    return f"round {rounds}: {told or 'no case has a time on both sides'}"

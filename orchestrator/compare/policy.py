@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from ..benchmarks.changes import DEFAULT_LIMITS, DEFAULT_THRESHOLDS, Limits
 from ..benchmarks.labels import Settings
 from ..benchmarks.registry import WORKLOADS
 from ..errors import RequestError, suggest
@@ -18,7 +19,7 @@ from ..settings.parser import keyed, parse_settings
 from ..settings.yaml_files import as_yaml, cannot_read, check_limits, read_data
 from ..workloads.base import setting
 
-FAIL_ON = ("cant_tell", "missing", "changed_loss", "different_hardware")
+FAIL_ON = ("inconclusive", "cant_tell", "missing", "changed_loss", "different_hardware")
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
 _AMOUNT = re.compile(r"(\d+(?:\.\d*|,\d\d?)?(?:e[-+]?\d+)?|\.\d+)\s*(\D*)", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+\.?\d*(e[-+]?\d+)?", re.IGNORECASE)
@@ -29,7 +30,6 @@ _MATCH_KEYS = (
     "steps", "seed", "timer", "emulate", "env", "checkpoint_every",
 )  # fmt: skip
 _GATES = {gate.name: (gate, metric.unit) for metric in METRICS.values() if (gate := metric.gate)}
-DEFAULT_THRESHOLDS = {name: gate.threshold for name, (gate, _) in _GATES.items()} | {"loss": 0.01}
 
 
 def _pattern(key: str, wanted: Any, place: str) -> re.Pattern[str]:
@@ -115,20 +115,6 @@ def _rules(node: Any, key: str) -> tuple["Rule", ...]:
     return tuple(rules)
 
 
-@dataclass(frozen=True)
-class Limits:
-    """For one case. A threshold of None keeps that metric out of the gate."""
-
-    thresholds: Mapping[str, float | None]
-    floors: Mapping[str, float]
-    quarantine: str | None = None
-
-    def threshold(self, name: str) -> float:
-        """A metric that is out of the gate still gets a verdict, by the default."""
-        own = self.thresholds[name]
-        return DEFAULT_THRESHOLDS[name] if own is None else own
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Section:
     thresholds: Mapping[str, float | None] | None = setting(
@@ -155,8 +141,7 @@ class Policy(_Section):
     def limits_of(self, case_id: str, settings: Settings) -> Limits:
         """Every rule that matches applies, a later one over an earlier."""
         rules = [rule for rule in self.cases if rule.applies(case_id, settings)]
-        thresholds: dict[str, float | None] = dict(DEFAULT_THRESHOLDS)
-        floors = {name: gate.floor for name, (gate, _) in _GATES.items()}
+        thresholds, floors = dict(DEFAULT_LIMITS.thresholds), dict(DEFAULT_LIMITS.floors)
         for section in (self, *rules):
             thresholds |= section.thresholds or {}
             floors |= section.floors or {}

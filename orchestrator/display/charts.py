@@ -14,11 +14,17 @@ Trace = dict[str, Any]
 MOST_VIEWS = 200
 # The Okabe-Ito colours, which stay apart for colour-blind readers, and then some more.
 COLOURS = (
-    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f", "#6a3d9a",
-    "#8c564b", "#b5b800",
+    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f", "#9467bd",
+    "#a9745b", "#b5b800",
 )  # fmt: skip
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star")
 GREY = "#8a94a0"
+# The page puts its theme's colours of text and of background in their place.
+INK, PAPER = "ink", "paper"
+# So many characters of a legend or of a row's name fit on a phone.
+_LINE = 40
+MOST_BARS = 24
+SECOND = {"xaxis": "x2", "yaxis": "y2"}
 Item = TypeVar("Item")
 
 
@@ -61,7 +67,8 @@ def _light(view: View) -> View:
 
 def literal(words: str, width: int = 0) -> str:
     """Plotly reads tags and templates in every text."""
-    lines = textwrap.wrap(printable(words), width) if width else [printable(words)]
+    text = printable(words)
+    lines = textwrap.wrap(text, width, break_on_hyphens=False) if width else [text]
     return "<br>".join(html.escape(line, quote=False).replace("%{", "&#37;{") for line in lines)
 
 
@@ -74,9 +81,9 @@ def log_axis(title: str, **options: Any) -> dict[str, Any]:
 
 
 def rows_axis(names: Sequence[str]) -> dict[str, Any]:
-    """Rows by number, since two may have one name."""
-    ticks = {"tickvals": list(range(len(names))), "ticktext": [literal(n, 44) for n in names]}
-    plain = {"showgrid": False, "zeroline": False}
+    """Rows by number, since two may have one name. A narrow page puts the names above them."""
+    ticks = {"tickvals": list(range(len(names))), "ticktext": [literal(n, _LINE) for n in names]}
+    plain = {"showgrid": False, "zeroline": False, "rows": True}
     return {"range": [len(names) - 0.5, -0.5], "ticklabelstandoff": 6, **plain, **ticks}
 
 
@@ -95,7 +102,7 @@ class Styles:
         colour, symbol = COLOURS[number % len(COLOURS)], SYMBOLS[number % len(SYMBOLS)]
         marker = {"color": colour, "symbol": symbol, "size": size}
         line = {"color": colour, "width": 2}
-        return {"name": literal(name, 60), "marker": marker, "line": line, **more}
+        return {"name": literal(name, _LINE), "marker": marker, "line": line, **more}
 
 
 def points(
@@ -107,9 +114,52 @@ def points(
         "mode": "lines+markers" if len(set(x)) == len(x) else "markers",
         "x": list(x),
         "y": list(y),
-        "hovertext": ["<br>".join(literal(line, 70) for line in lines) for lines in hover],
+        "hovertext": ["<br>".join(literal(line, _LINE) for line in lines) for lines in hover],
         "hoverinfo": "text",
     } | more
+
+
+def bars(
+    name: str, values: Sequence[float | None], texts: Iterable[str], colour: str, **more: Any
+) -> Trace:
+    """One for each row of `rows_axis`. `texts` are their values in words."""
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": literal(name, _LINE),
+        "x": list(values),
+        "y": list(range(len(values))),
+        "marker": {"color": colour},
+        "hovertext": [literal(f"{name}: {text}", _LINE) for text in texts],
+        "hoverinfo": "text",
+    } | more
+
+
+def hatched(trace: Trace) -> Trace:
+    """For bars that are a forecast."""
+    pattern = {"shape": "/", "fillmode": "overlay", "fgcolor": PAPER, "fgopacity": 0.6, "size": 7}
+    return trace | {"marker": trace["marker"] | {"pattern": pattern}}
+
+
+def row_marks(
+    name: str, values: Sequence[float | None], texts: Iterable[str], symbol: str
+) -> Trace:
+    """A marker in each row of `rows_axis`."""
+    marker = {"color": INK, "size": 10, "line": {"color": PAPER, "width": 1}, "symbol": symbol}
+    hover = ([f"{name}: {text}"] for text in texts)
+    own = {"name": literal(name, _LINE), "mode": "markers", "marker": marker, "cliponaxis": False}
+    return points(values, range(len(values)), hover, **own)
+
+
+def two_panels(names: Sequence[str], left: str, right: str) -> dict[str, Any]:
+    """A layout of the same rows twice, with these titles. Traces of the right one take SECOND."""
+    return {
+        "height": rows_height(len(names)),
+        "xaxis": axis(left, domain=[0, 0.46], rangemode="tozero"),
+        "yaxis": rows_axis(names),
+        "xaxis2": axis(right, domain=[0.54, 1], rangemode="tozero", anchor="y2"),
+        "yaxis2": rows_axis(names) | {"showticklabels": False, "anchor": "x2"},
+    }
 
 
 def error_bars(factors: Sequence[float | None], values: Sequence[float]) -> Trace:
@@ -148,8 +198,8 @@ def _picked(trace: Trace, kept: Sequence[int]) -> Trace:
     """With only these points, in every list that has an item for each."""
     lists = ("x", "y", "hovertext", "array", "arrayminus")
     own: Trace = {key: [trace[key][at] for at in kept] for key in lists if trace.get(key)}
-    bars = {"error_y": _picked(trace["error_y"], kept)} if "error_y" in trace else {}
-    return trace | own | bars
+    errors = {"error_y": _picked(trace["error_y"], kept)} if "error_y" in trace else {}
+    return trace | own | errors
 
 
 def batches(items: Sequence[Item], size: int) -> Iterator[tuple[str, Sequence[Item]]]:

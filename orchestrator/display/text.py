@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 def printable(text: str) -> str:
@@ -94,6 +94,12 @@ def abridged(names: Sequence[str], most: int, separator: str = ", ") -> str:
     """The first few names, and how many more there are."""
     rest = [f"and {len(names) - most:,} more"] if len(names) > most else []
     return separator.join([*names[:most], *rest])
+
+
+def span(values: Iterable[float], show: Callable[[float], str]) -> str:
+    """From the least to the greatest, or one value if both read the same."""
+    own = list(values)
+    return " to ".join(dict.fromkeys(map(show, (min(own), max(own)))))
 
 
 def microseconds(value_ms: float | None, digits: int = 4) -> str:

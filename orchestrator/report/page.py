@@ -4,9 +4,8 @@ import base64
 import gzip
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
@@ -15,16 +14,17 @@ from plotly.offline import get_plotlyjs
 
 from .. import __version__
 from ..benchmarks.base import BenchmarkKind
-from ..benchmarks.cases import CaseResults, Cases, Mark
+from ..benchmarks.cases import CaseResults, Cases
 from ..benchmarks.columns import Cell, headline_columns, metric_columns
 from ..benchmarks.ranking import ReportCases
 from ..benchmarks.registry import KINDS
 from ..compare.environments import commit_of
 from ..display.charts import Chart, Styles
-from ..display.text import abridged, joined, plural, printable
+from ..display.text import joined, plural, printable
 from ..results.files import to_plain
-from ..results.records import FAILURES
 from ..results.stats import grouped
+from . import findings
+from .burn_in import burn_in
 from .trend import trend
 
 # More than these are folded away, and past the second left to the table.
@@ -34,6 +34,7 @@ OPEN_FINDINGS, MOST_FINDINGS = 6, 200
 def render_page(runs: Sequence[Cases]) -> str:
     shown = ReportCases(sorted(runs, key=_began))
     charts = _charts(shown)
+    rankings = (own for kind, cases in _by_kind(shown) for own in kind.rankings(cases))
     script = _asset("page.js")
     data = to_plain({"table": _table(shown), "views": {chart.id: chart.views for chart in charts}})
     environment = jinja2.Environment(
@@ -44,10 +45,11 @@ def render_page(runs: Sequence[Cases]) -> str:
         title=runs[0][0].run if len(runs) == 1 else f"{len(runs)} runs",
         about=_about(shown),
         runs=list(map(_run, shown.runs)),
-        rankings=[own for kind, cases in _by_kind(shown) for own in kind.rankings(cases)],
-        failures=failures(shown),
-        warnings=warnings(shown),
-        caveats=list(caveats(shown)),
+        gaps=list(findings.gaps(shown)),
+        rankings=findings.arranged(rankings, shown),
+        failures=findings.failures(shown),
+        warnings=findings.warnings(shown),
+        caveats=list(findings.caveats(shown)),
         charts=charts,
         opened=OPEN_FINDINGS,
         most=MOST_FINDINGS,
@@ -64,7 +66,7 @@ def render_page(runs: Sequence[Cases]) -> str:
 def _charts(shown: ReportCases) -> list[Chart]:
     """Kinds that draw the same chart share it."""
     drawn = [own for kind, cases in _by_kind(shown) for own in kind.charts(cases, shown)]
-    by_id = grouped([*drawn, trend(shown, Styles())], lambda own: own.id).values()
+    by_id = grouped([*drawn, burn_in(shown), trend(shown, Styles())], lambda own: own.id).values()
     merged = (replace(same[0], views=[v for own in same for v in own.views]) for same in by_id)
     return [own for own in merged if own.views]
 
@@ -75,25 +77,42 @@ def _by_kind(shown: ReportCases) -> list[tuple[BenchmarkKind[Any], list[CaseResu
 
 
 def _table(shown: ReportCases) -> dict[str, Any]:
-    """Rows are lists, and refer to `remarks` by number, since there may be very many."""
+    """Rows are lists, and refer to `texts` by number, since there may be very many."""
     columns = [*headline_columns(shown.entries), *metric_columns(shown.entries)]
     numbers: dict[str, int] = {}
+
+    def numbered(texts: Iterable[str]) -> list[int]:
+        return [numbers.setdefault(text, len(numbers)) for text in texts]
+
     rows = [
         [
             printable(shown.label[entry]),
-            printable(shown.run_name[entry.run]),
+            *numbered([shown.run_name[entry.run], entry.device, entry.status_text]),
             entry.kind.name,
-            entry.first.status,
-            entry.marks,
+            entry.status,
+            [*entry.marks, *(["warning"] if entry.good and entry.warnings else [])],
             [_brief(column.cells[index]) for column in columns],
             entry.command and printable(entry.command),
             entry.id,
-            *(numbers.setdefault(printable(text), len(numbers)) for text in _remarks(entry)),
+            numbered(_facts(entry)),
+            numbered(_remarks(entry)),
+            numbered(filter(None, (findings.failure_details(entry, r) for r in entry.failed[:1]))),
         ]
         for index, entry in enumerate(shown.entries)
     ]
-    titles = [{"title": column.title, "help": column.help} for column in columns]
-    return {"columns": titles, "rows": rows, "remarks": [*numbers], "several": len(shown.runs) > 1}
+    return {
+        "columns": [{"title": column.title, "help": column.help} for column in columns],
+        "rows": rows,
+        "texts": list(map(printable, numbers)),
+        "severalRuns": len(shown.runs) > 1,
+        "severalDevices": len(shown.devices) > 1,
+    }
+
+
+def _facts(entry: CaseResults) -> Iterator[str]:
+    """What the filter finds by key=value."""
+    yield f"workload={entry.case.workload}"
+    yield from (f"{key}={value}" for key, value in (entry.shown | entry.changed).items())
 
 
 def _brief(cell: Cell) -> Any:
@@ -111,8 +130,9 @@ def _began(run: Cases) -> str:
 
 
 def _about(shown: ReportCases) -> str:
-    devices = ", ".join(dict.fromkeys(entry.device for entry in shown.entries))
-    return f"{plural(len(shown.entries), 'case')} on {devices}: {tally(shown)}."
+    cases, devices = plural(len(shown.entries), "case"), ", ".join(shown.devices)
+    incomplete = any(run[0].unfinished for run in shown.runs) and "INCOMPLETE."
+    return joined(f"{cases} on {devices}: {findings.tally(shown)}.", incomplete)
 
 
 def _run(run: Cases) -> dict[str, str]:
@@ -143,56 +163,3 @@ def _packed(script: str) -> str:
 def _hash(script: str) -> str:
     """The page's policy lets only this script run, and the library that it starts."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
-
-
-_MOST_NAMED = 3
-_MEANINGS = {
-    Mark.EMULATED: "one device emulated the job. Its step is a forecast, and not measured.",
-    Mark.SHARED_GPU: "ranks shared one GPU, so these times say nothing about scaling.",
-    Mark.OVER_THE_LIMIT: "a search's trial that needs more memory than it may, and is not ranked.",
-    Mark.NOT_TIMED: "Triton's interpreter ran the kernels.",
-}
-
-
-@dataclass(frozen=True)
-class Trouble:
-    text: str
-    cases: str
-
-
-def failures(shown: ReportCases) -> list[Trouble]:
-    found = [(f"{r.status}: {r.reason}", e) for e in shown.entries for r in e.failed]
-    return _troubles(shown, found)
-
-
-def warnings(shown: ReportCases) -> list[Trouble]:
-    good = [entry for entry in shown.entries if entry.good]
-    found = [(text, entry) for entry in good for text in entry.warnings]
-    return _troubles(shown, found)
-
-
-def caveats(shown: ReportCases) -> Iterator[str]:
-    timed = [case for case in shown.entries if case.time]
-    if lone := sum(len(case.good) == 1 for case in timed):
-        who = "Every case comes" if lone == len(timed) else plural(lone, "case comes", "cases come")
-        yield f"{who} from one launch, and another may differ. replicates=5 gives intervals."
-    marks = {mark for case in shown.entries for mark in case.marks}
-    yield from (f"{mark}: {meaning}" for mark, meaning in _MEANINGS.items() if mark in marks)
-    if len(shown.latest) < len(shown.entries):
-        yield "Where several runs have a case on one device, findings and charts use the latest."
-
-
-def tally(shown: ReportCases) -> str:
-    counts = Counter[str](entry.first.status for entry in shown.entries)
-    order = ("ok", *FAILURES, "skipped")
-    return ", ".join(f"{counts[status]:,} {status}" for status in order if counts[status])
-
-
-def _troubles(shown: ReportCases, found: Sequence[tuple[str, CaseResults]]) -> list[Trouble]:
-    def name(case: CaseResults) -> str:
-        return joined(shown.label[case], len(shown.runs) > 1 and f"in {shown.run_name[case.run]}")
-
-    by_text = grouped(found, lambda item: item[0]).items()
-    named = [(text, list(dict.fromkeys(name(case) for _, case in own))) for text, own in by_text]
-    named.sort(key=lambda item: -len(item[1]))
-    return [Trouble(text, abridged(names, _MOST_NAMED, "; ")) for text, names in named]

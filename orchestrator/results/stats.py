@@ -216,10 +216,3 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def _normal_p(deviations: float) -> float:
     return math.erfc(abs(deviations) / math.sqrt(2))
-
-
-def differ(one: Sequence[float], other: Sequence[float]) -> bool:
-    """Whether the launches of two cases tell them apart, by the test that `compare` makes."""
-    if min(len(one), len(other)) < 2 or min(*one, *other) <= 0:
-        return False
-    return of_launches(one, other).is_significant

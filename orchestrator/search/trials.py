@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..benchmarks.emulation.arithmetic import least_bytes, room_bytes, trial_s
-from ..benchmarks.emulation.table import estimate
+from ..benchmarks.emulation.ranking import estimate
 from ..benchmarks.model.config import Best, ModelConfig
 from ..benchmarks.registry import kind_of, run_tasks
 from ..display.text import size

@@ -1,26 +1,30 @@
 """Carries out either kind of search, and says what it found."""
 
 import bisect
-import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from ..benchmarks.cases import CaseResults
+from ..benchmarks.changes import Pair, judge_all
 from ..benchmarks.emulation.arithmetic import rough_step_s
+from ..benchmarks.emulation.ranking import forecast_costs
 from ..benchmarks.model.config import FINAL_LAUNCHES, Best, ModelConfig
 from ..benchmarks.model.table import training_rows
-from ..display.text import joined, number, plural, size
+from ..benchmarks.ranking import short_labels
+from ..benchmarks.registry import cases_of
+from ..benchmarks.standings import Standing, forecast_standing, standing
+from ..display.text import abridged, joined, number, plural, size
 from ..plan.request import RequestedPoint
-from ..results.metrics import METRICS
+from ..results.metrics import MEMORY, METRICS, TIME
 from ..results.plan import Point
 from ..results.records import SearchResult, Winner
-from ..results.stats import differ, mean_interval
+from ..results.stats import mean_interval
 from ..settings.parser import given
 from .trials import Trial, Trials, metric_of
 
 MAX_BATCH_SIZE = 4096
 BEST_MAX_BATCH_SIZE = {"cuda": 512, "accelerator": 512, "cpu": 32}
-TOO_CLOSE = 0.1
+_MOST_NAMED = 3
 
 
 def search(trials: Trials) -> SearchResult:
@@ -67,7 +71,7 @@ def _largest_of(trials: Trials, requested: RequestedPoint) -> tuple[list[Winner]
     rates = {n: rate for n, t in tried.items() if t.fits and (rate := t.value("samples_per_s"))}
     fastest = max(rates, key=rates.__getitem__, default=largest)
     winners = [_winner("largest", point, finding)]
-    if fastest != largest:
+    if fastest != largest and _is_faster(tried[fastest], tried[largest]):
         gave = "is forecast to give" if point.case.emulation else "gave"
         finding = (
             f"batch_size={fastest} {gave} {number(rates[fastest])} samples/s, and the largest "
@@ -75,6 +79,14 @@ def _largest_of(trials: Trials, requested: RequestedPoint) -> tuple[list[Winner]
         )
         winners.append(_winner("fastest", tried[fastest].point, finding))
     return winners, obstacle
+
+
+def _is_faster(one: Trial, other: Trial) -> bool:
+    cases = cases_of([one.record, other.record])
+    if one.point.case.emulation:
+        costs = {case: forecast_costs(case.summary, "samples_per_s") for case in cases}
+        return not forecast_standing(costs).tied
+    return judge_all([Pair(*cases)])[0][TIME.name].worse
 
 
 def _best(trials: Trials, settings: Best) -> tuple[list[Winner], list[str]]:
@@ -131,22 +143,50 @@ def _best(trials: Trials, settings: Best) -> tuple[list[Winner], list[str]]:
         notes.append("There was no time to run the finalists again, so the winner has one launch.")
     for start in range(0, len(ranked), size_of_final):
         final = ranked[start : start + size_of_final]
-        launched: dict[str, list[Any]] = {point.case.id: [] for point in final}
+        launched: dict[str, list[Trial]] = {point.case.id: [] for point in final}
         for replicate in launches:
             for point in final[:: -1 if replicate % 2 else 1]:
-                launched[point.case.id].append(value_of(trials.run(point, replicate)))
-        if steady := [point for point in final if None not in launched[point.case.id]]:
-            steady.sort(key=lambda point: -sign * statistics.fmean(launched[point.case.id]))
-            first, *rest = (launched[point.case.id] for point in steady)
-            finding = _finding(settings, first, trials.run(steady[0]))
-            if _is_forecast(settings, steady[0]):
-                finding += _rivals(settings, steady[0], trials)
-            elif close := sum(not differ(first, other) for other in rest):
-                finding += f" These launches cannot tell it from {plural(close, 'other finalist')}."
-            return [_winner("best", steady[0], finding)], notes
+                launched[point.case.id].append(trials.run(point, replicate))
+        if steady := [own for own in launched.values() if all(map(value_of, own))]:
+            return [_best_of(steady, settings, trials, sign)], notes
     if not values and any(trial.fits for trial in trials.done.values()):
         return [], [*notes, f"None of those that fit has a value of {goal}."]
     return [], [*notes, "None of them ran reliably within the memory limit."]
+
+
+def _best_of(finalists: Sequence[list[Trial]], settings: Best, trials: Trials, sign: int) -> Winner:
+    """The leader is named even in a tie, since the user needs some command to run."""
+    goal = settings.objective
+    # Without a final, or for a forecast, every trial that fits is a rival.
+    rivals = {own[0].record.id: own for own in finalists}
+    if len(finalists[0]) == 1 or _is_forecast(settings, finalists[0][0].point):
+        firsts = (t for (_, replicate), t in trials.done.items() if replicate == 0)
+        lone = {t.record.id: [t] for t in firsts if t.fits and t.value(goal)}
+        again = {case_id for case_id, replicate in trials.done if replicate}
+        rivals |= {case_id: own for case_id, own in lone.items() if case_id not in again}
+    cases = cases_of(trial.record for own in rivals.values() for trial in own)
+    values = {t.record.key: t.value(goal) or 0.0 for own in rivals.values() for t in own}
+    found: Standing | None
+    if _is_forecast(settings, finalists[0][0].point):
+        costs = {case: _forecast_costs(case, goal) for case in cases}
+        found = forecast_standing(costs, eligible=cases[: len(finalists)])
+    else:
+        gate = MEMORY if goal == "memory" else METRICS[metric_of(goal)].gate or TIME
+        found = standing(cases, gate.name, lambda record: values[record.key] ** -sign)
+    assert found is not None
+    launches = rivals[found.leader.id]
+    finding = _finding(settings, [values[trial.record.key] for trial in launches], launches[0])
+    if found.tied:
+        names = abridged(short_labels([found.leader, *found.tied])[1:], _MOST_NAMED, "; ")
+        how = "These launches cannot tell it from" if found.changes else "Its forecast overlaps"
+        finding += f" No clear winner. {how} {plural(len(found.tied), 'other')}: {names}."
+    return _winner("best", launches[0].point, finding)
+
+
+def _forecast_costs(case: CaseResults, goal: str) -> list[float]:
+    name = goal.removesuffix("_per_device")
+    devices = 1 if name == goal else case.case.world_size
+    return [cost * devices for cost in forecast_costs(case.summary, name)]
 
 
 def _promise(point: Point, goal: str) -> float:
@@ -192,14 +232,6 @@ def _finding(settings: Best, values: Sequence[float], trial: Trial) -> str:
 
 def _is_forecast(settings: Best, point: Point) -> bool:
     return point.case.emulation is not None and settings.objective != "memory"
-
-
-def _rivals(settings: Best, point: Point, trials: Trials) -> str:
-    """How many of the others a forecast cannot tell from it."""
-    values = {t.record.id: t.value(settings.objective) for t in trials.done.values() if t.fits}
-    best = values.pop(point.case.id, None) or math.inf
-    close = sum(abs((value or 0) / best - 1) < TOO_CLOSE for value in values.values())
-    return f" Within {TOO_CLOSE:.0%} of it: {plural(close, 'other forecast')}." if close else ""
 
 
 # So many failures in a row that are not about memory end the climb.

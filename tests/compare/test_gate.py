@@ -55,7 +55,7 @@ def test_a_second_replicate_does_not_hide_a_gross_change_and_ties_are_not_exact(
     ticks = ([launches([ms] * 2, operator=True)] for ms in (0.001216, 0.001248))
     result = compare(*ticks)
     assert result.verdicts() == ["can't tell"]
-    assert result.text.endswith("1 undecided; 1 of them worse by the estimate.")
+    assert result.found["outcome"] == "inconclusive" and "1.026 (0.991 to 1.063)" in result.text
 
 
 def test_failing_in_a_new_way_or_far_more_often_fails(compare):
@@ -262,7 +262,7 @@ def test_emulated_and_shared_figures_are_labelled(compare):
     result = compare(*runs)
     assert result.verdicts() == ["slower"] * 2
     for page in (result.text, result.markdown):
-        assert "(EMULATED)" in page and "(SHARED GPU)" in page and "FORECAST step" in page
+        assert "(EMULATED)" in page and "(SHARED GPU)" in page and "There is no forecast" in page
     assert "compute 100.0" in result.text
 
 

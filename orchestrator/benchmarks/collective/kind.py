@@ -78,4 +78,4 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
         return best_bandwidths(cases)
 
     def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
-        return [bus_bandwidth(cases), link_matrix(cases)]
+        return [bus_bandwidth(cases), link_matrix(cases, page)]

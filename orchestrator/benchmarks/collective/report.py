@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ...display.charts import (
     Chart,
@@ -24,13 +24,13 @@ from ...results.stats import grouped
 from ...workloads.collectives.specs import DEVICE_TESTS
 from ..cases import CaseResults, Cases
 from ..columns import MAX_RANK_ROWS, burn_in_text, failure_lines, metric_columns, ranks_on_device
-from ..ranking import Headline, Ranking, error_bars_of, families
+from ..ranking import Headline, Ranking, ReportCases, contenders, error_bars_of, families
 from .plan import size_bytes
 from .verdict import pair_gb_per_s, pair_times
 
 _SPANS = {"node": "within each node", "across": "between nodes", "pairs": "in pairs: the slowest"}
 _OVER_SIZES = ("size", "warmup", "steps")
-_MOST_LINES = 8
+_MOST_LINES, _MOST_WRITTEN = 8, 8
 
 
 def collective_table(cases: Cases) -> list[str]:
@@ -67,7 +67,8 @@ def _sizes(cases: Cases) -> list[str]:
         cells = [microseconds(s.step_ms_mean), microseconds(s.step_ms_median)]
         cells += [number(s.gb_per_s, 3), number(s.bus_gb_per_s, 3), SHARE.text(case.interval)]
         cells += [str(len(case.good)) if len(case.records) > 1 else ""]
-        rows.append(Row(label, cells + [column.text(index) for column in others]))
+        cells += [column.text(index) for column in others]
+        rows.append(Row(label, cells, case.status_text if case.failed else ""))
     titles = ["mean\nus", "median\nus", "algorithm\nGB/s", "bus\nGB/s", "±95%", "n"]
     return table(titles + [column.title for column in others], rows)
 
@@ -102,10 +103,14 @@ def _devices(cases: Cases) -> Iterator[str]:
 
 def best_bandwidths(cases: Cases) -> Iterator[Ranking]:
     for title, family in families(_sending(cases), _OVER_SIZES).items():
-        best = max((case.summary for case in family), key=lambda s: s.bus_gb_per_s or 0)
-        remark = f"{duration(min(case.time for case in family))} for the quickest message."
-        where, value = f"at {amount(best.bytes_per_step or 0)}", f"{number(best.bus_gb_per_s)} GB/s"
-        yield Ranking(title, [Headline("Best bus bandwidth", where, value, remark)])
+        sound, caveats = contenders(family)
+        if not sound:
+            continue
+        best = max(sound, key=lambda case: case.summary.bus_gb_per_s or 0)
+        remark = f"{duration(min(case.time for case in sound))} for the quickest message."
+        where = f"at {amount(best.summary.bytes_per_step or 0)}"
+        value, what = f"{number(best.summary.bus_gb_per_s)} GB/s", "Peak bus bandwidth"
+        yield Ranking(title, [Headline(what, where, value, remark, [best])], [best], caveats)
 
 
 def bus_bandwidth(cases: Cases) -> Chart:
@@ -113,16 +118,25 @@ def bus_bandwidth(cases: Cases) -> Chart:
     return chart("bandwidth", "Bus bandwidth against size", caption, _views(cases, Styles()))
 
 
-def link_matrix(cases: Cases) -> Chart:
+def link_matrix(cases: Cases, page: ReportCases) -> Chart:
     caption = "Bus GB/s of each pair. Between nodes, that of their slowest pair of GPUs."
     paired = (case for case in cases if case.good and case.good[0].ranks[0].pair_ms is not None)
-    return chart("links", "Links", caption, (view for own in paired for view in _matrices(own)))
+    # The largest message comes first, since a small one shows latency and not bandwidth.
+    ordered = sorted(paired, key=lambda case: -size_bytes(case.case))
+    views = (view for case in ordered for view in _matrices(page.full(case), case))
+    return chart("links", "Links", caption, views)
 
 
-def _matrices(case: CaseResults) -> Iterator[View]:
+def _matrices(title: str, case: CaseResults) -> Iterator[View]:
     """One of the nodes, and one of the GPUs of the node with the slowest pair of its own."""
-    ranks = case.good[0].ranks
-    times, hosts = pair_times(ranks), [str(rank.host) for rank in ranks]
+    launches, hosts = (
+        [pair_times(r.ranks) for r in case.good],
+        [str(r.host) for r in case.first.ranks],
+    )
+    times = {
+        pair: statistics.median(own.get(pair, ms) for own in launches)
+        for pair, ms in launches[0].items()
+    }
     within = {pair: ms for pair, ms in times.items() if hosts[pair[0]] == hosts[pair[1]]}
     worst = hosts[max(within, key=within.__getitem__)[0]] if within else None
     cells: dict[str, dict[tuple[str, str], float]] = {"between nodes": {}, f"within {worst}": {}}
@@ -134,26 +148,41 @@ def _matrices(case: CaseResults) -> Iterator[View]:
         else:
             continue
         own[ends] = own[ends[::-1]] = min(pair_gb_per_s(case.case, ms), own.get(ends, math.inf))
-    for where, own in ((where, own) for where, own in cells.items() if own):
-        names = list(dict.fromkeys(one for one, _ in own))
-        rates = [[(rate := own.get((y, x))) and float(f"{rate:.4g}") for x in names] for y in names]
-        shown = list(map(literal, names))
-        trace = {
-            "type": "heatmap",
-            "x": shown,
-            "y": shown,
-            "z": rates,
-            "zmin": 0,
-            "colorscale": "Viridis",
-        }
-        layout = {
-            "xaxis": {"type": "category"},
-            "yaxis": {"type": "category", "autorange": "reversed"},
-        }
-        title = joined(
-            case.case.workload, amount(size_bytes(case.case)), where, *case.marks, by=", "
-        )
-        yield View(title, [trace], layout)
+    for where, own in cells.items():
+        if own:
+            yield _matrix(f"{title}, {where}", own)
+
+
+def _matrix(title: str, rates: Mapping[tuple[str, str], float]) -> View:
+    names = list(dict.fromkeys(one for one, _ in rates))
+    shown, slowest = list(map(literal, names)), min(rates, key=rates.__getitem__)
+    trace = {
+        "type": "heatmap",
+        "x": shown,
+        "y": shown,
+        "z": [[(rate := rates.get((y, x))) and float(f"{rate:.4g}") for x in names] for y in names],
+        "zmin": 0,
+        "zmax": max(rates.values()),
+        "colorscale": "Viridis",
+        "colorbar": {"title": {"text": "GB/s"}, "thickness": 14},
+        "hoverongaps": False,
+        "hovertemplate": "%{y} and %{x}: %{z} GB/s<extra></extra>",
+    }
+    if len(names) <= _MOST_WRITTEN:
+        texts = [[number(rates[y, x], 3) if (y, x) in rates else "" for x in names] for y in names]
+        trace |= {"text": texts, "texttemplate": "%{text}", "xgap": 2, "ygap": 2}
+    plain = {"type": "category", "showgrid": False}
+    layout = {
+        "height": min(640, 160 + 40 * len(names)),
+        "widest": 280 + 80 * len(names),
+        "xaxis": plain,
+        "yaxis": plain | {"autorange": "reversed"},
+    }
+    caption = (
+        f"The slowest is between {' and '.join(slowest)}, at {number(rates[slowest], 3)} GB/s. "
+        f"The median is {number(statistics.median(rates.values()), 3)}."
+    )
+    return View(title, [trace], layout, caption)
 
 
 def _sending(cases: Cases) -> list[CaseResults]:
@@ -165,7 +194,7 @@ def _views(cases: Cases, styles: Styles) -> Iterator[View]:
         for more, lines in batches(list(families(family, _OVER_SIZES).items()), _MOST_LINES):
             traces = [_line(*line, styles) for line in lines]
             sizes = sorted({size for trace in traces for size in trace["x"]})
-            ticks = sizes[:: math.ceil(len(sizes) / 10)]
+            ticks = sizes[:: math.ceil(len(sizes) / 6)]
             layout = {
                 "xaxis": log_axis("Buffer", tickvals=ticks, ticktext=list(map(amount, ticks))),
                 "yaxis": axis("Bus GB/s", rangemode="tozero"),

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...display.charts import Chart
+from ...display.tables import wrapped
 from ...errors import RequestError, refuse
 from ...launch.placement import Allocation
 from ...launch.supervisor import CaseReport
-from ...results.case import Case
+from ...results.case import Case, digest
 from ...results.metrics import METRICS
 from ...results.plan import CaseGroup, Point
 from ...results.records import Result
 from ...settings.parser import given
 from ..cases import CaseResults, Cases
+from ..labels import Settings
 from ..model.config import Best, ModelConfig
 from ..model.kind import ModelBenchmark
 from ..model.plan import StepCounts, assumed_case
@@ -20,7 +22,8 @@ from ..model.ranking import rank_models
 from ..model.table import model_table
 from ..ranking import Ranking, ReportCases
 from . import network
-from .table import emulation_rows, fastest_forecast
+from .ranking import fastest_forecast
+from .table import emulation_rows
 
 # An emulated job is a large one, whose steps take seconds.
 STEPS, HUGE_MODEL_STEPS, HUGE_PARAMETERS = StepCounts(2, 5), StepCounts(1, 3), 20_000_000_000
@@ -79,22 +82,42 @@ class EmulatedBenchmark(ModelBenchmark):
 
         return emulated_result(report)
 
+    def shown_settings(self, case: Case, typed: Settings) -> Settings:
+        """A network is known by its preset and its speeds, and only failing that by its hash."""
+        emulation = case.emulation or {}
+        links = emulation.get("network") or {}
+        values = {
+            f"{end}_{k}": v for end in ("inter", "intra") for k, v in (links.get(end) or {}).items()
+        }
+        values |= {"ranks_per_node": emulation.get("ranks_per_node")}
+        own = {f"network.{key}": f"{value:.4g}" for key, value in values.items() if value}
+        return {
+            **super().shown_settings(case, typed),
+            "network": typed.get("network", "custom") if links else "none",
+            **own,
+            **{key: value for key, value in typed.items() if key.startswith("network.")},
+            "network.id": digest(emulation)[:6],
+        }
+
     def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
-        about = "ranks   EMULATED on one device. Compute and memory are measured."
-        return [about, *super().table(cases, columns)]
+        about = "EMULATED on one device. Compute and memory are measured"
+        forecast = any(case.summary.forecast_step_ms_low for case in cases)
+        about += ", and a FORECAST is not." if forecast else "; there is no forecast."
+        return [*wrapped("ranks   ", about), *super().table(cases, columns)]
 
     def lone_table(self, case: CaseResults, columns: Sequence[str] | None) -> list[str]:
-        return model_table(case.first, emulation_rows)
+        return model_table(case.first, emulation_rows, case.changed)
 
     def rankings(self, cases: Cases) -> Iterable[Ranking]:
         return rank_models(cases, fastest_forecast)
 
     def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
         from ..model import charts
+        from .charts import emulated_time, timeline
 
         forecast = [case for case in cases if case.summary.forecast_step_ms_low]
         yield charts.scaling(forecast, "forecast_{}_per_s_low")
-        yield from (charts.time_breakdown(cases), charts.memory_breakdown(cases))
+        yield from (emulated_time(cases), charts.memory_breakdown(cases), timeline(forecast, page))
 
 
 def _conflicts(config: ModelConfig) -> Iterator[str]:

@@ -1,14 +1,9 @@
-"""An emulation on the terminal, and the winner among several."""
-
-from collections.abc import Iterator, Mapping
+"""One launch of one emulation on the terminal."""
 
 from ...display.text import MISSING, joined, number, plural, size
-from ...results.metrics import METRICS, Summary
 from ...results.records import Result
-from ..cases import CaseResults
-from ..model.ranking import rate_metric, unit_of
+from ..model.ranking import unit_of
 from ..model.table import Rows, breakdown_rows, peak_of, training_rows
-from ..ranking import Headline
 from .links import links_of
 
 LEGEND = "F forward, B backward, O optimizer, - exposed, . bubble"
@@ -70,21 +65,3 @@ def _forecast_rows(record: Result) -> Rows:
         shown = strips if len(strips) <= MOST_STRIPS else [*strips[: MOST_STRIPS - 1], strips[-1]]
         yield from ((f"stage {n}" if len(strips) > 1 else "timeline", own) for n, own in shown)
         yield "", LEGEND
-
-
-def estimate(summary: Summary, name: str) -> float | None:
-    """Of a step or a rate. For an emulation that was stored without one, the range's middle."""
-    ends = [summary.value(f"forecast_{name}_{end}") for end in ("low", "high")]
-    middle = None if None in ends else METRICS[f"forecast_{name}"].replicates(ends)
-    return summary.value(f"forecast_{name}") or middle
-
-
-def fastest_forecast(names: Mapping[CaseResults, str]) -> Iterator[Headline]:
-    forecast = [case for case in names if case.summary.forecast_step_ms_low]
-    fitting = [case for case in forecast if case.summary.forecast_fit != "no"]
-    if fitting and (low := rate_metric(fitting, "forecast_{}_per_s_low")):
-        name = low.removeprefix("forecast_").removesuffix("_low")
-        best = max(fitting, key=lambda case: estimate(case.summary, name) or 0)
-        title = "Fastest FORECAST" if len(names) > 1 else "FORECAST"
-        value = best.summary.text(f"forecast_{name}" if best.summary.forecast_step_ms else low)
-        yield Headline(title, names[best], f"{value} {unit_of(low)}", "Not measured.")

@@ -1,7 +1,7 @@
-"""Charts of models: throughput against memory, scaling, ranks by steps, and breakdowns."""
+"""Charts of models: throughput against memory, scaling, ranks by steps, breakdowns and more."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -17,9 +17,9 @@ from ..labels import SAMPLING, labels, without
 from ..ranking import ReportCases, error_bars_of, families, short_labels
 from .ranking import CONFIGURATION, rate_metric, unit_of
 
-_MOST_LABELLED, _MOST_BARS, _MOST_LINES = 10, 24, 12
+_MOST_LABELLED, _MOST_LINES = 10, 12
 _ANY_SIZE = ("world_size", "oversubscribe", "breakdown", "profile", "check", "device", *SAMPLING)
-_TIME_PARTS = {"forward": "forward_ms", "backward": "backward_ms", "optimizer": "optimizer_ms"}
+TIME_PARTS = {"forward": "forward_ms", "backward": "backward_ms", "optimizer": "optimizer_ms"}
 _MEMORY_PARTS = {
     "parameters": "parameter_bytes",
     "gradients": "gradient_bytes",
@@ -83,7 +83,7 @@ def _scaling_views(cases: Cases, rates: str, styles: Styles) -> Iterator[View]:
         if not (field := rate_metric(family, rates)):
             continue
         for manner, lines in grouped(_lines(family), _manner).items():
-            hidden = ("model", "model.path", "model.id", "world_size", *SAMPLING)
+            hidden = ("model.", "world_size", *SAMPLING)
             names = labels([line[0] for line in lines], hidden)
             for more, own in charts.batches(list(zip(names, lines, strict=True)), _MOST_LINES):
                 yield _scaling(f"{title}, {manner}{more}", own, field, styles)
@@ -157,20 +157,51 @@ def _scaling(title: str, lines: Sequence[tuple[str, Cases]], field: str, styles:
     return View(title, traces, layout, caption)
 
 
+def in_rows(cases: Cases) -> Iterator[tuple[str, Cases, list[str]]]:
+    """For bar charts: a title, as many cases of a family as fit, and their names."""
+    for title, family in families(cases, CONFIGURATION).items():
+        for more, own in charts.batches(family, charts.MOST_BARS):
+            yield title + more, own, short_labels(own)
+
+
+def time_chart(views: Iterable[View]) -> Chart:
+    """Measured and emulated jobs share it, so each view says what its bars mean."""
+    return chart("time-breakdown", "Where the time goes", "Of the rank that works longest.", views)
+
+
 def time_breakdown(cases: Cases) -> Chart:
-    caption = (
-        "Of the rank that works longest. Waits for collectives lie inside the parts; the cross "
-        "marks the step without communication."
-    )
-    views = _stacks(cases, _TIME_PARTS, "time")
-    return chart("time-breakdown", "Where the time goes", caption, views)
+    known = (case for case in cases if any(map(case.summary.value, TIME_PARTS.values())))
+    return time_chart(_measured_time(*own) for own in in_rows(list(known)))
 
 
-def step_parts(cases: Cases, parts: Mapping[str, str]) -> Chart:
-    """For scripts, whose arguments say nothing about what compares with what."""
-    batches = charts.batches(cases, _MOST_BARS)
-    views = (_stack(f"Scripts{more}", own, parts, "time") for more, own in batches)
-    return chart("step-parts", "The parts of a step", "Of the rank that works longest.", views)
+def _measured_time(title: str, cases: Cases, names: Sequence[str]) -> View:
+    alone = [case.summary.compute_ms if case.case.world_size > 1 else None for case in cases]
+    traces = [*time_bars(cases, TIME_PARTS), *time_marks("whole step", [c.time for c in cases])]
+    traces += time_marks("without communication", alone, "x")
+    caption = "Waits for collectives lie inside the parts." if any(alone) else ""
+    return stacked(title, names, traces, "ms", caption)
+
+
+def time_bars(cases: Cases, parts: Mapping[str, str]) -> Iterator[Trace]:
+    for (name, field), colour in zip(parts.items(), charts.COLOURS, strict=False):
+        if any(values := [case.summary.value(field) for case in cases]):
+            yield charts.bars(name, values, map(duration, values), colour)
+
+
+def time_marks(name: str, values: Sequence[float | None], symbol: str = "diamond") -> list[Trace]:
+    return [charts.row_marks(name, values, map(duration, values), symbol)] if any(values) else []
+
+
+def stacked(
+    title: str, names: Sequence[str], traces: Sequence[Trace], unit: str, caption: str = ""
+) -> View:
+    layout = {
+        "barmode": "stack",
+        "height": charts.rows_height(len(names)),
+        "xaxis": axis(unit, rangemode="tozero"),
+        "yaxis": charts.rows_axis(names),
+    }
+    return View(title, traces, layout, caption)
 
 
 def memory_breakdown(cases: Cases) -> Chart:
@@ -178,50 +209,76 @@ def memory_breakdown(cases: Cases) -> Chart:
         "The parts peak at different moments and leave out temporaries, so they do not add up to "
         "the peak. On the CPU the peak is the whole process, and is not drawn."
     )
-    views = _stacks(cases, _MEMORY_PARTS, "memory")
+    known = (case for case in cases if any(map(case.summary.value, _MEMORY_PARTS.values())))
+    views = (_memory(*own) for own in in_rows(list(known)))
     return chart("memory-breakdown", "Where the memory goes", caption, views)
 
 
-def _stacks(models: Cases, parts: Mapping[str, str], metric: str) -> Iterator[View]:
-    known = [entry for entry in models if any(entry.summary.value(name) for name in parts.values())]
-    for title, family in families(known, CONFIGURATION).items():
-        for more, own in charts.batches(family, _MOST_BARS):
-            yield _stack(title + more, own, parts, metric)
+def _memory(title: str, cases: Cases, names: Sequence[str]) -> View:
+    largest = max(c.summary.value(name) or 0 for c in cases for name in _MEMORY_PARTS.values())
+    scale, unit = (2**30, "GiB") if largest > 2**30 else (2**20, "MiB")
+
+    def column(field: str) -> tuple[list[float | None], list[str]]:
+        values = [case.summary.value(field) for case in cases]
+        return [own and own / scale for own in values], [c.summary.text(field) for c in cases]
+
+    parts = zip(_MEMORY_PARTS.items(), charts.COLOURS, strict=False)
+    traces = [charts.bars(name, *column(field), colour) for (name, field), colour in parts]
+    traces.append(charts.row_marks("peak", *column("peak_allocated_bytes"), "diamond"))
+    return stacked(title, names, [trace for trace in traces if any(trace["x"])], unit)
 
 
-def _stack(title: str, entries: Cases, parts: Mapping[str, str], metric: str) -> View:
-    largest = max(entry.summary.value(name) or 0 for entry in entries for name in parts.values())
-    in_bytes = (2**30, "GiB") if largest > 2**30 else (2**20, "MiB")
-    scale, unit = (1, "ms") if metric == "time" else in_bytes
-    rows = list(range(len(entries)))
+def metric_bars(name: str, cases: Cases, field: str, colour: int, **more: Any) -> Trace:
+    """With each value written in its bar, or beside it."""
+    values = [case.summary.value(field) for case in cases]
+    texts = [case.summary.text(field) for case in cases]
+    written = {"text": list(map(literal, texts)), "textangle": 0, "cliponaxis": False}
+    written["insidetextanchor"] = "start"
+    return charts.bars(name, values, texts, charts.COLOURS[colour], **written, **more)
 
-    def trace(name: str, values: Sequence[float | None], **options: object) -> Trace:
-        told = (duration(v) if metric == "time" else amount(round(v or 0)) for v in values)
-        scaled = [None if value is None else value / scale for value in values]
-        return points(scaled, rows, ([f"{name}: {t}"] for t in told), name=literal(name), **options)
 
-    traces = []
-    for (name, field), colour in zip(parts.items(), charts.COLOURS, strict=False):
-        values = [entry.summary.value(field) for entry in entries]
-        if any(values):
-            traces += [trace(name, values, type="bar", orientation="h", marker={"color": colour})]
-            del traces[-1]["mode"]
-    marks: list[Any] = [("peak", "diamond", [e.summary.peak_allocated_bytes for e in entries])]
-    if metric == "time":
-        marks = [("whole step", "diamond", [e.summary.step_ms_mean for e in entries])]
-        alone = [e.summary.compute_ms if e.case.world_size > 1 else None for e in entries]
-        marks.append(("without communication", "x", alone))
-    marker = {"color": "#222", "size": 10, "line": {"color": "#fff", "width": 1}}
-    for name, symbol, values in marks:
-        if any(values):
-            traces.append(trace(name, values, mode="markers", marker=marker | {"symbol": symbol}))
-    layout = {
-        "barmode": "stack",
-        "height": charts.rows_height(len(entries)),
-        "xaxis": axis(unit, rangemode="tozero"),
-        "yaxis": charts.rows_axis(short_labels(entries)),
-    }
+def generation(cases: Cases) -> Chart:
+    caption = "Means over the timed requests. The first token includes the prefill of the prompt."
+    views = (_generation(*own) for own in in_rows([c for c in cases if c.summary.ttft_ms]))
+    return chart("generation", "Generation", caption, views)
+
+
+def _generation(title: str, cases: Cases, names: Sequence[str]) -> View:
+    tails = time_marks("p99 of the later tokens", [case.summary.tpot_ms_p99 for case in cases])
+    traces = [
+        metric_bars("first token", cases, "ttft_ms", 0, showlegend=False),
+        metric_bars("later token", cases, "tpot_ms", 2, showlegend=False, **charts.SECOND),
+        *(trace | charts.SECOND for trace in tails),
+    ]
+    layout = charts.two_panels(names, "Time to the first token, ms", "Time per later token, ms")
     return View(title, traces, layout)
+
+
+def expert_load(cases: Cases, page: ReportCases) -> Chart:
+    caption = (
+        "Tokens over the mean, so 1x is balanced. Under expert parallelism, the other ranks wait "
+        "for the busiest one."
+    )
+    routed = charts.batches([case for case in cases if case.summary.expert_load], charts.MOST_BARS)
+    views = (
+        _expert_load(f"Mixtures of experts{more}", own, page.names(own)) for more, own in routed
+    )
+    return chart("experts", "Expert load", caption, views)
+
+
+def _expert_load(title: str, cases: Cases, names: Sequence[str]) -> View:
+    fields = ("expert_load", "expert_rank_load")
+    traces = [metric_bars(METRICS[own].label, cases, own, at) for at, own in enumerate(fields)]
+    line = {"color": charts.INK, "dash": "dot", "width": 1}
+    layout = {
+        "height": charts.rows_height(len(names), 56),
+        "xaxis": axis("Load over the mean", ticksuffix="x", rangemode="tozero"),
+        "yaxis": charts.rows_axis(names),
+        "shapes": [
+            {"type": "line", "x0": 1, "x1": 1, "y0": 0, "y1": 1, "yref": "paper"} | {"line": line}
+        ],
+    }
+    return View(title, [trace for trace in traces if any(trace["x"])], layout)
 
 
 def heat_maps(cases: Cases, page: ReportCases) -> Chart:
@@ -278,7 +335,7 @@ def _heat_map(title: str, ranks: Ranks, straggler: int | None) -> View:
     plain = {"showgrid": False, "zeroline": False}
     layout = {
         "height": min(560, 190 + 30 * len(worst)),
-        "xaxis": axis("Timed step", dtick=max(1, round(times.shape[1] / 10)), **plain),
+        "xaxis": axis("Timed step", dtick=max(1, round(times.shape[1] / 8)), **plain),
         "yaxis": axis("Rank", autorange="reversed", dtick=math.ceil(len(ranks) / 16), **plain),
     }
     return View(title, [trace], layout, caption)

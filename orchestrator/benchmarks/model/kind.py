@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ...display.charts import Chart
-from ...display.tables import wrapped
+from ...display.tables import paragraphs, wrapped
 from ...executors.registry import EXECUTORS, executor_of
 from ...graphs.benchmark import time_graphs
 from ...launch.placement import Allocation
@@ -24,12 +24,13 @@ from ...workloads.userfiles import locate
 from ..base import BenchmarkKind, ConfigGroup
 from ..cases import CaseResults, Cases
 from ..columns import case_table
-from ..ranking import Ranking, ReportCases
+from ..labels import Settings
+from ..ranking import Ranking, ReportCases, ranking_lines
 from . import plan, rules
 from .config import Best, LargestBatch, ModelConfig
 from .plan import StepCounts
 from .ranking import fastest, rank_models
-from .table import measured_rows, model_table
+from .table import is_cast, measured_rows, model_table
 from .training_time import with_training_time
 
 _ALWAYS_SHOWN = ("device", "world_size", "batch_size", "seq_len", "phase", "steps")
@@ -148,14 +149,18 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
             }
         return own
 
+    def shown_settings(self, case: Case, typed: Settings) -> Settings:
+        return {"precision": f"{case.dtype}-on-fp32-shards"} if is_cast(case) else {}
+
     def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
         lines = case_table(cases, but=("tflops_per_s", "compile_s"))
         if any(case.case.precision == "fp8" and case.summary.mfu for case in cases):
             lines += wrapped("note: ", "MFU under fp8 is of the fp8 peak, twice that of bf16.")
-        return lines
+        timed = [case for case in cases if case.time and not case.trial]
+        return paragraphs([lines, ranking_lines(self.rankings(timed))])
 
     def lone_table(self, case: CaseResults, columns: Sequence[str] | None) -> list[str]:
-        return model_table(case.first, measured_rows)
+        return model_table(case.first, measured_rows, case.changed)
 
     def rankings(self, cases: Cases) -> Iterable[Ranking]:
         return rank_models(cases, fastest)
@@ -166,4 +171,5 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
 
         yield from (charts.trade_off(cases), charts.scaling(cases), charts.heat_maps(cases, page))
         yield from (charts.time_breakdown(cases), charts.memory_breakdown(cases))
+        yield from (charts.generation(cases), charts.expert_load(cases, page))
         yield graph_ranking(cases, page)

@@ -1,29 +1,56 @@
 """The fastest and the leanest among the configurations of one model."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
-from ...display.text import amount, duration, joined, number
-from ...results.metrics import METRICS
-from ...results.stats import of_launches
-from ..cases import CaseResults, Cases
-from ..labels import differences
-from ..ranking import Headline, Ranking, families, short_labels
+from ...display.text import duration, joined, number
+from ...results.metrics import BYTES, MEMORY, METRICS, TIME
+from ..cases import CaseResults, Cases, Mark
+from ..causes import why_larger, why_slower
+from ..ranking import Headline, Names, Ranking, contenders, families, headline, short_labels
+from ..standings import standing
 
-Names = Mapping[CaseResults, str]
 # How a model is run, as against what it computes.
 CONFIGURATION = (
     "strategy.", "executor.", "precision.", "env.", "world_size", "batch_size", "grad_accum",
     "global_batch_size", "checkpointing", "optimizer_impl", "warmup", "steps", "seed", "network.",
     "checkpoint_every",
 )  # fmt: skip
+# A case can win by these alone, without being the better way to run the same job.
+_UNEQUAL = {
+    "precision": "precision", "global_batch_size": "global batch", "world_size": "number of ranks",
+}  # fmt: skip
+_LATENCIES = ("ttft", "tpot")
 
 
 def rank_models(cases: Cases, speed: Callable[[Names], Iterator[Headline]]) -> Iterator[Ranking]:
-    fitting = [case for case in cases if not case.over_limit]
-    for title, family in families(fitting, CONFIGURATION).items():
+    for title, family in families([c for c in cases if not c.over_limit], CONFIGURATION).items():
         names = dict(zip(family, short_labels(family), strict=True))
-        yield Ranking(title, [*speed(names), *_leanest(names)])
+        # A search has chosen among its trials, by launches that the choice did not bias.
+        found = [
+            Headline(f"Search: {own['title']}", names[case], "", own["finding"], [case])
+            for case in family
+            for own in case.won
+        ]
+        if found:
+            yield Ranking(title, found, [case for case in family if case.trial])
+        ranked = [case for case in family if not case.trial]
+        sound, caveats = contenders(ranked)
+        if names := {case: names[case] for case in sound}:
+            headlines = [*speed(names), *_leanest(names)]
+            yield Ranking(title, headlines, ranked, [*caveats, *_caveats(sound)])
+
+
+def _caveats(cases: Cases) -> Iterator[str]:
+    unequal = [word for key, word in _UNEQUAL.items() if len({c.shown.get(key) for c in cases}) > 1]
+    if len({case.settings.get("network") for case in cases}) > 1:
+        unequal.append("network")
+    if unequal:
+        *others, last = unequal
+        words = joined(", ".join(others), last, by=" and ")
+        yield f"These {len(cases)} cases differ in {words}."
+    if Mark.SHARED_GPU in cases[0].marks:
+        yield "The ranks shared one GPU, so the times are not those of a real job."
 
 
 def rate_metric(cases: Iterable[CaseResults], pattern: str = "{}_per_s") -> str | None:
@@ -37,34 +64,61 @@ def unit_of(rate: str) -> str:
 
 
 def fastest(names: Names) -> Iterator[Headline]:
-    rate = rate_metric(names)
-    speed = {case: case.summary.value(rate) if rate else 1 / case.time for case in names}
-    best, *others = sorted(names, key=lambda case: -speed[case])
-    step = f"{duration(best.time)} per step"
-    value = f"{number(speed[best])} {unit_of(rate)}" if rate else step
-    lead = others and _lead(best, others[0], speed[best] / speed[others[0]], names[others[0]])
-    remark = joined(rate and f"{step}.", lead)
-    yield Headline("Fastest" if others else "Throughput", names[best], value, remark)
+    rate, found = rate_metric(names), standing(list(names), TIME.name)
+    assert found is not None
+    best, *others = found.order
+    unit = "request" if best.case.phase == "generate" else "step"
+    step = f"{duration(best.time)} per {unit}"
+
+    def value(case: CaseResults) -> float:
+        return case.summary.value(rate) if rate else case.time
+
+    lead = others and _lead(value(best) / value(others[0]), names[others[0]])
+    title, remark = "Fastest" if others else "Throughput", joined(rate and f"{step}.", lead)
+    own = headline(title, found, names, value, number if rate else duration, remark)
+    # Where the first few are tied, the reason is given for the first that is not.
+    beaten = next((case for case in others if case not in found.tied), None)
+    why = beaten and why_slower(beaten, best)
+    yield replace(
+        own,
+        value=f"{own.value} {unit_of(rate) if rate else f'per {unit}'}",
+        why=f"{names[beaten]} is slower than {names[best]}. {why}" if beaten and why else "",
+    )
+    for gate in _LATENCIES:
+        yield from _lowest(gate, names)
+
+
+def _lead(ratio: float, name: str) -> str:
+    """Of two rates, or of two times."""
+    factor = max(ratio, 1 / ratio)
+    if factor < 2:
+        return f"{factor - 1:.1%} ahead of {name}."
+    return f"{number(factor, 3)} times as fast as {name}."
+
+
+def _lowest(gate: str, names: Names) -> Iterator[Headline]:
+    if found := standing(list(names), gate):
+        metric = METRICS[field := found.leader.metric(gate)]
+        title = joined(len(names) > 1 and "Lowest", metric.label)
+        yield headline(title, found, names, lambda c: c.summary.value(field), metric.unit.text)
 
 
 def _leanest(names: Names) -> Iterator[Headline]:
-    if peaks := {case: case.memory for case in names if case.memory}:
-        lean, most = min(peaks, key=peaks.__getitem__), max(peaks.values())
-        remark = joined(
-            f"Peak {'host' if lean.case.device == 'cpu' else 'GPU'} memory of a rank.",
-            most > peaks[lean] and f"The largest needs {amount(most)}.",
-        )
-        title = "Leanest" if len(names) > 1 else "Memory"
-        yield Headline(title, names[lean], amount(peaks[lean]), remark)
+    if (found := standing([case for case in names if case.memory], MEMORY.name)) is None:
+        return
+    lean, largest = found.leader, found.order[-1]
+    beaten = largest is not lean and largest not in found.tied
+    own = headline("Leanest" if len(names) > 1 else "Memory", found, names, _memory, BYTES.text)
+    rank = "an emulated rank" if lean.case.emulation else "a rank"
+    remark = joined(
+        f"Peak {'host' if lean.case.device == 'cpu' else 'GPU'} memory of {rank}.",
+        own.remark,
+        beaten and f"The largest needs {BYTES.text(largest.memory)}.",
+    )
+    why = beaten and why_larger(largest, lean)
+    told = f"{names[largest]} needs more than {names[lean]}. {why}" if why else ""
+    yield replace(own, remark=remark, why=told)
 
 
-def _lead(best: CaseResults, second: CaseResults, factor: float, name: str) -> str:
-    lead = f"{factor - 1:.1%} ahead of {name}"
-    if min(len(best.times), len(second.times)) < 2 or not all([*best.times, *second.times]):
-        lead += ", by one launch"
-    elif of_launches(second.times, best.times).half >= math.log(factor):
-        lead += ", which is within the noise"
-    other = differences(best.settings, second.settings)
-    words = {"precision": "precision", "global_batch_size": "global batch"}
-    unequal = " and ".join(word for key, word in words.items() if key in other)
-    return joined(f"{lead}.", unequal and f"They differ in {unequal}.")
+def _memory(case: CaseResults) -> float:
+    return case.memory or 0

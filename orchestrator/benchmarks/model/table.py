@@ -26,12 +26,16 @@ _WORDED = (
     "compile_s", "forecast_step_ms_low", "forecast_tokens_per_s_low", "forecast_samples_per_s_low",
     "ttft_ms", "tpot_ms", "decode_gb_per_s", "bandwidth_share", "kv_cache_bytes", "bubble_share",
     "forecast_step_ms", "forecast_tokens_per_s", "forecast_samples_per_s", "forecast_days",
-    "forecast_cost",
+    "forecast_cost", "forecast_mfu", "forecast_mfu_low",
 )  # fmt: skip
+_NAMED = ("model.part", "model.lora_rank")
 
 
-def model_table(record: Result, metric_rows: Callable[[Result], Rows]) -> list[str]:
-    rows, summary = [*_setting_rows(record), ("", "")], record.summary
+def model_table(
+    record: Result, metric_rows: Callable[[Result], Rows], changes: Mapping[str, str] | None = None
+) -> list[str]:
+    """`changes` are the settings that differ from a preset."""
+    rows, summary = [*_setting_rows(record, changes or {}), ("", "")], record.summary
     if record.status != "ok":
         return labelled([*rows, (record.status, record.reason or ""), *stack_rows(record)])
     timed = not record.interpreted
@@ -123,10 +127,13 @@ def peak_of(record: Result) -> str:
     return joined(f"{record.summary.peak_tflops:g} TFLOP/s", record.case.fp8_recipe and "in fp8")
 
 
-def _setting_rows(record: Result) -> Rows:
+def _setting_rows(record: Result, changes: Mapping[str, str]) -> Rows:
+    unworded = (
+        f"{k}={v}" for k, v in changes.items() if k.startswith("model.") and k not in _NAMED
+    )
     case, own, parameters = record.case, record.case.workload_args, record.summary.parameters
     about = (
-        own.get("path") or own.get("id") or case.workload,
+        joined(own.get("path") or own.get("id") or case.workload, *unworded),
         (first := next(iter(record.ranks), None))
         and first.task
         and f"{first.architecture} for {first.task}",
@@ -166,8 +173,13 @@ def _setting_rows(record: Result) -> Rows:
         yield "batch", f"{joined(shape, steps, by=', ')}; global batch {case.global_batch_size}"
 
 
+def is_cast(case: Case) -> bool:
+    """Whether FSDP's param_dtype makes it compute in another dtype than its precision says."""
+    return case.precision in ("fp32", "tf32") and case.dtype != "float32"
+
+
 def _precision(case: Case) -> str:
-    if case.precision in ("fp32", "tf32") and case.dtype != "float32":
+    if is_cast(case):
         return f"{case.dtype} on fp32 shards"
     return joined(
         case.precision,

@@ -97,8 +97,7 @@ class OperatorBenchmark(BenchmarkKind[OperatorConfig]):
         return rank_variants(cases)
 
     def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
-        styles = Styles()
-        return latency(cases, styles), roofline(cases, styles)
+        return latency(cases, Styles()), roofline(cases)
 
 
 def _line(case: Case) -> str:

@@ -3,72 +3,105 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
+from itertools import cycle
+from typing import Any
 
 from ...display import charts
 from ...display.charts import Chart, Styles, Trace, View, axis, chart, log_axis, points
-from ...display.text import duration, joined, number
-from ...results.metrics import BYTES
+from ...display.text import abridged, duration, joined, number, span
+from ...results.metrics import BYTES, FACTOR, MEMORY, TIME, Gate
 from ...results.stats import geometric_mean, grouped
 from ..cases import CaseResults, Cases
-from ..ranking import Headline, Ranking, error_bars_of, families
+from ..changes import Pair, judge_all
+from ..labels import labels
+from ..ranking import Headline, Ranking, contenders, error_bars_of, families
 from .plan import timer_of
 
 OF_AN_OPERATOR = ("shape", "op.inputs", "variant")
-_TIE = 0.02
+_MOST_NAMED, _MOST_OPERATORS = 5, 4
+_SYMBOLS = (*charts.SYMBOLS, *(f"{symbol}-open" for symbol in charts.SYMBOLS))
+# The cases of one shape, by variant.
+Variants = Mapping[str, CaseResults]
 
 
 def rank_variants(cases: Cases) -> Iterator[Ranking]:
     """A variant without a speed-up does other work than the reference, and is not ranked."""
     for title, family in families(cases, OF_AN_OPERATOR).items():
-        ranked = [case for case in family if case.summary.speedup] or family
+        ranked, caveats = contenders([case for case in family if case.summary.speedup] or family)
         sizes = grouped(ranked, lambda c: (c.settings.get("shape"), c.settings.get("op.inputs")))
         headlines = []
-        for metric, read in (("time", attrgetter("time")), ("memory", attrgetter("memory"))):
+        for gate in (TIME, MEMORY):
             shapes = (
-                {str(case.case.variant): read(case) for case in own if read(case) is not None}
+                {str(c.case.variant): c for c in own if _cost(c, gate) is not None}
                 for own in sizes.values()
             )
             if measured := list(filter(None, shapes)):
-                headlines.append(_best_variant(metric, measured, ranked[0].summary.reference))
-        yield Ranking(title, headlines)
+                headlines.append(_best_variant(gate, measured, ranked[0].summary.reference))
+        if headlines:
+            yield Ranking(title, headlines, ranked, caveats)
 
 
-def _best_variant(
-    metric: str, shapes: Sequence[Mapping[str, float]], reference: str | None
-) -> Headline:
+def _cost(case: CaseResults, gate: Gate) -> Any:
+    return case.summary.value(case.metric(gate.name))
+
+
+def _share(gate: Gate, both: Sequence[tuple[float, float]]) -> float:
     """By the geometric mean of times, or the sum of memory, which can be zero."""
+    if gate == TIME:
+        return geometric_mean([a / b for a, b in both] or [1.0])
+    return (sum(a for a, _ in both) + 1) / (sum(b for _, b in both) + 1)
 
+
+def _tied(gate: Gate, shapes: Sequence[Variants], best: str, rest: Sequence[str]) -> list[str]:
+    """A shape at which `compare` gives no verdict counts as equal."""
+    pairs = [Pair(own[best], own[v]) for own in shapes for v in rest if best in own and v in own]
+    decided: dict[str, list[tuple[float, float]]] = {variant: [] for variant in rest}
+    for (base, new), verdicts in zip(pairs, judge_all(pairs), strict=True):
+        other = new if verdicts[gate.name].worse or verdicts[gate.name].better else base
+        decided[str(new.case.variant)].append((_cost(other, gate), _cost(base, gate)))
+    return [variant for variant in rest if _share(gate, decided[variant]) <= 1 + gate.threshold]
+
+
+def _best_variant(gate: Gate, shapes: Sequence[Variants], reference: str | None) -> Headline:
     def share(one: str, other: str) -> float:
-        both = [(own[one], own[other]) for own in shapes if one in own and other in own]
-        if metric == "time":
-            return geometric_mean([a / b for a, b in both] or [1.0])
-        return (sum(a for a, _ in both) + 1) / (sum(b for _, b in both) + 1)
+        both = (own for own in shapes if one in own and other in own)
+        return _share(gate, [(_cost(own[one], gate), _cost(own[other], gate)) for own in both])
 
     counts = Counter(variant for own in shapes for variant in own)
     # One that fails at some shapes cannot be the best of all.
     whole = [variant for variant, count in counts.items() if count == max(counts.values())]
     best, *rest = sorted(whole, key=lambda variant: share(variant, whole[0]))
-    values = [own[best] for own in shapes if best in own]
-    ends = (min(values), max(values))
-    texts = (duration(end) if metric == "time" else f"+{BYTES.text(end)}" for end in ends)
-    shown = " to ".join(dict.fromkeys(texts))
+    level = [best, *_tied(gate, shapes, best, rest)]
+    cases = [own[variant] for own in shapes for variant in level if variant in own]
+    values = (_cost(case, gate) for case in cases)
+    shown = span(values, duration if gate == TIME else lambda size: f"+{BYTES.text(size)}")
     if len(counts) == 1:
-        return Headline(metric.capitalize(), str(best), shown, "The only variant.")
+        return Headline(gate.name.capitalize(), best, shown, "The only variant.", cases)
     remarks = []
-    if reference in counts and reference is not None and share(best, reference) < 1 - _TIE:
-        part = share(best, reference)
+    if reference is not None and reference in rest and reference not in level:
         remarks.append(f"{shown}.")
-        shown = f"{number(1 / part, 3)}x {reference}"
-        if metric == "memory":
-            shown = f"{'<1%' if part < 0.005 else format(part, '.0%')} of {reference}'s"
+        shown = _over_the_reference(gate, [share(own, reference) for own in level], reference)
     if len(shapes) > 1:
-        wins = sum(own.get(best) == min(own.values()) for own in shapes)
-        how = "geometric mean" if metric == "time" else "sum"
-        remarks.append(f"By the {how} over {len(shapes):,} shapes, and best at {wins:,}.")
-    if close := [str(variant) for variant in rest if share(variant, best) < 1 + _TIE]:
-        remarks.append(f"Within {_TIE:.0%} of it: {', '.join(close)}.")
-    return Headline("Fastest" if metric == "time" else "Leanest", best, shown, " ".join(remarks))
+        wins = sum(
+            best in own and _cost(own[best], gate) == min(_cost(c, gate) for c in own.values())
+            for own in shapes
+        )
+        how = f"By the {'geometric mean' if gate == TIME else 'sum'} over {len(shapes):,} shapes"
+        remarks.append(f"{how}." if level[1:] else f"{how}, and best at {wins:,}.")
+    if level[1:]:
+        remarks.append(f"compare does not tell these {len(level)} apart.")
+    if partial := [variant for variant in counts if variant not in whole]:
+        remarks.append(f"Not ranked, for lack of some shapes: {', '.join(partial)}.")
+    title = "Fastest" if gate == TIME else "Leanest"
+    return Headline(title, ", ".join(level), shown, " ".join(remarks), cases, tied=len(level) > 1)
+
+
+def _over_the_reference(gate: Gate, shares: Sequence[float], reference: str) -> str:
+    if gate == TIME:
+        gains = span((1 / share for share in shares), FACTOR.text)
+        return f"{gains} {reference}"
+    parts = span(shares, lambda share: "<1%" if share < 0.005 else f"{share:.0%}")
+    return f"{parts} of {reference}'s"
 
 
 def latency(cases: Cases, styles: Styles) -> Chart:
@@ -131,6 +164,7 @@ def _one_shape(title: str, entries: Cases, scale: float, what: str, styles: Styl
         "y": list(range(len(entries))),
         "text": [charts.literal(_about(entry)[1]) for entry in entries],
         "marker": {"color": [styles.of(name)["marker"]["color"] for name in names]},
+        "textangle": 0,
         "hoverinfo": "skip",
         "showlegend": False,
     }
@@ -139,38 +173,56 @@ def _one_shape(title: str, entries: Cases, scale: float, what: str, styles: Styl
     return View(title, [trace], layout | {"yaxis": charts.rows_axis(names)}, caption)
 
 
-def roofline(cases: Cases, styles: Styles) -> Chart:
+def roofline(cases: Cases) -> Chart:
     rated = [case for case in cases if case.summary.tflops_per_s and case.summary.gb_per_s]
-    peaks = grouped(rated, lambda e: (e.device, e.summary.peak_tflops, e.summary.peak_gb_per_s))
     caption = (
         "FLOPs and bytes are those that the operator needs, whatever a variant really moves. "
         "Under the slope memory is the limit, and under the flat part arithmetic."
     )
-    views = (_roofline(*key, own, styles) for key, own in peaks.items())
-    return chart("roofline", "Roofline", caption, views)
+    if left_out := [c for c in cases if not (c.summary.tflops_per_s and c.summary.gb_per_s)]:
+        names = list(dict.fromkeys(labels(left_out, OF_AN_OPERATOR)))
+        caption += f" Left out, for lack of FLOPs or bytes: {abridged(names, _MOST_NAMED, '; ')}."
+    return chart("roofline", "Roofline", caption, _rooflines(rated))
+
+
+def _rooflines(cases: Cases) -> Iterator[View]:
+    """Operators share a view if they share a roof."""
+    name = dict(zip(cases, labels(cases, OF_AN_OPERATOR), strict=True))
+    peaks = grouped(cases, lambda e: (e.device, e.summary.peak_tflops, e.summary.peak_gb_per_s))
+    for roof, under in peaks.items():
+        operators = list(grouped(under, name.__getitem__).items())
+        for _, own in charts.batches(operators, _MOST_OPERATORS):
+            yield _roofline(*roof, dict(own))
 
 
 def _roofline(
-    device: str, tflops: float | None, gb_per_s: float | None, entries: Cases, styles: Styles
+    device: str, tflops: float | None, gb_per_s: float | None, operators: Mapping[str, Cases]
 ) -> View:
+    """An operator and dtype has a colour, and a variant a symbol."""
+
     def intensity(entry: CaseResults) -> float:
         return entry.summary.value("tflops_per_s") * 1e3 / entry.summary.value("gb_per_s")
 
-    traces = []
-    for variant, own in grouped(entries, lambda entry: str(entry.case.variant)).items():
-        x, y = list(map(intensity, own)), [entry.summary.value("tflops_per_s") for entry in own]
-        hover = (
-            [*_about(e), f"{number(rate)} TFLOP/s, {number(e.summary.gb_per_s)} GB/s"]
-            for e, rate in zip(own, y, strict=True)
-        )
-        traces.append(points(x, y, hover, mode="markers", opacity=0.8, **styles.of(variant)))
+    entries, traces = [entry for own in operators.values() for entry in own], []
+    symbols = dict(zip(dict.fromkeys(e.case.variant for e in entries), cycle(_SYMBOLS)))
+    for (name, family), colour in zip(operators.items(), charts.COLOURS, strict=False):
+        for variant, own in grouped(family, lambda entry: entry.case.variant).items():
+            x, y = list(map(intensity, own)), [e.summary.value("tflops_per_s") for e in own]
+            hover = (
+                [name, *_about(e), f"{number(rate)} TFLOP/s, {number(e.summary.gb_per_s)} GB/s"]
+                for e, rate in zip(own, y, strict=True)
+            )
+            style = Styles().of(joined(name, variant))
+            style["marker"] |= {"color": colour, "symbol": symbols[variant]}
+            traces.append(points(x, y, hover, mode="markers", opacity=0.8, **style))
+    title = f"{'; '.join(operators)}, on {device}"
     layout = {"xaxis": log_axis("Arithmetic intensity, FLOP/byte"), "yaxis": log_axis("TFLOP/s")}
     if not (tflops and gb_per_s):
-        return View(device, traces, layout, "No roof is known. Give peak_tflops and peak_gb_per_s.")
+        return View(title, traces, layout, "No roof is known. Give peak_tflops and peak_gb_per_s.")
     ridge, seen = tflops * 1e3 / gb_per_s, list(map(intensity, entries))
     x = [min(*seen, ridge) / 2, ridge, max(*seen, ridge) * 2]
     roof = f"{tflops:g} TFLOP/s, {gb_per_s:g} GB/s"
-    line = {"color": "#222", "width": 1.5}
+    line = {"color": charts.INK, "width": 1.5}
     y = [min(tflops, at * gb_per_s / 1e3) for at in x]
     traces.append(points(x, y, [[roof]] * 3, mode="lines", line=line, name=f"peak: {roof}"))
-    return View(f"{device}, {roof}", traces, layout)
+    return View(title, traces, layout)

@@ -95,7 +95,8 @@ def operator_table(cases: Cases, chosen: Sequence[str]) -> list[str]:
         else:
             cells = [cell(case) for _, cell in columns] + [own.text(index) for own in others]
             kernels = first.ranks[0].kernels if "kernels" in chosen else None
-            row = replace(row, cells=cells, below=list(_kernels(kernels or [])))
+            remark = case.status_text if case.failed else ""
+            row = replace(row, cells=cells, remark=remark, below=list(_kernels(kernels or [])))
         rows.append(row)
     titles = [title.format(timer=timer.name, launches=launches) for title, _ in columns]
     titles += [column.title for column in others]

@@ -1,18 +1,16 @@
-"""The change in one metric of one pair of cases, and the verdict on it."""
+"""The one judgement of whether two cases differ, for `compare`, tables, the report and search."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..benchmarks.cases import CaseResults
 from ..results import stats
-from ..results.metrics import METRICS, TIME, Gate
+from ..results.metrics import GATED, METRICS, MS, TIME, Gate
 from ..results.records import Result
 from ..results.stats import Ratio, grouped
-from .matching import Pair
-from .policy import Limits
+from .cases import CaseResults
 
 SAME, UNCLEAR = "same", "can't tell"
 
@@ -20,6 +18,33 @@ SAME, UNCLEAR = "same", "can't tell"
 LEAST_DEVIATION, TICK_MS = 1e-5, 1e-5
 # How far one launch's time is taken to differ from the next, where there is only one to go by.
 ASSUMED_GPU_TIME, ASSUMED_CPU_TIME = 0.05, 0.15
+
+_GATES = {gate.name: gate for metric in METRICS.values() if (gate := metric.gate)}
+DEFAULT_THRESHOLDS = {name: gate.threshold for name, gate in _GATES.items()} | {"loss": 0.01}
+# A launch's value in place of the gate's own metric. The lower, the better.
+Cost = Callable[[Result], float]
+
+
+class Pair(NamedTuple):
+    base: CaseResults
+    new: CaseResults
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For one case. A threshold of None keeps that metric out of the gate."""
+
+    thresholds: Mapping[str, float | None]
+    floors: Mapping[str, float]
+    quarantine: str | None = None
+
+    def threshold(self, name: str) -> float:
+        """A metric that is out of the gate still gets a verdict, by the default."""
+        own = self.thresholds[name]
+        return DEFAULT_THRESHOLDS[name] if own is None else own
+
+
+DEFAULT_LIMITS = Limits(DEFAULT_THRESHOLDS, {name: gate.floor for name, gate in _GATES.items()})
 
 
 @dataclass(frozen=True)
@@ -38,8 +63,9 @@ class Change:
     of_part: bool = False
     verdict: str = UNCLEAR
     p: float | None = None
-    # It is undecided, and its estimate is worse than the limits allow.
+    # It is undecided, and its estimate, or even its whole interval, is worse than the limits allow.
     suspect: bool = False
+    wholly_beyond: bool = False
     worse: bool = False
     better: bool = False
 
@@ -60,12 +86,40 @@ class Change:
         return None if self.ratio is None or self.shift else self.ratio.interval
 
 
-def measure(pair: Pair, gate: str, in_rounds: bool = False) -> list[Change]:
+def judge_all(
+    pairs: Sequence[Pair], limits: Sequence[Limits] | None = None, in_rounds: bool = False
+) -> list[dict[str, Change]]:
+    """For each pair, the verdict under each gate's name, corrected for all these comparisons."""
+    measured = [[c for gate in GATED for c in measure(pair, gate, in_rounds)] for pair in pairs]
+    return with_verdicts(measured, limits)
+
+
+def with_verdicts(
+    measured: Sequence[Sequence[Change]], limits: Sequence[Limits] | None = None
+) -> list[dict[str, Change]]:
+    """As `judge_all`, for changes that the caller has measured."""
+    p = iter(stats.corrected([c.ratio for own in measured for c in own if c.ratio is not None]))
+    found = []
+    for own, allowed in zip(measured, limits or [DEFAULT_LIMITS] * len(measured), strict=True):
+        verdicts = (c if c.ratio is None else _judge(c, next(p), allowed) for c in own)
+        by_gate = grouped(verdicts, lambda change: change.gate.name)
+        found.append({name: max(same, key=_weight) for name, same in by_gate.items()})
+    return found
+
+
+def _weight(change: Change) -> tuple[bool, bool, int]:
+    """Of several compile times, the one to show: bad news, or else the best founded."""
+    return change.worse, change.suspect, min(change.launches)
+
+
+def measure(
+    pair: Pair, gate: str, in_rounds: bool = False, cost: Cost | None = None
+) -> list[Change]:
     """Without verdicts. Compile time has one for each state of the cache that both sides saw."""
     base, new = (_with_a_value(side, gate) for side in pair)
     name = pair.new.metric(gate)
-    if (key := METRICS[name].within) is None:
-        return [_measured(pair, gate, base, new, in_rounds)] if base or new else []
+    if cost or (key := METRICS[name].within) is None:
+        return [_measured(pair, gate, base, new, in_rounds, cost)] if base or new else []
     one, other = (grouped(side, lambda r: r.summary.value(key)) for side in (base, new))
     noun = key.rpartition("_")[2]
     changes = [
@@ -86,15 +140,22 @@ def _with_a_value(side: CaseResults, gate: str) -> list[Result]:
 
 
 def _measured(
-    pair: Pair, gate: str, base: Sequence[Result], new: Sequence[Result], in_rounds: bool
+    pair: Pair,
+    gate: str,
+    base: Sequence[Result],
+    new: Sequence[Result],
+    in_rounds: bool,
+    cost: Cost | None = None,
 ) -> Change:
     field, other_field = (side.metric(gate) for side in pair)
     together = _together(base, new, in_rounds)
     if paired := len(together) > 1:
         base, new = ([both[side] for both in together] for side in (0, 1))
-    (work, other_work), remark = _work(pair) if gate == TIME.name else ((1, 1), None)
-    one = [record.summary.value(field) / work for record in base]
-    other = [record.summary.value(other_field) / other_work for record in new]
+    (work, other_work), remark = work_of(pair) if gate == TIME.name and not cost else ((1, 1), None)
+    one, other = (
+        [cost(record) if cost else record.summary.value(name) / each for record in side]
+        for side, name, each in ((base, field, work), (new, other_field, other_work))
+    )
     shift = 0.0 if all([*one, *other]) else max([*one, *other]) or 1.0
     middle = statistics.fmean if shift else stats.geometric_mean
     before, after = (middle(values) if values else None for values in (one, other))
@@ -109,7 +170,7 @@ def _measured(
     assumed = math.hypot(*(_assumed(pair[side], gate) / counts[side] ** 0.5 for side in (0, 1)))
     if counts == (1, 1):
         return replace(change, ratio=stats.of_one_each(one[0], other[0], assumed))
-    tick = TICK_MS / (one[0] * work) if gate == TIME.name and not shift else 0.0
+    tick = TICK_MS / base[0].summary.value(field) if gate == TIME.name and not shift else 0.0
     least = max(LEAST_DEVIATION, tick) if assumed else 0.0
     method = stats.of_launches if not paired else stats.of_rounds if in_rounds else stats.of_pairs
     ratio = method(one, other, least)
@@ -118,10 +179,13 @@ def _measured(
     return replace(change, ratio=ratio)
 
 
-def _work(pair: Pair) -> tuple[tuple[int, int], str | None]:
+def work_of(pair: Pair) -> tuple[tuple[float, float], str | None]:
     """What to divide each side's step by. Steps compare only if they take in as much."""
     cases = [side.case for side in pair]
-    samples, other_samples = (case.global_batch_size or 0 for case in cases)
+    planned = pair.base.id == pair.new.id or all(case.global_batch_size for case in cases)
+    samples, other_samples = (
+        side.case.global_batch_size or 0 if planned else _counted_samples(side) for side in pair
+    )
     length, other_length = (case.seq_len or 1 for case in cases)
     tokens = samples * length, other_samples * other_length
     if min(samples, other_samples, length, other_length) < 1 or tokens[0] == tokens[1]:
@@ -131,7 +195,12 @@ def _work(pair: Pair) -> tuple[tuple[int, int], str | None]:
     return tokens, "for each token, as their number differs"
 
 
-def judge(change: Change, p: float, limits: Limits) -> Change:
+def _counted_samples(side: CaseResults) -> float:
+    """In a step of a script, or of a model that sizes its own batches."""
+    return float(f"{(side.summary.samples_per_s or 0) * side.time / 1e3:.4g}")
+
+
+def _judge(change: Change, p: float, limits: Limits) -> Change:
     """`p` is corrected for the number of comparisons."""
     ratio, base, shift, gate = change.ratio, change.base, change.shift, change.gate
     assert ratio is not None and base is not None
@@ -150,7 +219,9 @@ def judge(change: Change, p: float, limits: Limits) -> Change:
         return replace(change, verdict=verdict, p=p, worse=for_the_worse, better=not for_the_worse)
     if bottom <= ratio.log - ratio.half and ratio.log + ratio.half <= top:
         return replace(change, verdict=SAME, p=p)
-    return replace(change, p=p, suspect=beyond and for_the_worse)
+    outside = ratio.log - ratio.half > top or ratio.log + ratio.half < bottom
+    suspect = beyond and for_the_worse
+    return replace(change, p=p, suspect=suspect, wholly_beyond=suspect and outside)
 
 
 def _together(
@@ -171,14 +242,15 @@ def _together(
 
 def _assumed(side: CaseResults, gate: str) -> float:
     """The deviation of a lone launch's value, as a share."""
+    between = ASSUMED_CPU_TIME if side.case.device == "cpu" else ASSUMED_GPU_TIME
     if gate != TIME.name:
-        return METRICS[side.metric(gate)].noise
+        metric = METRICS[side.metric(gate)]
+        return max(metric.noise, between) if metric.unit is MS else metric.noise
     summary = side.good[0].summary
     low, high = summary.step_ms_median_low, summary.step_ms_median_high
     if low is not None and high is not None:
         error = (high - low) / 2 / 1.96
     else:
         error = (summary.step_ms_std or 0) / math.sqrt(max(1, side.case.steps or 1))
-    between = ASSUMED_CPU_TIME if side.case.device == "cpu" else ASSUMED_GPU_TIME
     time = summary.value(side.kind.time_metric)
     return math.hypot(between, error / time if time else 0.0)

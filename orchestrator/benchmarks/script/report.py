@@ -1,0 +1,33 @@
+"""Scripts in the HTML report. Their arguments do not say what compares, so none is ranked."""
+
+from collections.abc import Iterator
+
+from ...display import charts
+from ...display.charts import Chart, View, chart
+from ...display.text import duration
+from ..cases import Cases
+from ..model.charts import stacked, time_bars, time_marks
+from ..ranking import Headline, Ranking, ReportCases
+from .table import PARTS
+from .verdict import verdict
+
+
+def verdicts(cases: Cases) -> Iterator[Ranking]:
+    for label, case in zip(ReportCases([cases]).names(cases), cases, strict=True):
+        finding, *rest = verdict(case.first)
+        caveats = ["The verdict is that of the first launch."] if len(case.good) > 1 else []
+        step = f"{duration(case.time)} per step"
+        yield Ranking(
+            label, [Headline("Verdict", finding, step, " ".join(rest), [case])], [case], caveats
+        )
+
+
+def step_parts(cases: Cases, page: ReportCases) -> Chart:
+    caption = "Input is the wait of the worst rank, and the rest is of the rank that works longest."
+    views = (_parts(more, own, page) for more, own in charts.batches(cases, charts.MOST_BARS))
+    return chart("step-parts", "The parts of a script's step", caption, views)
+
+
+def _parts(more: str, cases: Cases, page: ReportCases) -> View:
+    traces = [*time_bars(cases, PARTS), *time_marks("whole step", [case.time for case in cases])]
+    return stacked(f"Scripts{more}", page.names(cases), traces, "ms")
