@@ -17,8 +17,10 @@ from ..errors import RequestError
 from ..plan.saved import load_verdict
 from ..results import journal
 from ..results.records import Result, SearchResult
+from ..results.stats import grouped
 from ..settings.parser import parse_settings, settings_of, show
 from ..workloads.userfiles import user_path
+from .unfinished import with_unfinished
 
 Options = TypeVar("Options")
 
@@ -87,13 +89,15 @@ def read_records(path: Path) -> list[Result]:
 
 
 def read_cases(path: Path) -> list[CaseResults]:
-    return as_trials(cases_of(read_records(path), str(path)), load_verdict(path))
+    cases = with_unfinished(cases_of(read_records(path), str(path)), path)
+    return as_trials(cases, load_verdict(path))
 
 
 def as_trials(cases: list[CaseResults], search: SearchResult | None) -> list[CaseResults]:
     if search is None:
         return cases
-    return [replace(c, trial=True, over_limit=c.id in search["over_limit"]) for c in cases]
+    over, won = search["over_limit"], grouped(search["winners"], lambda winner: winner["id"])
+    return [replace(c, trial=True, over_limit=c.id in over, won=won.get(c.id, ())) for c in cases]
 
 
 @contextmanager
