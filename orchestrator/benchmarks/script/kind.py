@@ -22,9 +22,9 @@ from ..cases import CaseResults, Cases
 from ..columns import case_table
 from ..labels import labels
 from ..model.plan import CPU_STEPS, GPU_STEPS
-from ..ranking import Headline, Ranking, ReportCases
+from ..ranking import Ranking, ReportCases
 from .config import ScriptConfig, is_file, script_case
-from .table import PARTS, script_table
+from .table import script_table
 from .verdict import verdict
 
 
@@ -105,15 +105,15 @@ class ScriptBenchmark(BenchmarkKind[ScriptConfig]):
         return script_table(case.first)
 
     def rankings(self, cases: Cases) -> Iterable[Ranking]:
-        for label, case in zip(labels(cases), cases, strict=True):
-            finding, *rest = verdict(case.first)
-            step = f"{case.summary.text(self.time_metric)} per step"
-            yield Ranking(label, [Headline("Verdict", finding, step, " ".join(rest))])
+        from .report import verdicts
+
+        return verdicts(cases)
 
     def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
-        from ..model import charts
+        from ..model.charts import heat_maps
+        from .report import step_parts
 
-        return charts.step_parts(cases, PARTS), charts.heat_maps(cases, page)
+        return step_parts(cases, page), heat_maps(cases, page)
 
 
 def _on_hardware(config: ScriptConfig, allocation: Allocation) -> ScriptConfig:
