@@ -72,7 +72,7 @@ def _markdown(cases: Cases) -> str:
     columns, rows, remarks = [*headline_columns(cases), *metric_columns(cases)], [], []
     for index, (name, case) in enumerate(zip(labels(cases), cases, strict=True)):
         cells = (markdown.text(column.text(index)) for column in columns)
-        rows.append([joined(markdown.code(name), *case.marks), case.first.status, *cells])
+        rows.append([joined(markdown.code(name), *case.marks), case.status_text, *cells])
         for text in filter(None, [case.first.reason, *case.warnings]):
             remarks.append(f"- {markdown.code(name)}: {markdown.text(text)}")
     titles = [column.title for column in columns]
