@@ -278,7 +278,7 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     forecast_samples_per_s: Annotated[
         Real, _forecast("samples/s", PLAIN, mean_rate, "forecast_tokens_per_s")
     ] = None
-    forecast_mfu: Annotated[Real, Detail("FORECAST MFU", SHARE, mean_rate)] = None
+    forecast_mfu: Annotated[Real, _forecast("MFU", SHARE, mean_rate)] = None
     forecast_lost_ms: Annotated[dict[str, float] | None, _FACT] = None
     forecast_timeline: Annotated[dict[str, str] | None, _FACT] = None
     forecast_memory_bytes: Annotated[Count, Detail("FORECAST memory", BYTES, max)] = None
@@ -299,9 +299,7 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
         Real, _range("samples/s", PLAIN, "forecast_samples_per_s_high", "forecast_tokens_per_s_low")
     ] = None
     forecast_samples_per_s_high: Annotated[Real, _FORECAST_RATE] = None
-    forecast_mfu_low: Annotated[
-        Real, Detail("FORECAST MFU", SHARE, mean_rate, up_to="forecast_mfu_high")
-    ] = None
+    forecast_mfu_low: Annotated[Real, _range("MFU", SHARE, "forecast_mfu_high")] = None
     forecast_mfu_high: Annotated[Real, _FORECAST_RATE] = None
 
     def value(self, name: str) -> Any:
