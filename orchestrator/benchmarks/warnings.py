@@ -24,6 +24,16 @@ def hardware_warnings(case: Case, ranks: Ranks, cores: int) -> Iterator[Notice]:
         text = f"{threads} threads competed for {cores} cores, so the times include their waiting."
         yield warning("too_few_cores", text, threads=threads, cores=cores)
     yield from throttling(ranks)
+    yield from ecc_errors(ranks)
+
+
+def ecc_errors(ranks: Ranks) -> Iterator[Notice]:
+    for rank in (own for own in ranks if own.ecc_corrected or own.ecc_uncorrected):
+        text = (
+            f"The GPU of rank {rank_name(ranks, rank.rank)} had {rank.ecc_corrected or 0:,} "
+            f"corrected and {rank.ecc_uncorrected or 0:,} uncorrected ECC errors while timed."
+        )
+        yield warning("ecc_errors", text, rank=rank.rank)
 
 
 def throttling(ranks: Ranks, cap_counts: bool = False, advice: str = "") -> Iterator[Notice]:

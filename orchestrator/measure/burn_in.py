@@ -18,6 +18,7 @@ from ..results.warnings import warning
 from . import nvml
 from .heartbeat import Stage
 from .loop import Loop
+from .telemetry import Telemetry
 
 WINDOWS, SHORTEST_S, LONGEST_S, MOST_STEPS = 20, 1.0, 30.0, 10_000
 # The side of the matrices whose product must come out the same in every window.
@@ -44,9 +45,11 @@ def burn_in(
     while now_s < case.duration_s:
         steps = min(math.ceil(min(window_s, case.duration_s - now_s) * 1e3 / step_ms), MOST_STEPS)
         world.align()
-        marks = loop.run(Stage.BURN_IN, steps)
-        clocks = gpu.clocks() if gpu else {}
-        world.synchronize()
+        with Telemetry(gpu) as telemetry:
+            marks = loop.run(Stage.BURN_IN, steps)
+            world.synchronize()
+        sampled = telemetry.metrics()
+        sampled.pop("no_energy", None)
         times, (probe_ms, changed) = marks.step_ms(), probe()
         work = [ms - wait for ms, wait in zip(times, marks.wait_ms(), strict=True)]
         own = RankWindow(
@@ -57,8 +60,7 @@ def burn_in(
             work_ms=median(work) if alone or result.wait_ms else None,
             probe_ms=probe_ms,
             changed=is_wrong() or changed,
-            sm_clock_mhz=clocks.get("sm_clock_mhz"),
-            throttle_reasons=clocks.get("throttle_reasons"),
+            **sampled,
         )
         ranks, ends = zip(*world.share((own, time.monotonic() - began)), strict=True)
         window = BurnInWindow(start_s=now_s, end_s=max(ends), steps=steps, ranks=list(ranks))

@@ -1,9 +1,11 @@
 """Reads from NVML, and never writes. Where it has no answer, the answer is None."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
+
+from ..results.metrics import largest, smallest
 
 # The bits of nvmlClocksEventReasons that mean the GPU is being held back.
 THROTTLE_REASONS = {
@@ -13,6 +15,30 @@ THROTTLE_REASONS = {
     0x40: "hardware thermal slowdown",
     0x80: "power brake",
 }
+
+
+class Health(NamedTuple):
+    """The ECC errors are counted since the driver was loaded."""
+
+    temperature_c: int | None
+    sm_clock_mhz: int | None
+    throttle_reasons: list[str] | None
+    ecc_corrected: int | None
+    ecc_uncorrected: int | None
+    processes: int | None
+
+    def worse(self, other: "Health") -> "Health":
+        """The worse value of each field."""
+        known = [own for own in (self.throttle_reasons, other.throttle_reasons) if own is not None]
+        reasons = [name for name in THROTTLE_REASONS.values() if any(name in own for own in known)]
+        return Health(
+            largest([self.temperature_c, other.temperature_c]),
+            smallest([self.sm_clock_mhz, other.sm_clock_mhz]),
+            reasons if known else None,
+            largest([self.ecc_corrected, other.ecc_corrected]),
+            largest([self.ecc_uncorrected, other.ecc_uncorrected]),
+            largest([self.processes, other.processes]),
+        )
 
 
 def driver_version() -> str | None:
@@ -31,14 +57,28 @@ class Device:
 
     def clocks(self) -> dict[str, Any]:
         """Fields of a RankResult, as they are at this moment."""
-        bits = self._ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
         return {
             "sm_clock_mhz": self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
             "max_sm_clock_mhz": self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM),
-            "throttle_reasons": None
-            if bits is None
-            else [name for bit, name in THROTTLE_REASONS.items() if bits & bit],
         }
+
+    def health(self) -> Health:
+        bits = self._ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+        reasons = [name for bit, name in THROTTLE_REASONS.items() if (bits or 0) & bit]
+        errors = pynvml.nvmlDeviceGetTotalEccErrors
+        return Health(
+            self._ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
+            self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
+            None if bits is None else reasons,
+            self._ask(errors, pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC),
+            self._ask(errors, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC),
+            self.processes(),
+        )
+
+    def energy_j(self) -> float | None:
+        """Since the driver was loaded."""
+        millijoules = self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        return None if millijoules is None else millijoules / 1e3
 
     def busy_samples(self, since_us: int) -> list[tuple[int, int]]:
         """Each has a time of the system's clock, and in what percentage of it a kernel ran."""

@@ -22,8 +22,12 @@ class RankWindow(Record, frozen=True, kw_only=True):
     work_ms: float | None
     probe_ms: float
     changed: bool
-    sm_clock_mhz: int | None
-    throttle_reasons: list[str] | None
+    power_w: float | None = None
+    temperature_c: int | None = None
+    min_sm_clock_mhz: int | None = None
+    throttle_reasons: list[str] | None = None
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
 
 
 class BurnInWindow(Record, frozen=True, kw_only=True):
@@ -70,6 +74,9 @@ class BurnInWatch:
             if reasons := [own for own in rank.throttle_reasons or () if own != "power cap"]:
                 text = f"The GPU of {who} was first throttled {at}: {', '.join(reasons)}."
                 yield warning("burn_in_throttled", text, **facts)
+            if errors := (rank.ecc_corrected or 0) + (rank.ecc_uncorrected or 0):
+                text = f"The GPU of {who} first had ECC errors {at}: {errors:,}."
+                yield warning("burn_in_ecc_errors", text, **facts)
             if rank.changed:
                 text = f"The same computation gave another result on {who}, {at}."
                 yield warning("burn_in_results_changed", text, **facts)

@@ -35,6 +35,7 @@ MS = Unit("ms", duration, {name: seconds * 1e3 for name, seconds in _SECONDS.ite
 _MS_FROM_ZERO = Unit("ms", lambda ms: duration(max(ms, 0)))
 SECONDS = Unit("s", lambda value: f"{number(value, 3)} s", _SECONDS)
 BYTES = Unit("B", lambda value: amount(round(value)), _BYTES)
+JOULES = Unit("J", None, {"mJ": 1e-3, "J": 1.0, "kJ": 1e3})
 SHARE = Unit("", percent)
 FACTOR = Unit("x", lambda value: f"{number(value, 3)}x")
 # The label of a rate is its unit.
@@ -50,12 +51,15 @@ class Gate:
     floor: float = 0.0
     # The verdicts for a rise and for a fall.
     verdicts: tuple[str, str] = ("higher", "lower")
+    # Whether a change for the worse fails the gate where the policy gives no threshold.
+    fails: bool = True
 
 
 # Several metrics have each of these gates, and a benchmark's kind says which one counts for a case.
 TIME = Gate("time", 0.02, verdicts=("slower", "faster"))
 MEMORY = Gate("memory", 0.02, 2**20, ("larger", "smaller"))
 COMPILE = Gate("compile", 0.10, 1.0, ("slower", "faster"))
+ENERGY = Gate("energy", 0.05, fails=False)
 
 
 def first(values: Sequence[Any]) -> Any:
@@ -146,6 +150,11 @@ class RankMetrics(Record, frozen=True, kw_only=True):
     launch_ms: Annotated[Real, Detail("host time to queue a step", MS, fmean, largest)] = None
     # A rank that waits for another's host looks busy, in a kernel of NCCL's.
     gpu_busy_share: Annotated[Real, Detail("GPU busy", SHARE, fmean, smallest)] = None
+    power_w: Annotated[Real, Detail("power", Unit("W"), fmean, total)] = None
+    temperature_c: Annotated[Real, Detail("temperature", Unit("C"), max, largest)] = None
+    ecc_corrected: Annotated[Count, Detail("corrected ECC errors", PLAIN, sum, total)] = None
+    ecc_uncorrected: Annotated[Count, Detail("uncorrected ECC errors", PLAIN, sum, total)] = None
+    no_energy: Annotated[str | None, replace(_FACT, ranks=largest)] = None
     expert_load: Annotated[Real, Detail("busiest expert", FACTOR, fmean, largest)] = None
     expert_rank_load: Annotated[Real, Detail("busiest rank's experts", FACTOR, fmean, largest)] = (
         None
@@ -235,6 +244,11 @@ class Summary(RankMetrics, frozen=True, kw_only=True):
     samples_per_s: Annotated[Amount, replace(_rate("Samples/s"), unless="tokens_per_s")] = None
     padding_share: Annotated[Real, Detail("padding", SHARE, fmean)] = None
     mfu: Annotated[Real, Metric("MFU", SHARE, mean_rate, help="Of the dense peak FLOP/s")] = None
+    energy_j: Annotated[
+        Amount,
+        Metric("Energy", JOULES, fmean, better="lower", gate=ENERGY, help="Of a step, on all GPUs"),
+    ] = None
+    tokens_per_j: Annotated[Amount, _rate("Tokens/J")] = None
     speedup: Annotated[Amount, Metric("Speed-up", FACTOR, fmean, help="Over the reference")] = None
     reference: Annotated[str | None, _FACT] = None
     gb_per_s: Annotated[Amount, _rate("GB/s", "Memory or algorithm bandwidth", None)] = None

@@ -137,6 +137,7 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
     final_loss: float | None = None
 
     sm_clock_mhz: float | None = None
+    min_sm_clock_mhz: float | None = None
     max_sm_clock_mhz: float | None = None
     throttle_reasons: list[str] | None = None
     warnings: list[str] = []

@@ -48,7 +48,7 @@ def test_a_healthy_burn_in_of_each_device_finds_no_changed_result(product, devic
 
 def window(number, **of_rank_1):
     usual = {"mean_ms": 100, "median_ms": 100, "longest_ms": 110, "work_ms": None, "probe_ms": 1}
-    usual |= {"changed": False, "sm_clock_mhz": None, "throttle_reasons": ["power cap"]}
+    usual |= {"changed": False, "throttle_reasons": ["power cap"]}
     ranks = [RankWindow(host=f"n{at}", **usual | (of_rank_1 if at == 1 else {})) for at in range(3)]
     return BurnInWindow(start_s=10 * number, end_s=10 * number + 10, steps=100, ranks=ranks)
 
@@ -62,6 +62,7 @@ def window(number, **of_rank_1):
         ({"median_ms": 120}, 9, [("burn_in_slowdown", None)]),
         ({"longest_ms": 900}, 1, [("burn_in_stall", None)]),
         ({"throttle_reasons": ["thermal slowdown"]}, 9, [("burn_in_throttled", 1)]),
+        ({"ecc_corrected": 3, "ecc_uncorrected": 0}, 1, [("burn_in_ecc_errors", 1)]),
         ({"changed": True}, 1, [("burn_in_results_changed", 1)]),
     ],
 )

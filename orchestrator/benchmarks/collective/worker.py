@@ -21,6 +21,7 @@ from ...measure.heartbeat import Heartbeat, Stage
 from ...measure.loop import CLOCKS, Loop, Step, Waits, collecting
 from ...measure.machine import describe_rank
 from ...measure.memory import forget_memory
+from ...measure.telemetry import Telemetry
 from ...parallel.mesh import NO_TIMEOUT, World
 from ...results.case import Case
 from ...results.records import RankResult
@@ -140,8 +141,9 @@ def _measure(
     loop.run(Stage.WARM_UP, case.warmup)
     queue_ms = (time.perf_counter() - began) * 1e3 / case.warmup if case.warmup else 0.2
     world.barrier()
-    cuda = case.device == "cuda"
-    with collecting(world.device, case.steps) as metrics:
+    cuda, result = case.device == "cuda", describe_rank(world.rank, world.device)
+    gpu = nvml.Device(str(result.device_uuid)) if cuda else None
+    with collecting(world.device, case.steps) as metrics, Telemetry(gpu) as telemetry:
         if cuda:
             # The calls then wait in the queue, so their time is not the host's.
             torch_internals.hold_stream(min(2 * case.steps * queue_ms + 1, LONGEST_HOLD_MS))
@@ -150,10 +152,8 @@ def _measure(
         window = loop.run(Stage.TIMED_STEPS, case.steps)
         world.barrier()
     metrics |= {"step_ms": window.step_ms(), "host_ms": window.host_ms}
-    result = describe_rank(world.rank, world.device)
-    if cuda:
-        gpu = nvml.Device(str(result.device_uuid))
-        metrics |= gpu.clocks() | {"gpu_processes": gpu.processes()}
+    if gpu is not None:
+        metrics |= gpu.clocks() | telemetry.reading.health() | {"gpu_processes": gpu.processes()}
     result = result.replace(**metrics)
     if case.duration_s:
 

@@ -27,6 +27,7 @@ from ...measure.machine import describe_rank
 from ...measure.memory import MemoryWatch, forget_memory
 from ...measure.profiler import Profiler, unwritten
 from ...measure.reset import OnBuilt
+from ...measure.telemetry import Telemetry
 from ...parallel.mesh import World
 from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
@@ -44,6 +45,11 @@ from .table import MIN_STRAGGLER_STEPS
 
 # The most steps without communication.
 BREAKDOWN_STEPS, STRAGGLER_STEPS = 10, 5
+NO_MUTED_STEPS = warning(
+    "compute_unknown",
+    "The steps without communication could not be run, so compute time and exposed communication "
+    "are not given. A smaller batch leaves memory for them.",
+)
 
 
 @dataclass
@@ -156,10 +162,11 @@ def _time(
     with collecting(world.device, case.steps) as collected, nvtx.measured(world.device):
         world.align()
         began_us = gpu_busy.now_us()
-        window = loop.run(Stage.TIMED_STEPS, case.steps)
-        # The last steps are still queued, so these are the clocks under load.
-        clocks = gpu.clocks() if gpu else {}
-        world.synchronize()
+        with Telemetry(gpu) as telemetry:
+            window = loop.run(Stage.TIMED_STEPS, case.steps)
+            # The last steps are still queued, so these are the clocks under load.
+            clocks = gpu.clocks() if gpu else {}
+            world.synchronize()
     # There a step's forward is not timed, and the driver's samples cannot leave it out.
     busy = gpu_busy.busy_since(gpu, began_us) if gpu and case.phase != "backward" else None
     peaks = memory.peaks()
@@ -196,7 +203,7 @@ def _time(
         gpu_busy_share=busy,
         executor_stats=hooks.stats() | passes.parallel.stats or None,
         **peaks | collected,
-        **clocks,
+        **clocks | telemetry.metrics(),
         **compiler.metrics(hooks.uses_dynamo),
         **(ready.parts.metrics() if ready.parts else {}),
         **passes.parallel.expert_load.metrics(bool(case.emulation)),
@@ -245,8 +252,10 @@ def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: Wo
         with timing_blocks(timed, loop.clock) as times:
             result = result.replace(own_ms=own_ms(replace(loop, step=ready.own_step), world, steps))
         result = result.replace(block_ms=statistics.median(times) if times else None)
-    compute_ms = statistics.fmean(result.own_ms or result.step_ms)
-    return result.replace(compute_ms=compute_ms) if case.breakdown else result
+    alone_ms = result.own_ms if case.processes > 1 else result.step_ms
+    if not (case.breakdown and alone_ms):
+        return result.warned(NO_MUTED_STEPS) if case.breakdown else result
+    return result.replace(compute_ms=statistics.fmean(alone_ms))
 
 
 def _set_up(case: Case, world: World, heartbeat: Heartbeat, on_built: OnBuilt) -> Ready:

@@ -63,6 +63,8 @@ def check_search(config: ModelConfig) -> None:
         goal = config.search.objective
         asked = f"search.objective={goal}"
         needs = {"tokens": ["batch_size", "seq_len"], "samples": needs}.get(goal.split("_")[0], [])
+        if goal in ("energy_j", "tokens_per_j") and config.device == "cpu":
+            raise RequestError(f"{asked} needs NVIDIA GPUs, whose energy NVML counts.")
     if absent := [name for name in needs if name not in sizes_of(config.model)]:
         raise RequestError(f"{asked} needs `{absent[0]}`, which the model does not take.")
 

@@ -77,6 +77,8 @@ def summarise(
     # Ranks that work on the same samples all report them.
     each = ranks[: len(ranks) // layout.pipeline : layout.context * layout.tensor]
     peak = given_peak_tflops or data_sheet_peak(case, ranks)
+    if case.phase == "backward":
+        summary = without_energy(summary, "the untimed forwards use some too")
     return with_rates(summary, each, mean_ms / 1e3, None if shared else len(ranks), peak), lag
 
 
@@ -115,32 +117,44 @@ def over_ranks(ranks: Ranks, all_ranks: bool = True) -> Summary:
     summary = combine_ranks(ranks, all_ranks)
     # In a container, a rank may not see that others use its GPU.
     if all_ranks and shares_device(ranks):
-        summary = summary.replace(gpu_busy_share=None)
+        summary = without_energy(summary, "ranks shared a GPU").replace(gpu_busy_share=None)
+    if not all_ranks:
+        summary = without_energy(summary, "an emulation has no other GPUs and no communication")
     return summary.replace(parameters=ranks[0].parameters, compile_cache=slowest.compile_cache)
+
+
+def without_energy(summary: Summary, why: str) -> Summary:
+    """For a job whose GPUs' power is not that of its steps."""
+    sampled = summary.power_w is not None or summary.no_energy or summary.temperature_c
+    return summary.replace(power_w=None, no_energy=why) if sampled else summary
 
 
 def with_breakdown(summary: Summary, case: Case, ranks: Ranks) -> Summary:
     """The parts of a step are those of the rank that works longest."""
     layout = layout_of(case)
     by_stage = grouped(ranks, lambda rank: layout.stage(rank.rank))
-    stages = [max(own, key=compute_ms_of) for own in by_stage.values()]
+    stages = [max(own, key=lambda rank: rank.compute_ms or 0) for own in by_stage.values()]
     stages = every_stage(stages) if case.emulation else stages
-    busiest = max(stages, key=compute_ms_of)
-    compute_ms = pipeline_step_ms(case, stages, list(map(compute_ms_of, stages)))
+    busiest = max(stages, key=lambda rank: rank.compute_ms or 0)
     kinds: dict[str, Traffic] = {}
     for sent in busiest.collectives or ():
         traffic = kinds.setdefault(sent["kind"], {"count": 0, "bytes": 0})
         traffic["count"] += sent["count"]
         traffic["bytes"] += sent["count"] * sent["bytes"]
-    measured_ms = summary.step_ms_mean if case.processes > 1 else None
-    return summary.replace(
+    summary = summary.replace(
         forward_ms=busiest.forward_ms,
         backward_ms=busiest.backward_ms,
         optimizer_ms=busiest.optimizer_ms,
+        collectives=kinds,
+    )
+    if any(rank.compute_ms is None for rank in ranks):
+        return summary
+    compute_ms = pipeline_step_ms(case, stages, list(map(compute_ms_of, stages)))
+    measured_ms = summary.step_ms_mean if case.processes > 1 else None
+    return summary.replace(
         compute_ms=compute_ms,
         bubble_ms=compute_ms - compute_ms_of(busiest) if len(stages) > 1 else None,
         exposed_ms=None if measured_ms is None else measured_ms - compute_ms,
-        collectives=kinds,
     )
 
 
@@ -248,7 +262,10 @@ def with_rates(
     tokens_per_s = _ratio(tokens, step_s)
     tflops_per_s = _ratio(flops, step_s * 1e12)
     mfu = _ratio(_ratio(tflops_per_s, devices), peak)
+    energy_j = summary.power_w and summary.power_w * step_s
     return summary.replace(
+        energy_j=energy_j,
+        tokens_per_j=_ratio(tokens, energy_j),
         tokens_per_s=tokens_per_s,
         padding_share=None if filled is None else 1 - filled,
         tokens_per_s_per_device=_ratio(tokens_per_s, devices),

@@ -14,6 +14,7 @@ from ...measure.compilation import CompileWatch
 from ...measure.exceptions import describe_exception
 from ...measure.heartbeat import Heartbeat
 from ...measure.machine import describe_rank
+from ...measure.telemetry import Telemetry
 from ...results.records import Status
 from ...workloads.ops.base import Unsupported
 from ...workloads.ops.packages import PACKAGES, package_of
@@ -44,8 +45,14 @@ class OperatorContext:
         self.blank = describe_rank(0, device)
         self._gpu = nvml.Device(self.blank.device_uuid) if self.blank.device_uuid else None
 
-    def clocks(self) -> dict[str, Any]:
-        return self._gpu.clocks() if self._gpu else {}
+    @contextmanager
+    def sampled(self) -> Iterator[dict[str, Any]]:
+        """Afterwards it holds fields of a RankResult. Interleaved variants have no power each."""
+        found: dict[str, Any] = {}
+        with Telemetry(self._gpu) as telemetry:
+            yield found
+            found |= self._gpu.clocks() if self._gpu else {}
+        found |= telemetry.reading.health()
 
     def compile_s(self) -> float:
         return self.compiler.seconds if self.compiler else 0.0

@@ -263,11 +263,10 @@ class VariantRunner:
             self._look_for_side_streams()
         warm_ups = {call: len(timers.samples[call].host_ms) for call in calls}
         graphs = torch_internals.compiler_counts().graphs
-        with nvtx.measured(device):
+        with self._context.sampled() as clocks, nvtx.measured(device):
             sample(timers, calls, self._case.steps)
         if nvtx.nsight_is_attached():
             self._warn_all(nvtx.ATTACHED)
-        clocks = self._context.clocks()
         if timers.settings.name not in ("host", "wall"):
             timers.take_host_times(calls, min(HOST_SAMPLES, len(timers.samples[calls[0]].step_ms)))
         for call, count in warm_ups.items():

@@ -13,7 +13,7 @@ from ...results.plan import CaseGroup
 from ...results.records import Environment, Result
 from ...results.stats import median_interval, spread
 from ...results.warnings import Notice, warning
-from ..warnings import drift, throttling
+from ..warnings import drift, ecc_errors, throttling
 from .plan import timer_of
 
 DRIFT, SLOW_CLOCK = 0.10, 0.9
@@ -117,5 +117,6 @@ def _warnings(case: Case, one: MeasuredVariant, summary: Summary) -> Iterator[No
         yield warning("above_peak", text, metric="gb_per_s")
     slowed = (rank.sm_clock_mhz or 1) < SLOW_CLOCK * (rank.max_sm_clock_mhz or 1)
     yield from throttling([rank], cap_counts=slowed, advice="timer.pause_ms lets it recover.")
+    yield from ecc_errors([rank])
     if case.device == "cuda" and timer.name not in ("host", "wall"):
         yield from drift(rank.step_ms, DRIFT, fewest=5)

@@ -14,7 +14,7 @@ from ...results.records import RankResult, Ranks, Result, rank_name, shares_devi
 from ...results.stats import spread
 from ...results.warnings import Notice, warning
 from ..model.straggler import Lag, bar_ms, find_lag
-from ..model.summary import over_ranks, step_warnings, with_rates
+from ..model.summary import over_ranks, step_warnings, with_rates, without_energy
 from ..warnings import hardware_warnings
 
 # Input, the host or communication is the bottleneck if it takes this share of a step.
@@ -70,6 +70,8 @@ def summarise_script(ranks: Ranks, given_peak_tflops: float | None) -> tuple[Sum
     peak = given_peak_tflops or peak_tflops(
         pace.device_name, dtype.replace("tf32", "float32"), dtype == "tf32"
     )
+    if pace.pauses:
+        summary = without_energy(summary, "the pauses between the timed steps use some too")
     summary = with_rates(summary, ranks, step_ms / 1e3, None if shared else len(ranks), peak)
     return summary.replace(bound_by="straggler" if straggler else bound), lag
 

@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from ...measure.heartbeat import Heartbeat, Stage
 from ...measure.inputs import BatchCount, totals
 from ...measure.machine import describe_rank
 from ...measure.memory import MemoryWatch
+from ...measure.telemetry import Reading, Telemetry
 from ...results.records import RankResult
 from ...results.warnings import warning
 from ...workloads.base import WorkloadError
@@ -98,6 +100,10 @@ class Tracker:
         self._process, self._memory_read_at = psutil.Process(), 0.0
         self._began, self._first_began = time.perf_counter(), 0.0
         self._result, self._timed_since_us = RankResult(rank=self.rank), 0
+        self._gpu: nvml.Device | None = None
+        self._telemetry, self._sampling = Telemetry(None), ExitStack()
+        # As of the last step's end, so that what a script does after its training stays out.
+        self._reading = Reading()
 
     @property
     def timed(self) -> int:
@@ -113,6 +119,7 @@ class Tracker:
 
     def stop_listening(self) -> None:
         self._thread, self.busy = 0, True
+        self._sampling.close()
         self._stop_counting()
 
     def give_up(self, error: Exception) -> None:
@@ -214,6 +221,8 @@ class Tracker:
         )
         if self._memory is not None:
             result = result.replace(**self._memory.peaks())
+        if self._gpu is not None:
+            result = result.replace(**self._reading.power(), **self._reading.health())
         return RankLog(result, steps, sorted(self._seen), list(self.counted))
 
     def settle(self) -> None:
@@ -265,18 +274,23 @@ class Tracker:
             and not torch_internals.compiler_counts().graphs
         ):
             self.count_next_step()
+        if self._timeline is not None:
+            self._reading = self._telemetry.reading
         if timed == 0:
             self.settle()
             self._memory, self._compiled_before_s = MemoryWatch(self.device), self._compiler.seconds
             on_gpu, self._timed_since_us = self.device.type == "cuda", gpu_busy.now_us()
+            self._gpu = nvml.Device(str(self._result.device_uuid)) if on_gpu else None
+            self._telemetry = self._sampling.enter_context(Telemetry(self._gpu))
             self._timeline = Timeline(
                 CudaMarker(torch.cuda.current_stream(self.device)) if on_gpu else None, part
             )
         elif timed == self.steps:
             self.settle()
-            if self.device.type == "cuda":
-                gpu = nvml.Device(str(self._result.device_uuid))
-                busy = gpu_busy.busy_since(gpu, self._timed_since_us)
+            self._sampling.close()
+            self._reading = self._telemetry.reading
+            if self._gpu is not None:
+                busy = gpu_busy.busy_since(self._gpu, self._timed_since_us)
                 self._result = self._result.replace(gpu_busy_share=busy)
             self._result, self._memory, self._timeline = self.log().result, None, None
         if self.steps is None or timed < self.steps:

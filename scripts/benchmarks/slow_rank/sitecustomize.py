@@ -10,6 +10,7 @@ from typing import Any
 
 
 def install(usual_ms: float, slow_ms: float) -> None:
+    from orchestrator.torch_internals import hold_stream
     from orchestrator.workloads.models import decoder
 
     build, forward, seconds = decoder.build, decoder.Block.forward, [0.0]
@@ -21,7 +22,10 @@ def install(usual_ms: float, slow_ms: float) -> None:
         return build(spec, request)
 
     def sleeping(block: Any, *args: Any) -> Any:
-        time.sleep(seconds[0])
+        if args[0].is_cuda:
+            hold_stream(seconds[0] * 1e3)
+        else:
+            time.sleep(seconds[0])
         return forward(block, *args)
 
     decoder.build, decoder.Block.forward = built, sleeping  # type: ignore[assignment]

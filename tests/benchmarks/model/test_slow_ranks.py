@@ -3,6 +3,7 @@
 A busy host may lengthen any step. So what must stay out of a metric is compared with the quickest.
 """
 
+import random
 import statistics
 
 import pytest
@@ -11,8 +12,9 @@ import yaml
 from scripts.benchmarks import stragglers
 
 from ...conftest import DEVICES
-from ...product import PROBES, Product
+from ...product import PROBES, ROOT, Product
 from ...stored import printed
+from .test_feed import suite
 
 pytestmark = pytest.mark.alone
 FIFTH = {"rank": 1, "action": "pause", "seconds": 0.5, "every": 5}
@@ -100,3 +102,15 @@ def test_a_slow_rank_is_named_where_waits_are_not_seen(tmp_path, monkeypatch, la
     monkeypatch.setattr(stragglers, "SLOWER", 0.6)
     (_, healthy), (slow, named) = stragglers.trials(layout, 1, tmp_path / "out")
     assert healthy is None and named == slow is not None
+
+
+@pytest.mark.gpu
+def test_a_slow_gpu_is_named_under_cuda_graphs_and_context_parallelism(product, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "scripts/benchmarks/slow_rank"), prepend=":")
+    monkeypatch.setenv("SLEEPS_MS", "0 250")
+    each = {"model": "llama-tiny", "model.layers": 1, "seq_len": 256, "batch_size": 1, "seed": 1}
+    each |= {"world_size": 2, "warmup": 1, "steps": 4, "check": False}
+    points = [{"strategy": name, "executor": "cudagraphs"} for name in ("ddp", "fsdp", "tp")]
+    run = suite(product, [each | own for own in (*points, {"strategy": "cp"})], "cuda")
+    named = [record["summary"]["straggler_rank"] for record in run.records]
+    assert named == [random.Random(1).randrange(2)] * 4, run.stdout

@@ -202,3 +202,11 @@ def test_the_cause_of_a_lag(slow, cause):
     one, other = gpu_ranks(*[[140.0] * 3] * 2, own_ms=[100.0] * 3, **usual)
     summary, _ = summarise(case, [one, other.replace(own_ms=[130.0] * 3, **slow)])
     assert (summary.straggler_rank, summary.straggler_cause) == (1, cause)
+
+
+def test_without_steps_that_send_nothing_there_is_no_exposed_communication():
+    case = plan("model=gpt2 strategy=ddp breakdown=true", machine(gpus=2)).case
+    one, other = gpu_ranks(*[[140.0] * 3] * 2, forward_ms=40.0, compute_ms=100.0)
+    assert summarise(case, [one, other])[0].exposed_ms == 40
+    summary, _ = summarise(case, [one, other.replace(compute_ms=None)])
+    assert (summary.forward_ms, summary.compute_ms, summary.exposed_ms) == (40, None, None)
