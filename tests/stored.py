@@ -11,7 +11,10 @@ from orchestrator.cli import main
 from orchestrator.cli.run import result_lines
 from orchestrator.results.case import Case
 from orchestrator.results.decode import LineDecoder
+from orchestrator.results.files import to_plain
 from orchestrator.results.records import Outcome
+
+from .cases import machine, plan
 
 RECORDS = Path(__file__).with_name("records")
 # Written by releases with format 1. They must never be edited.
@@ -50,6 +53,34 @@ def launches(times_ms, operator=False, summary=(), environment=(), record=(), **
 
 def failing(status="oom", reason="It ran out.", **case):
     return launches([1.0], record={"status": status, "reason": reason}, **case)
+
+
+def planned(words, times_ms=(100,), summary=(), **more):
+    """As `launches`, for the case that these arguments plan on a node with eight GPUs."""
+    case = to_plain(plan(words, machine(gpus=8)).case)
+    record = {"arguments": words.split(), "emulated": bool(case["emulation"])}
+    record |= more.pop("record", {})
+    return launches(times_ms, summary=summary, record=record, **case | more)
+
+
+def emulated(words, step_ms=None, compute_ms=100.0, summary=()):
+    """One launch of llama3-8b under FSDP, which has a forecast if `step_ms` is given."""
+    words = f"model=llama3-8b strategy=fsdp emulate=true batch_size=1 seq_len=1024 {words}"
+    parts = {"forward_ms": 0.3, "backward_ms": 0.6, "optimizer_ms": 0.1, "compute_ms": 1}
+    (record,) = planned(words, summary={key: compute_ms * own for key, own in parts.items()})
+    rates = ("tokens_per_s", "tokens_per_s_per_device", "samples_per_s", "mfu", "tflops_per_s")
+    record["summary"] |= dict.fromkeys(("step_ms_mean", *rates))
+    if step_ms:
+        tokens = record["case"]["global_batch_size"] * 1024e3
+        record["summary"] |= {
+            "forecast_step_ms": step_ms, "forecast_step_ms_low": compute_ms,
+            "forecast_step_ms_high": 2 * step_ms, "forecast_tokens_per_s": tokens / step_ms,
+            "forecast_tokens_per_s_low": tokens / step_ms / 2,
+            "forecast_tokens_per_s_high": tokens / compute_ms,
+            "forecast_lost_ms": {"all_gather of 8 ranks on 1 node": step_ms - compute_ms},
+        }  # fmt: skip
+    record["summary"] |= summary
+    return [record]
 
 
 def around(ms):

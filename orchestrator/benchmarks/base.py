@@ -21,7 +21,7 @@ from ..results.records import Result
 from ..settings.common import CommonConfig
 from ..settings.parser import without_flags
 from .labels import Settings, flat_settings
-from .presets import preset_values
+from .presets import preset_of
 
 if TYPE_CHECKING:
     from .cases import CaseResults, Cases
@@ -148,14 +148,13 @@ class BenchmarkKind(ABC, Generic[Config]):
         for group, spec in self.groups.items():
             if group not in settings or group in self.unused_fields:
                 continue
-            preset = preset_values(group, settings[group], spec.tag, spec.specs)
-            whole = preset if group == self.group else {}
-            for key, value in settings.items():
-                given = key in whole or (key in typed and key.startswith(f"{group}."))
-                if given and value != preset.get(key):
-                    changed[key] = value
-            unset = (key for key in whole if typed.get(key) == "null" != whole[key])
-            changed |= dict.fromkeys(unset, "null")
+            preset = preset_of(group, settings[group], spec.tag, spec.specs)
+            own = {k: settings[k] for k in typed if k in settings and k.startswith(f"{group}.")}
+            if group == self.group and preset.values:
+                nulls = {f"{group}.{k}": "null" for k, v in case.workload_args.items() if v is None}
+                known = {**preset.values, **preset.defaults, **nulls}
+                own = {key: settings.get(key, value) for key, value in known.items()} | own
+            changed |= {key: value for key, value in own.items() if value != preset.values.get(key)}
         return {key: value for key, value in changed.items() if key not in self.label_keys}
 
     def memory_metric(self, case: Case) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..results import stats
-from ..results.metrics import GATED, METRICS, MS, TIME, Gate
+from ..results.metrics import ENERGY, GATED, METRICS, MS, TIME, Gate
 from ..results.records import Result
 from ..results.stats import Ratio, grouped
 from .cases import CaseResults
@@ -44,7 +44,10 @@ class Limits:
         return DEFAULT_THRESHOLDS[name] if own is None else own
 
 
-DEFAULT_LIMITS = Limits(DEFAULT_THRESHOLDS, {name: gate.floor for name, gate in _GATES.items()})
+DEFAULT_LIMITS = Limits(
+    {**DEFAULT_THRESHOLDS, **{name: None for name, gate in _GATES.items() if not gate.fails}},
+    {name: gate.floor for name, gate in _GATES.items()},
+)
 
 
 @dataclass(frozen=True)
@@ -148,10 +151,11 @@ def _measured(
     cost: Cost | None = None,
 ) -> Change:
     field, other_field = (side.metric(gate) for side in pair)
+    per_step = gate in (TIME.name, ENERGY.name) and not cost
     together = _together(base, new, in_rounds)
     if paired := len(together) > 1:
         base, new = ([both[side] for both in together] for side in (0, 1))
-    (work, other_work), remark = work_of(pair) if gate == TIME.name and not cost else ((1, 1), None)
+    (work, other_work), remark = work_of(pair) if per_step else ((1, 1), None)
     one, other = (
         [cost(record) if cost else record.summary.value(name) / each for record in side]
         for side, name, each in ((base, field, work), (new, other_field, other_work))

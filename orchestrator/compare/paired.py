@@ -168,7 +168,7 @@ def run_rounds(
                 for side in sides[:: 1 if rounds % 2 else -1]:
                     side.launch(path.absolute() / side.name, rounds - 1)
                 result, now = compare_rounds(path, policy), time.monotonic()
-                say(_progress(rounds, result))
+                say(progress_line(rounds, result))
                 if why := why_stop(result, policy, rounds, late=now + (now - began) > deadline):
                     break
     note = f"It stopped after {plural(rounds, 'round')}, as {why}."
@@ -217,7 +217,7 @@ def _about(side: Side) -> dict[str, object]:
     return {"name": side.name, "arguments": side.words, "python": side.python, "dir": home}
 
 
-def _progress(rounds: int, result: Comparison) -> str:
+def progress_line(rounds: int, result: Comparison) -> str:
     times = [change for change in result.changes if change.gate == TIME and change.factor]
     if len(times) == 1:
         interval = times[0].interval

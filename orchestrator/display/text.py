@@ -40,7 +40,8 @@ def number(value: float | None, digits: int = 4) -> str:
         return MISSING
     if value == 0:
         return "0"
-    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+    power = math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
+    return f"{value:,.{max(0, digits - 1 - power)}f}"
 
 
 def size(value_bytes: int | None) -> str:

@@ -9,7 +9,7 @@ from ..display import charts
 from ..display.charts import Chart, Styles, Trace, View, axis, chart, points
 from ..display.text import duration, joined, plural
 from ..results import folder
-from ..results.burn_in import BurnInWindow
+from ..results.burn_in import BurnInWindow, RankWindow
 from ..results.files import from_json
 from ..results.records import Result
 
@@ -50,6 +50,14 @@ def _views(shown: ReportCases) -> Iterator[View]:
                 yield _view(joined(shown.full(case), launch, by=", "), record, windows)
 
 
+def _health(ranks: Sequence[RankWindow]) -> str:
+    clock_mhz = min(rank.min_sm_clock_mhz or 0 for rank in ranks)
+    hottest_c = max(rank.temperature_c or 0 for rank in ranks)
+    power_w = max(rank.power_w or 0 for rank in ranks)
+    worst = (hottest_c and f"up to {hottest_c} C", power_w and f"up to {power_w:.0f} W a GPU")
+    return joined(f"{clock_mhz} MHz", *worst, by=", ")
+
+
 def _view(title: str, record: Result, windows: Sequence[BurnInWindow]) -> View:
     size, styles = math.ceil(len(windows) / _MOST_POINTS), Styles()
     spans = [windows[at : at + size] for at in range(0, len(windows), size)]
@@ -72,10 +80,8 @@ def _view(title: str, record: Result, windows: Sequence[BurnInWindow]) -> View:
     ]
     elapsed = f"{unit} into the burn-in"
     layout = {"xaxis": axis(elapsed, rangemode="tozero"), "yaxis": axis("ms", rangemode="tozero")}
-    if all(clocks := [min(rank.sm_clock_mhz or 0 for rank in own) for own in ranks]):
-        traces.append(
-            line("lowest SM clock", clocks, [f"{c} MHz" for c in clocks], **charts.SECOND)
-        )
+    if all(clocks := [min(rank.min_sm_clock_mhz or 0 for rank in own) for own in ranks]):
+        traces.append(line("lowest SM clock", clocks, list(map(_health, ranks)), **charts.SECOND))
         layout["xaxis"]["domain"] = [0, 0.45]
         layout["xaxis2"] = axis(elapsed, rangemode="tozero", domain=[0.57, 1], anchor="y2")
         layout["yaxis2"] = axis("MHz", rangemode="tozero", anchor="x2")

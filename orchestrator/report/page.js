@@ -286,7 +286,7 @@ async function draw(section) {
   };
   for (const key of Object.keys(layout).filter((name) => /^[xy]axis/.test(name))) {
     const log = layout[key].type === "log" && !layout[key].tickvals ? logTicks(view.data, key) : {};
-    layout[key] = { automargin: true, gridcolor: themed("grid"), zerolinecolor: themed("edge"), ...log, ...layout[key] };
+    layout[key] = { automargin: true, ticklabelstandoff: 4, gridcolor: themed("grid"), zerolinecolor: themed("edge"), ...log, ...layout[key] };
   }
   if (layout.yaxis.rows) placeRows(layout);
   if (narrow.matches && layout.xaxis2) stackPanels(layout);
@@ -318,6 +318,7 @@ async function drawAll() {
     await draw(section);
   }
   document.body.dataset.ready = "true";
+  console.info(`Drawn after ${Math.round(performance.now())} ms`);
 }
 
 async function setUpCharts() {
@@ -327,8 +328,6 @@ async function setUpCharts() {
   }
   let drawing = drawAll();
   for (const query of [narrow, dark]) query.onchange = () => (drawing = drawing.then(drawAll));
-  await drawing;
-  console.info(`Drawn after ${Math.round(performance.now())} ms`);
 }
 
 setUpTable();

@@ -122,7 +122,9 @@ def _brief(cell: Cell) -> Any:
 def _remarks(entry: CaseResults) -> list[str]:
     nodes = entry.first.nodes
     ranks = joined(plural(entry.case.world_size, "rank"), nodes > 1 and f"on {nodes} nodes")
-    return [*filter(None, [entry.first.reason, *entry.warnings]), f"{ranks}, {entry.device}."]
+    no_energy = entry.summary.no_energy and f"No energy reading: {entry.summary.no_energy}."
+    told = filter(None, [entry.first.reason, *entry.warnings, no_energy])
+    return [*told, f"{ranks}, {entry.device}."]
 
 
 def _began(run: Cases) -> str:

@@ -15,7 +15,7 @@ from ..benchmarks.registry import cases_of
 from ..benchmarks.standings import Standing, forecast_standing, standing
 from ..display.text import abridged, joined, number, plural, size
 from ..plan.request import RequestedPoint
-from ..results.metrics import MEMORY, METRICS, TIME
+from ..results.metrics import ENERGY, MEMORY, METRICS, TIME
 from ..results.plan import Point
 from ..results.records import SearchResult, Winner
 from ..results.stats import mean_interval
@@ -25,6 +25,8 @@ from .trials import Trial, Trials, metric_of
 MAX_BATCH_SIZE = 4096
 BEST_MAX_BATCH_SIZE = {"cuda": 512, "accelerator": 512, "cpu": 32}
 _MOST_NAMED = 3
+# For the objectives without a gate of their own. Any other rate goes by the time.
+_GATES = {"memory": MEMORY, "tokens_per_j": ENERGY}
 
 
 def search(trials: Trials) -> SearchResult:
@@ -171,7 +173,7 @@ def _best_of(finalists: Sequence[list[Trial]], settings: Best, trials: Trials, s
         costs = {case: _forecast_costs(case, goal) for case in cases}
         found = forecast_standing(costs, eligible=cases[: len(finalists)])
     else:
-        gate = MEMORY if goal == "memory" else METRICS[metric_of(goal)].gate or TIME
+        gate = _GATES.get(goal) or METRICS[metric_of(goal)].gate or TIME
         found = standing(cases, gate.name, lambda record: values[record.key] ** -sign)
     assert found is not None
     launches = rivals[found.leader.id]

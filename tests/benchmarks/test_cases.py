@@ -12,7 +12,7 @@ from orchestrator.benchmarks.registry import cases_of
 from orchestrator.cli.progress import Remaining
 from orchestrator.launch.environment import EnvironmentChanges
 from orchestrator.plan.schedule import tasks_of
-from orchestrator.results.stats import differ, mean_interval, of_launches
+from orchestrator.results.stats import mean_interval, of_launches
 from orchestrator.results.warnings import warning
 
 from ..plan.test_sweeps import points
@@ -47,7 +47,7 @@ def test_intervals_and_tests_are_scipys():
         # As `compare` decides: Student's test of the logarithms, and an interval without 1.
         significant = stats.ttest_ind(numpy.log(one), numpy.log(other)).pvalue < 0.05
         low, high = of_launches(one, other).interval
-        assert differ(one, other) == (significant and not low <= 1 <= high)
+        assert of_launches(one, other).is_significant == (significant and not low <= 1 <= high)
 
 
 def test_launches_are_the_samples_and_a_failed_one_is_said():

@@ -24,7 +24,7 @@ def test_each_verdict_and_its_figures(compare):
     assert (time["base"], time["new"], time["ratio"]) == pytest.approx((100, 110, 1.1), rel=1e-5)
     # Each side deviates by 0.158%, and t is 2.306 at eight degrees of freedom.
     assert time["interval"] == pytest.approx([1.1 / 1.002309, 1.1 * 1.002309], rel=1e-5)
-    assert "100.0 ms 110.0 ms 1.100 1.097-1.103 5 SLOWER" in result.text.replace("100.00", "100.0")
+    assert "100.0 ms 110.0 ms 1.100 1.097-1.103 5 SLOWER" in result.text
     assert result.status == 1 and result.text.endswith("FAILED: 1 case regressed.")
 
 

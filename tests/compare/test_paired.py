@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.benchmarks.registry import cases_of
 from orchestrator.compare.gate import of_two_runs
-from orchestrator.compare.paired import why_stop
+from orchestrator.compare.paired import progress_line, why_stop
 from orchestrator.compare.policy import Policy
 
 from ..product import records_in, wait_until
@@ -55,7 +55,7 @@ def test_two_environments_take_turns_until_the_verdict_is_clear(product, capsys)
     time = found["cases"][0]["time"]
     rounds = time["launches"][0]
     assert (time["verdict"], time["basis"]) == ("slower", "rounds") and time["new"] >= 200
-    assert rounds >= 3 and "verdict was clear" in found["notes"][0]
+    assert rounds >= 3 and "had a verdict" in found["notes"][0]
     turns = [line.split() for line in dict.fromkeys((root / "turns").read_text().splitlines())]
     assert [side for side, _, _ in turns] == (["base", "new", "new", "base"] * rounds)[: 2 * rounds]
     assert len({pid for _, pid, _ in turns}) == 2 * rounds
@@ -89,9 +89,20 @@ def test_it_waits_for_a_figure_that_looks_worse_and_pairs_every_case():
         assert len(result.rows) == 2
         return why_stop(result, Policy(), rounds, late=False), bool(result.violations)
 
-    assert after(3, 1) == ("the verdict was clear", False)
+    assert after(3, 1) == ("every time had a verdict", False)
     assert after(3, 4) == (None, False)
-    assert after(4, 4) == ("the verdict was clear", True)
+    assert after(4, 4) == ("every time had a verdict", True)
+
+
+def test_progress_says_what_the_verdicts_are():
+    def side(*times):
+        cases = (launches(own, seed=seed) for seed, own in enumerate(times))
+        return cases_of(decoded(record for case in cases for record in case))
+
+    new = side(around(150), around(100), [100, 80, 125, 90, 110])
+    result = of_two_runs(side(*[[100] * 5] * 3), new, Policy(), True)
+    assert progress_line(5, result) == "round 5: 1 slower, 1 same, 1 undecided"
+    assert progress_line(2, result) == "round 2: 3 undecided"
 
 
 def test_nothing_outlives_a_kill(product):

@@ -4,59 +4,15 @@ import shlex
 
 import pytest
 
-from scripts.benchmarks.browser import chromium, find_chromium
+from ..stored import CPU_RUN, GPU_RUN, HOSTILE, around, failing, launches, lines_of, save
+from .pages import IN_CHROMIUM, cards, column, traces
 
-from ..stored import CPU_RUN, GPU_RUN, HOSTILE, around, command, failing, launches, lines_of, save
-
-pytestmark = [
-    pytest.mark.skipif(find_chromium() is None, reason="no Chromium; scripts/test unpacks one"),
-    pytest.mark.xdist_group("browser"),
-]
+pytestmark = IN_CHROMIUM
 CHARTS = [
     "trade-off", "scaling", "ranks", "time-breakdown", "memory-breakdown", "graphs", "latency",
     "roofline", "bandwidth", "trend",
 ]  # fmt: skip
 MARKS = ".plot :is(.scatterlayer .point, .barlayer .point, .heatmaplayer image)"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as found:
-        yield found
-
-
-@pytest.fixture
-def report(browser, tmp_path, capsys):
-    """Opens the report of these runs. Any request, dialog or complaint fails the test."""
-    file, events = tmp_path / "report.html", []
-    page = browser.new_context(offline=True).new_page()
-    page.set_default_timeout(120_000)
-    page.on(
-        "request",
-        lambda r: r.url.startswith(("data:", "blob:", file.as_uri())) or events.append(r.url),
-    )
-    page.on("console", lambda said: said.type == "error" and events.append(said.text))
-    page.on("pageerror", lambda error: events.append(error))
-    page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
-
-    def open_(*runs):
-        assert command(capsys, "report", *runs, f"out={file}").status == 0
-        page.goto(file.as_uri())
-        page.wait_for_selector("body[data-ready]")
-        return page
-
-    yield open_
-    page.context.close()
-    assert not events
-
-
-def traces(page, chart):
-    return page.eval_on_selector(f"#{chart} .plot", "plot => plot.data")
-
-
-def column(page, title):
-    at = page.locator("#table th").all_inner_texts().index(title) + 1
-    return page.locator(f"#table tr.case td:nth-child({at})").all_inner_texts()
 
 
 def test_real_runs_get_every_chart(report, tmp_path):
@@ -87,7 +43,7 @@ def test_findings_and_scaling_by_hand(report, tmp_path):
     wrong = job("fsdp", 8, 1, 1, record={"status": "incorrect", "reason": "Wrong."})
     jobs = [job("ddp", 1, 100, 20), job("ddp", 2, 125, 21), job("ddp", 4, 160, 21)]
     page = report(save(tmp_path / "run", *jobs, job("fsdp", 4, 200, 9), shared, wrong))
-    first, second = (" ".join(t.split()) for t in page.locator("article").all_inner_texts())
+    first, second = cards(page)
     assert "FASTEST ddp eager world_size=4 819,200 tokens/s 160.0 ms per step. 25.0% ahead" in first
     assert "LEANEST fsdp eager world_size=4 9 GiB" in first and "SHARED GPU" in second
     efficiency = traces(page, "scaling")[2]
@@ -103,7 +59,7 @@ def test_the_best_variant_is_so_over_all_shapes(report, tmp_path):
     )
     card = " ".join(report(save(tmp_path / "run", *cases)).inner_text("article").split())
     assert "FASTEST good 2.00x eager" in card and "over 3 shapes, and best at 2." in card
-    assert card.endswith("Within 2% of it: mine, good.")
+    assert "LEANEST: NO WINNER eager, mine, good" in card
 
 
 def test_the_table_sorts_filters_and_gives_commands(report, tmp_path):
@@ -121,7 +77,7 @@ def test_the_table_sorts_filters_and_gives_commands(report, tmp_path):
         assert seeds() == expected[:50]
         page.click("#next")
         assert seeds() == [*expected[50:], 99]
-    page.fill("#filter", "GPT2 seed=5 -seed=55")
+    page.fill("#filter", "GPT2 seed=5* -seed=55")
     assert sorted(seeds()) == [5, 50, 51, 52, 53, 54, 56, 57, 58, 59]
     page.click("tr.case")
     assert shlex.split(page.inner_text("tr.detail code")) == [

@@ -254,6 +254,27 @@ def _generation(title: str, cases: Cases, names: Sequence[str]) -> View:
     return View(title, traces, layout)
 
 
+def energy(cases: Cases, page: ReportCases) -> Chart:
+    caption = "Measured by NVML on every GPU's board, without the host or the network."
+    measured = charts.batches([case for case in cases if case.summary.energy_j], charts.MOST_BARS)
+    why = dict.fromkeys(filter(None, (case.summary.no_energy for case in cases)))
+    left_out = f"Some cases have no reading: {'; '.join(why)}." if why else ""
+    views = (
+        _energy(f"{cases[0].kind.name.capitalize()}s{more}", own, page, left_out)
+        for more, own in measured
+    )
+    return chart("energy", "Energy", caption, views)
+
+
+def _energy(title: str, cases: Cases, page: ReportCases, caption: str) -> View:
+    traces = [metric_bars("a step", cases, "energy_j", 1, showlegend=False)]
+    if not any(case.summary.tokens_per_j for case in cases):
+        return stacked(title, page.names(cases), traces, "Joules per step", caption)
+    traces += [metric_bars("tokens/J", cases, "tokens_per_j", 2, showlegend=False, **charts.SECOND)]
+    layout = charts.two_panels(page.names(cases), "Joules per step", "Tokens per joule")
+    return View(title, traces, layout, caption)
+
+
 def expert_load(cases: Cases, page: ReportCases) -> Chart:
     caption = (
         "Tokens over the mean, so 1x is balanced. Under expert parallelism, the other ranks wait "

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from ...display.text import duration, joined, number
-from ...results.metrics import BYTES, MEMORY, METRICS, TIME
+from ...display.text import duration, joined, number, plural
+from ...results.metrics import BYTES, ENERGY, MEMORY, METRICS, TIME
 from ..cases import CaseResults, Cases, Mark
 from ..causes import why_larger, why_slower
 from ..ranking import Headline, Names, Ranking, contenders, families, headline, short_labels
@@ -86,6 +86,7 @@ def fastest(names: Names) -> Iterator[Headline]:
     )
     for gate in _LATENCIES:
         yield from _lowest(gate, names)
+    yield from _least_energy(names)
 
 
 def _lead(ratio: float, name: str) -> str:
@@ -101,6 +102,19 @@ def _lowest(gate: str, names: Names) -> Iterator[Headline]:
         metric = METRICS[field := found.leader.metric(gate)]
         title = joined(len(names) > 1 and "Lowest", metric.label)
         yield headline(title, found, names, lambda c: c.summary.value(field), metric.unit.text)
+
+
+def _least_energy(names: Names) -> Iterator[Headline]:
+    if (found := standing(list(names), ENERGY.name)) is None:
+        return
+    per_token = all(case.summary.tokens_per_j for case in found.order)
+    field, unit = ("tokens_per_j", "tokens/J") if per_token else ("energy_j", "J per step")
+    title, best = "Least energy" if found.order[1:] else "Energy", found.leader.summary
+    step = f"{best.text('energy_j')} per step, at {best.text('power_w')} on all GPUs."
+    own = headline(title, found, names, lambda case: case.summary.value(field), number, step)
+    unknown = len(names) - len(found.order)
+    lacking = unknown and f"{plural(unknown, 'case has', 'cases have')} no energy reading."
+    yield replace(own, value=f"{own.value} {unit}", remark=joined(own.remark, lacking))
 
 
 def _leanest(names: Names) -> Iterator[Headline]:

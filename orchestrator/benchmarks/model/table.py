@@ -26,7 +26,7 @@ _WORDED = (
     "compile_s", "forecast_step_ms_low", "forecast_tokens_per_s_low", "forecast_samples_per_s_low",
     "ttft_ms", "tpot_ms", "decode_gb_per_s", "bandwidth_share", "kv_cache_bytes", "bubble_share",
     "forecast_step_ms", "forecast_tokens_per_s", "forecast_samples_per_s", "forecast_days",
-    "forecast_cost", "forecast_mfu", "forecast_mfu_low",
+    "forecast_cost", "forecast_mfu", "forecast_mfu_low", "energy_j", "tokens_per_j",
 )  # fmt: skip
 _NAMED = ("model.part", "model.lora_rank")
 
@@ -53,8 +53,19 @@ def model_table(
 
 def measured_rows(record: Result) -> Rows:
     yield from _generation_rows(record) if record.case.phase == "generate" else rate_rows(record)
+    yield from energy_rows(record)
     yield from breakdown_rows(record)
     yield from training_rows(record)
+
+
+def energy_rows(record: Result) -> Rows:
+    if (s := record.summary).energy_j:
+        unit = "request" if record.case.phase == "generate" else "step"
+        per_token = s.tokens_per_j and f"{number(s.tokens_per_j)} tokens/J"
+        step = f"{s.text('energy_j')} per {unit} at {s.text('power_w')}"
+        yield "energy", joined(step, per_token, by=", ")
+    elif s.no_energy:
+        yield "energy", f"{MISSING} ({s.no_energy})"
 
 
 def training_rows(record: Result) -> Rows:

@@ -6,7 +6,7 @@ from ...display import charts
 from ...display.charts import Chart, View, chart
 from ...display.text import duration
 from ..cases import Cases
-from ..model.charts import stacked, time_bars, time_marks
+from ..model.charts import energy, heat_maps, stacked, time_bars, time_marks
 from ..ranking import Headline, Ranking, ReportCases
 from .table import PARTS
 from .verdict import verdict
@@ -22,7 +22,11 @@ def verdicts(cases: Cases) -> Iterator[Ranking]:
         )
 
 
-def step_parts(cases: Cases, page: ReportCases) -> Chart:
+def script_charts(cases: Cases, page: ReportCases) -> list[Chart]:
+    return [_step_parts(cases, page), heat_maps(cases, page), energy(cases, page)]
+
+
+def _step_parts(cases: Cases, page: ReportCases) -> Chart:
     caption = "Input is the wait of the worst rank, and the rest is of the rank that works longest."
     views = (_parts(more, own, page) for more, own in charts.batches(cases, charts.MOST_BARS))
     return chart("step-parts", "The parts of a script's step", caption, views)

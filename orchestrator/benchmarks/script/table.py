@@ -9,7 +9,7 @@ from ...display.text import MISSING, count, joined, number, plural, size
 from ...launch.blame import stack_rows
 from ...results.records import RankResult, Result
 from ..columns import MAX_RANK_ROWS, ranks_on_device
-from ..model.table import Rows, compile_rows, rate_rows
+from ..model.table import Rows, compile_rows, energy_rows, rate_rows
 from .verdict import verdict
 
 # Each part's field in the summary, and its samples in a rank.
@@ -39,6 +39,7 @@ def script_table(record: Result) -> list[str]:
 
 def _rows(record: Result) -> Rows:
     s = record.summary
+    yield from energy_rows(record)
     for kind, pause in (s.pauses or {}).items():
         yield "pauses", f"{pause['count']} x {kind}, {number(pause['seconds'], 3)} s in all"
     if s.peak_allocated_bytes is None:
