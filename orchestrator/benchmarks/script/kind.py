@@ -110,10 +110,9 @@ class ScriptBenchmark(BenchmarkKind[ScriptConfig]):
         return verdicts(cases)
 
     def charts(self, cases: Cases, page: ReportCases) -> Iterable[Chart]:
-        from ..model.charts import heat_maps
-        from .report import step_parts
+        from .report import script_charts
 
-        return step_parts(cases, page), heat_maps(cases, page)
+        return script_charts(cases, page)
 
 
 def _on_hardware(config: ScriptConfig, allocation: Allocation) -> ScriptConfig:
