@@ -144,7 +144,7 @@ class BenchmarkKind(ABC, Generic[Config]):
         A workload's are compared with a built-in preset, wherever they were set. Other groups
         derive some options from the rest of the config, so there only the typed ones count.
         """
-        changed = {}
+        changed: dict[str, str] = {}
         for group, spec in self.groups.items():
             if group not in settings or group in self.unused_fields:
                 continue

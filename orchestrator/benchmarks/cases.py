@@ -11,15 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..display.text import abridged, joined, plural
+from ..display.text import joined, plural
 from ..results.case import Case
 from ..results.metrics import GATED, MEMORY, TIME, Summary, combine_replicates
 from ..results.records import FAILURES, Result, Winner, rank_name
 from ..results.stats import mean_interval
 from ..results.warnings import merge_launches
 from .base import BenchmarkKind
-
-_MOST_NAMED = 5
 
 
 class Mark(StrEnum):
@@ -95,11 +93,11 @@ class Unfinished:
     def text(self) -> str:
         if not self.planned:
             return "The search has not finished, so a better configuration may be untried."
-        count, names = len(self.absent), abridged(self.absent, _MOST_NAMED, "; ")
+        count = len(self.absent)
         return joined(
             count
             and f"{count:,} of {plural(self.planned, 'planned case')} "
-            f"{'has' if count == 1 else 'have'} no result: {names}.",
+            f"{'has' if count == 1 else 'have'} no result.",
             self.short
             and f"{plural(self.short, 'case has', 'cases have')} fewer than the "
             f"{self.replicates} planned launches.",

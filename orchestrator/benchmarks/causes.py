@@ -7,7 +7,7 @@ from statistics import fmean
 from ..display.text import abridged, amount, duration, joined, plural
 from .cases import CaseResults
 from .changes import Pair, work_of
-from .labels import DERIVED, SAMPLING, among, differences, unset
+from .labels import DERIVED, SAMPLING, SWITCH_KEYS, among, differences
 
 # The settings that can move each part of a step. A name that ends in a dot stands for a group.
 _BATCH = ("batch_size", "grad_accum", "seq_len")
@@ -203,6 +203,8 @@ def _differing(sides: Pair, candidates: Collection[str] | None) -> str:
     ]
     keys = [key for key in keys if candidates is None or among(key, candidates)]
     typed = {key for side in sides for key in side.typed}
-    keys = [key for key in keys if key in typed or key not in DERIVED] or keys
-    told = [f"{k}={one.get(k, unset(k))} against {other.get(k, unset(k))}" for k in keys]
+    # The others only follow from these.
+    keys = [key for key in keys if key in typed or (key in shared and key not in DERIVED)] or keys
+    absent = {key: "false" if key in SWITCH_KEYS else "unset" for key in keys}
+    told = [f"{k}={one.get(k, absent[k])} against {other.get(k, absent[k])}" for k in keys]
     return abridged(told, _MOST_KEYS)

@@ -108,7 +108,7 @@ def _labels(
             # A workload's changes stand right after its name.
             front = [key for key in (*given, *changed[index]) if key.partition(".")[0] == group]
             keys = dict.fromkeys((*front, *given, *changed[index], *telling))
-            found[index] = _spelled(own, keys, unsaid)
+            found[index] = _spelled(own, keys, unsaid, in_full=front)
     return found
 
 
@@ -119,7 +119,12 @@ def full_name(case: CaseResults) -> str:
     return _spelled(case.settings, keys, kind.unsaid)
 
 
-def _spelled(settings: Settings, keys: Collection[str], unsaid: Collection[tuple[str, str]]) -> str:
+def _spelled(
+    settings: Settings,
+    keys: Collection[str],
+    unsaid: Collection[tuple[str, str]],
+    in_full: Collection[str] = (),
+) -> str:
     group, words = next(iter(settings)), []
     left_out = {*_UNSAID, *unsaid, (group, "file"), (f"{group}.function", settings[group])}
     for key, value in ((key, settings[key]) for key in keys if key in settings):
@@ -130,7 +135,9 @@ def _spelled(settings: Settings, keys: Collection[str], unsaid: Collection[tuple
         if key in (group, *_BARE) or (option == "path" and owner in (group, "executor")):
             words.append(value)
         else:
-            words.append(f"+{name}" if value == "true" else f"{name}={value}")
+            words.append(
+                f"+{name}" if value == "true" and key not in in_full else f"{name}={value}"
+            )
     return joined(*words)
 
 

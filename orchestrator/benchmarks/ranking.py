@@ -147,10 +147,11 @@ def contenders(family: Cases) -> tuple[list[CaseResults], list[str]]:
 
 
 def ranking_lines(rankings: Iterable[Ranking]) -> list[str]:
-    """For the terminal: those that compare something."""
+    """For the terminal: those that compare something. Only their first tie is spelled out."""
 
     def rows(ranking: Ranking) -> Iterator[tuple[str, str]]:
-        for own in ranking.headlines:
+        first, *others = ranking.headlines
+        for own in (first, *(other for other in others if not other.tied)):
             found = (
                 f"no winner: {own.value}\n{own.name}" if own.tied else f"{own.name}: {own.value}"
             )

@@ -2,8 +2,11 @@
 
 import json
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -14,6 +17,8 @@ from ..errors import RequestError
 from ..results import folder, journal
 from ..results.case import Case
 from ..results.decode import migrate
+from ..results.plan import CaseGroup
+from ..results.records import Result
 
 
 def with_unfinished(cases: list[CaseResults], path: Path) -> list[CaseResults]:
@@ -33,23 +38,31 @@ def _unfinished(cases: Cases, home: Path) -> Unfinished | None:
     config = json.loads((home / folder.REQUEST).read_bytes())["points"][0]["config"]
     if "search" in config and config["search"] is not None:
         return None if (home / folder.SEARCH).exists() else Unfinished()
-    planned = json.loads((home / folder.PLAN).read_bytes())["cases"]
-    done = {case.id for case in cases}
-    if lacking := [own for own in planned if own["id"] not in done]:
-        # Only a user's file can tell its variants, so the plan has one case for them all.
-        done = {
-            case.case.replace(variant=None, executor="eager").id
-            for case in cases
-            if case.case.variant
-        }
-    absent = [msgspec.convert(own["case"], Case) for own in lacking if own["id"] not in done]
-    for case in absent:
-        migrate(case)
+    plan = json.loads((home / folder.PLAN).read_bytes())
+    done, rounds = {case.id for case in cases}, defaultdict[str, set[int]](set)
+    for record in (record for case in cases for record in case.records):
+        rounds[_unit(record)].add(record.replicate)
+    if any(own["id"] not in done for own in plan["cases"]):
+        # Only a user's file can tell its variants, shape and dtype, so its cases get other ids.
+        groups = (group for point in plan["points"] for group in _groups(point))
+        done |= {case.id for group in groups if group.id in rounds for case in group.cases()}
+    absent = [msgspec.convert(own["case"], Case) for own in plan["cases"] if own["id"] not in done]
     replicates = int(config["replicates"])
-    short = sum(len(case.records) < replicates for case in cases)
+    short = sum(len(rounds[_unit(case.first)]) < replicates for case in cases)
     if not (absent or short):
         return None
-    named = [PlannedCase(kind_of(case), case) for case in absent]
-    return Unfinished(
-        len(cases) + len(absent), labels([*named, *cases])[: len(named)], short, replicates
-    )
+    for case in absent:
+        migrate(case)
+    names = labels([*(PlannedCase(kind_of(case), case) for case in absent), *cases])
+    return Unfinished(len(names), names[: len(absent)], short, replicates)
+
+
+def _unit(record: Result) -> str:
+    """The id of what was launched together."""
+    return record.group["id"] if record.group else record.id
+
+
+def _groups(point: Any) -> Iterator[CaseGroup]:
+    first = msgspec.convert(point["groups"]["first"], CaseGroup)
+    for shape, dtype in point["groups"]["sizes"]:
+        yield first.replace(case=first.case.replace(shape=shape and tuple(shape), dtype=dtype))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..benchmarks.cases import CaseResults, Cases
 from ..benchmarks.changes import ASSUMED_CPU_TIME, ASSUMED_GPU_TIME, UNCLEAR, Change, Pair
 from ..benchmarks.labels import SAMPLING, among, differences, labels, stable_labels
-from ..display.text import joined, plural
+from ..display.text import abridged, joined, plural
 from ..results.metrics import TIME
 from . import environments, matching
 from .cases import CaseName, ComparedCase, judged
@@ -103,7 +103,15 @@ def along_an_axis(
 
 def _with_gaps(result: Comparison, **runs: Cases) -> Comparison:
     gaps = ((name, cases[0].unfinished) for name, cases in runs.items())
-    notes = [f"The {name} run is incomplete. {own.text}" for name, own in gaps if own]
+    notes = [
+        joined(
+            f"The {name} run is incomplete.",
+            own.text,
+            own.absent and f"It lacks {abridged(own.absent, 3, '; ')}.",
+        )
+        for name, own in gaps
+        if own
+    ]
     return replace(result, notes=[*notes, *result.notes])
 
 

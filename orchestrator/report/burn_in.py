@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from ..benchmarks.cases import CaseResults
 from ..benchmarks.ranking import ReportCases
@@ -21,12 +22,22 @@ def burn_in(shown: ReportCases) -> Chart:
     return chart("burn-in", "Burn-in", caption, _views(shown))
 
 
+def undrawn(shown: ReportCases) -> Iterator[str]:
+    burnt = (case for case in shown.latest if case.summary.burn_in_windows)
+    if count := sum(not _file(case, case.first).exists() for case in burnt):
+        where = f"{folder.BURN_IN}/ in the run's folder"
+        yield f"{plural(count, 'burn-in is', 'burn-ins are')} not drawn, for lack of {where}."
+
+
+def _file(case: CaseResults, record: Result) -> Path:
+    return case.folder / folder.BURN_IN / f"{folder.stem_of(record.case)}.{record.replicate}.jsonl"
+
+
 def _windows(case: CaseResults, record: Result) -> list[BurnInWindow]:
     """Those of the launch's last try, as far as they were written whole."""
-    name = f"{folder.stem_of(record.case)}.{record.replicate}.jsonl"
     windows: list[BurnInWindow] = []
     try:
-        lines = (case.folder / folder.BURN_IN / name).read_bytes().splitlines()
+        lines = _file(case, record).read_bytes().splitlines()
     except OSError:
         return windows
     for line in lines:

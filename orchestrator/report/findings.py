@@ -14,7 +14,9 @@ from ..results import folder
 from ..results.records import FAILURES, Result, lasting_faults
 from ..results.stats import grouped
 
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_ABSENT = 3, 200
+# Of longer names, only one stands under a warning.
+_SHORT_NAME = 60
 _MEANINGS = {
     Mark.EMULATED: "one device ran a rank's share of the job. Compute and memory are measured",
     Mark.SHARED_GPU: "ranks shared one GPU, so these times say nothing about scaling.",
@@ -31,11 +33,12 @@ class Trouble:
     details: str = ""
 
 
-def gaps(shown: ReportCases) -> Iterator[str]:
+def gaps(shown: ReportCases) -> Iterator[Trouble]:
     for first, *_ in shown.runs:
-        if first.unfinished:
+        if own := first.unfinished:
             where = len(shown.runs) > 1 and f"{shown.run_name[first.run]}:"
-            yield joined(where, first.unfinished.text, "The command resume runs the rest.")
+            text = joined(where, own.text, "The command resume runs the rest.")
+            yield Trouble(text, "", abridged(own.absent, _MOST_ABSENT, "\n"))
 
 
 def arranged(rankings: Iterable[Ranking], shown: ReportCases) -> list[Ranking]:
@@ -135,4 +138,7 @@ def _troubles(shown: ReportCases, found: Sequence[tuple[str, CaseResults]]) -> l
     by_text = grouped(found, lambda item: item[0]).items()
     named = [(text, list(dict.fromkeys(name(case) for _, case in own))) for text, own in by_text]
     named.sort(key=lambda item: -len(item[1]))
-    return [Trouble(text, abridged(names, _MOST_NAMED, "; ")) for text, names in named]
+    return [
+        Trouble(text, abridged(names, _MOST_NAMED if len(names[0]) <= _SHORT_NAME else 1, "; "))
+        for text, names in named
+    ]

@@ -24,7 +24,7 @@ from ..display.text import joined, plural, printable
 from ..results.files import to_plain
 from ..results.stats import grouped
 from . import findings
-from .burn_in import burn_in
+from .burn_in import burn_in, undrawn
 from .trend import trend
 
 # More than these are folded away, and past the second left to the table.
@@ -49,7 +49,7 @@ def render_page(runs: Sequence[Cases]) -> str:
         rankings=findings.arranged(rankings, shown),
         failures=findings.failures(shown),
         warnings=findings.warnings(shown),
-        caveats=list(findings.caveats(shown)),
+        caveats=[*findings.caveats(shown), *undrawn(shown)],
         charts=charts,
         opened=OPEN_FINDINGS,
         most=MOST_FINDINGS,

@@ -135,7 +135,7 @@ def test_a_cast_by_fsdp_is_not_shown_as_fp32():
 
 
 def test_a_preset_as_it_is_has_no_changes_in_its_name():
-    needs_more = ("file", "hf", "timm", "litgpt", "torchbench")
+    needs_more = ("file", "hf", "timm", "litgpt", "torchbench", "torch")
     for group in ("model", "op", "collective"):
         for name in options(group, []).keys() - needs_more:
             case = plan(f"{group}={name}", machine(gpus=8)).case

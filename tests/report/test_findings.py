@@ -110,9 +110,11 @@ def test_an_interrupted_sweep_says_what_is_missing(report, tmp_path, capsys):
     lines = [record for record in records if record["id"] in kept]
     page = report(save(run, lines[:-1]))
     count = len(plan["cases"])
-    missing = f"{count - 3} of {count} planned cases have no result: "
+    missing = f"{count - 3} of {count} planned cases have no result."
     assert missing in words(page, "#incomplete") and "INCOMPLETE" in words(page, "header p")
     assert "1 case has fewer than the 2 planned launches." in words(page, "#incomplete")
+    page.click("#incomplete summary")
+    assert len(set(page.inner_text("#incomplete pre").splitlines())) == count - 3
     said = command(capsys, "compare", CPU_RUN, run)
     assert said.status == 0 and f"The new run is incomplete. {missing}" in said.words
     assert "INCONCLUSIVE: the run is incomplete." in said.words
@@ -228,6 +230,13 @@ def test_image_and_text_models_each_have_their_throughput(report, tmp_path):
     assert column(page, "Samples/s") == ["1,280", "-"]
     assert column(page, "Tokens/s") == ["-", "327,680"]
     assert "1,280" in printed(lines_of(tmp_path / "run"))
+
+
+def test_ranks_that_shared_a_gpu_have_no_fastest(report, tmp_path):
+    shared = {"record": {"shared_device": True}, "world_size": 2}
+    jobs = (launches(around(ms), strategy=name, **shared) for name, ms in (("ddp", 1), ("fsdp", 9)))
+    (card,) = cards(report(save(tmp_path / "run", *jobs)))
+    assert "FASTEST" not in card and "LEANEST" in card and "shared one GPU" in card
 
 
 def test_a_search_has_the_winner_that_the_search_found(report, tmp_path):

@@ -3,16 +3,23 @@
 import json
 import shlex
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.launch.placement import Allocation
+from orchestrator.plan.request import read_request
+from orchestrator.plan.schedule import plan_points
+from orchestrator.results.files import to_plain
 from orchestrator.search.best import Candidate, Score, explore
-from orchestrator.search.verdict import find_largest
+from orchestrator.search.trials import Trials
+from orchestrator.search.verdict import find_largest, search
 
-from ..cases import plan
+from ..cases import machine, plan
 from ..product import HUGE_PAGES, MODELS
+from ..stored import decoded, launches
 
 QUICK = ("+model=file", "warmup=0", "steps=1", "phase=inference")
 
@@ -81,6 +88,61 @@ def test_a_quarter_of_the_space_finds_the_best_despite_failures(seed):
     for number, candidate in enumerate(tried):
         assert not [c for c in tried[:number] if made_up(c).too_large and candidate.exceeds(c)]
     assert list(explore(CANDIDATES, made_up, 30, seed)) == list(values)
+
+
+class StoredTrials(Trials):
+    """Answers each launch with a stored record, whose time `step_ms(case, replicate)` gives."""
+
+    def __init__(self, words, step_ms):
+        request = read_request(f"model=gpt2 {words}".split(), multirun=True)
+        allocation = Allocation.of(machine(gpus=8))
+        recorder = SimpleNamespace(find=self._record)
+        supervisor = SimpleNamespace(allocation=allocation, recorder=recorder)
+        super().__init__(request, plan_points(request, allocation), supervisor)
+        self._step_ms, self._points = step_ms, {}
+
+    def plan(self, requested, batch_size):
+        point = super().plan(requested, batch_size)
+        return self._points.setdefault(point.case.id, point)
+
+    def _record(self, case_id, replicate):
+        case = self._points[case_id].case
+        ms = self._step_ms(case, replicate)
+        summary = {"samples_per_s": case.global_batch_size * 1e3 / ms}
+        summary |= {"forecast_step_ms": ms, "forecast_tokens_per_s": 1e6 / ms, "compute_ms": ms}
+        own = {"replicate": replicate, "arguments": self._points[case_id].arguments}
+        return decoded(launches([ms], summary=summary, record=own, **to_plain(case)))[0]
+
+
+@pytest.mark.parametrize(
+    ("more", "second_ms", "tie"),
+    [
+        ("", 110, ""),
+        # Significant, and yet within the threshold under which compare calls it the same.
+        ("", 101, "cannot tell it from 1 other: ddp eager checkpointing=full."),
+        ("search.finalists=0", 110, "cannot tell it from 1 other"),
+        ("search.finalists=0", 150, ""),
+        ("emulate=true world_size=8 network=h200_ib400", 105, "Its forecast overlaps 1 other"),
+        ("emulate=true world_size=8 network=h200_ib400", 115, ""),
+    ],
+)
+def test_the_best_is_clear_only_if_it_can_be_told_from_the_others(more, second_ms, tie):
+    def step_ms(case, replicate):
+        return (100 if case.checkpointing == "none" else second_ms) * (1 + replicate / 1e4)
+
+    fixed = "search=best strategy=ddp executor=eager batch_size=1 checkpointing=full,none"
+    (winner,) = search(StoredTrials(f"{fixed} {more}", step_ms))["winners"]
+    assert "checkpointing=none" in winner["arguments"] and tie in winner["finding"]
+    assert ("No clear winner." in winner["finding"]) == bool(tie)
+
+
+@pytest.mark.parametrize(("slower", "titles"), [(1.03, ["largest"]), (2, ["largest", "fastest"])])
+def test_a_smaller_batch_is_the_fastest_only_if_it_can_be_told_apart(slower, titles):
+    def step_ms(case, replicate):
+        return 100 * case.batch_size * (slower if case.batch_size == 2 else 1)
+
+    found = search(StoredTrials("search=batch search.max_batch_size=2", step_ms))
+    assert [winner["title"] for winner in found["winners"]] == titles
 
 
 def test_the_largest_batch_under_a_limit(product, device):

@@ -193,8 +193,10 @@ def _views(cases: Cases, styles: Styles) -> Iterator[View]:
     for (device, marks), family in grouped(_sending(cases), lambda c: (c.device, c.marks)).items():
         for more, lines in batches(list(families(family, _OVER_SIZES).items()), _MOST_LINES):
             traces = [_line(*line, styles) for line in lines]
-            sizes = sorted({size for trace in traces for size in trace["x"]})
-            ticks = sizes[:: math.ceil(len(sizes) / 6)]
+            powers = [math.log2(size) for trace in traces for size in trace["x"]]
+            low, high = round(min(powers)), round(max(powers))
+            ticks = [2**power for power in range(low, high + 1, math.ceil((high - low + 1) / 6))]
+            ticks = ticks if high > low else traces[0]["x"][:1]
             layout = {
                 "xaxis": log_axis("Buffer", tickvals=ticks, ticktext=list(map(amount, ticks))),
                 "yaxis": axis("Bus GB/s", rangemode="tozero"),

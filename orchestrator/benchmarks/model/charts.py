@@ -178,7 +178,12 @@ def _measured_time(title: str, cases: Cases, names: Sequence[str]) -> View:
     alone = [case.summary.compute_ms if case.case.world_size > 1 else None for case in cases]
     traces = [*time_bars(cases, TIME_PARTS), *time_marks("whole step", [c.time for c in cases])]
     traces += time_marks("without communication", alone, "x")
-    caption = "Waits for collectives lie inside the parts." if any(alone) else ""
+    caption = joined(
+        any(case.case.world_size > 1 for case in cases)
+        and "Waits for collectives lie inside the parts.",
+        any(case.summary.bubble_share for case in cases)
+        and "A pipeline's bubble lies outside them.",
+    )
     return stacked(title, names, traces, "ms", caption)
 
 
@@ -244,12 +249,12 @@ def generation(cases: Cases) -> Chart:
 
 
 def _generation(title: str, cases: Cases, names: Sequence[str]) -> View:
-    tails = time_marks("p99 of the later tokens", [case.summary.tpot_ms_p99 for case in cases])
+    tails = [f"{c.summary.text('tpot_ms')}, p99 {c.summary.text('tpot_ms_p99')}" for c in cases]
     traces = [
         metric_bars("first token", cases, "ttft_ms", 0, showlegend=False),
         metric_bars("later token", cases, "tpot_ms", 2, showlegend=False, **charts.SECOND),
-        *(trace | charts.SECOND for trace in tails),
     ]
+    traces[1]["text"] = tails
     layout = charts.two_panels(names, "Time to the first token, ms", "Time per later token, ms")
     return View(title, traces, layout)
 

@@ -37,7 +37,8 @@ def rank_models(cases: Cases, speed: Callable[[Names], Iterator[Headline]]) -> I
         ranked = [case for case in family if not case.trial]
         sound, caveats = contenders(ranked)
         if names := {case: names[case] for case in sound}:
-            headlines = [*speed(names), *_leanest(names)]
+            timed = len(sound) == 1 or Mark.SHARED_GPU not in sound[0].marks
+            headlines = [*(speed(names) if timed else ()), *_leanest(names)]
             yield Ranking(title, headlines, ranked, [*caveats, *_caveats(sound)])
 
 
@@ -50,7 +51,7 @@ def _caveats(cases: Cases) -> Iterator[str]:
         words = joined(", ".join(others), last, by=" and ")
         yield f"These {len(cases)} cases differ in {words}."
     if Mark.SHARED_GPU in cases[0].marks:
-        yield "The ranks shared one GPU, so the times are not those of a real job."
+        yield "The ranks shared one GPU, so their times say nothing about a real job's speed."
 
 
 def rate_metric(cases: Iterable[CaseResults], pattern: str = "{}_per_s") -> str | None:

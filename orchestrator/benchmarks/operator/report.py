@@ -115,7 +115,7 @@ def _size(entries: Cases) -> tuple[str, Callable[[CaseResults], int]]:
     shapes = [entry.case.shape or () for entry in entries]
     if len(set(map(len, shapes))) == 1:
         varying = [at for at, side in enumerate(zip(*shapes, strict=True)) if len(set(side)) > 1]
-        if len(varying) == 1:
+        if len(varying) == 1 < len(shapes[0]):
             sides = ("N" if at in varying else str(side) for at, side in enumerate(shapes[0]))
             return f"N, in {' x '.join(sides)}", lambda e: max(1, (e.case.shape or ())[varying[0]])
     return "Elements of the shape", lambda entry: max(1, math.prod(entry.case.shape or ()))
