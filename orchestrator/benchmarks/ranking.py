@@ -133,9 +133,12 @@ def _tie(found: Standing, level: Cases) -> str:
         return f"The forecasts of these {len(level)} overlap."
     if found.is_dead_heat:
         return f"These {len(level)} are the same, within compare's threshold."
-    lone = any(len(case.good) == 1 for case in level)
-    how = "one launch. Set replicates=5" if lone else "their launches"
-    return f"These {len(level)} cannot be told apart by {how}."
+    return undecided(len(level), any(len(case.good) == 1 for case in level))
+
+
+def undecided(count: int, by_one_launch: bool) -> str:
+    advice = " by one launch. Set replicates=5" if by_one_launch else ""
+    return f"These {count} cannot be told apart{advice}."
 
 
 def contenders(family: Cases) -> tuple[list[CaseResults], list[str]]:

@@ -68,7 +68,7 @@ def _light(view: View) -> View:
 def literal(words: str, width: int = 0) -> str:
     """Plotly reads tags and templates in every text."""
     text = printable(words)
-    lines = textwrap.wrap(text, width, break_on_hyphens=False) if width else [text]
+    lines = textwrap.wrap(text, width, break_on_hyphens=False) if 0 < width < len(text) else [text]
     return "<br>".join(html.escape(line, quote=False).replace("%{", "&#37;{") for line in lines)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 
 def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

@@ -214,7 +214,7 @@ function logTicks(traces, name) {
   const logs = values.filter((value) => value > 0).map(Math.log10);
   const low = logs.reduce((a, b) => Math.min(a, b), Infinity);
   const high = logs.reduce((a, b) => Math.max(a, b), -Infinity);
-  if (!(high - low > 0.7)) return { minorloglabels: "complete" };
+  if (!(high - low > 0.7)) return { minorloglabels: "complete", nticks: 6 };
   const steps = high - low < 2.5 ? [1, 2, 5] : [1];
   const tickvals = [];
   for (let power = Math.floor(low) - 1; power <= high + 1; power += Math.ceil((high - low) / 8)) {
@@ -263,7 +263,8 @@ function stackPanels(layout) {
 }
 
 async function draw(section) {
-  const colours = { ink: themed("ink"), paper: themed("paper") };
+  // The palette's first blue is too dim on a dark page.
+  const colours = { ink: themed("ink"), paper: themed("paper"), ...(dark.matches && { "#0072b2": "#2b8fd6" }) };
   const chosen = views[section.id][section.querySelector("select")?.selectedIndex ?? 0];
   const view = JSON.parse(JSON.stringify(chosen), (key, value) => (
     key.endsWith("color") && typeof value === "string" ? (colours[value] ?? value) : value

@@ -16,7 +16,7 @@ from .. import __version__
 from ..benchmarks.base import BenchmarkKind
 from ..benchmarks.cases import CaseResults, Cases
 from ..benchmarks.columns import Cell, headline_columns, metric_columns
-from ..benchmarks.ranking import ReportCases
+from ..benchmarks.ranking import Ranking, ReportCases
 from ..benchmarks.registry import KINDS
 from ..compare.environments import commit_of
 from ..display.charts import Chart, Styles
@@ -34,7 +34,6 @@ OPEN_FINDINGS, MOST_FINDINGS = 6, 200
 def render_page(runs: Sequence[Cases]) -> str:
     shown = ReportCases(sorted(runs, key=_began))
     charts = _charts(shown)
-    rankings = (own for kind, cases in _by_kind(shown) for own in kind.rankings(cases))
     script = _asset("page.js")
     data = to_plain({"table": _table(shown), "views": {chart.id: chart.views for chart in charts}})
     environment = jinja2.Environment(
@@ -46,7 +45,7 @@ def render_page(runs: Sequence[Cases]) -> str:
         about=_about(shown),
         runs=list(map(_run, shown.runs)),
         gaps=list(findings.gaps(shown)),
-        rankings=findings.arranged(rankings, shown),
+        rankings=findings.arranged(_rankings(shown), shown),
         failures=findings.failures(shown),
         warnings=findings.warnings(shown),
         caveats=[*findings.caveats(shown), *undrawn(shown)],
@@ -61,6 +60,14 @@ def render_page(runs: Sequence[Cases]) -> str:
         hash=_hash(script),
         plotly=_packed(get_plotlyjs() if charts else ""),
     )
+
+
+def _rankings(shown: ReportCases) -> Iterator[Ranking]:
+    """A kind names the device only if its own cases have several."""
+    for kind, cases in _by_kind(shown):
+        unnamed = shown.devices[1:] and len({case.device for case in cases}) == 1
+        for own in kind.rankings(cases):
+            yield replace(own, title=f"{own.title} on {cases[0].device}") if unnamed else own
 
 
 def _charts(shown: ReportCases) -> list[Chart]:

@@ -28,7 +28,7 @@ def test_forecast_communication_is_drawn_and_called_a_forecast(report, tmp_path)
     drawn = {name: own["x"] for name, own in named_traces(page, "time-breakdown").items()}
     assert drawn == {
         "forward": [30], "backward": [60], "optimizer": [10], "FORECAST step": [140],
-        "FORECAST exposed communication": [40], "FORECAST communication, overlapped or not": [152],
+        "FORECAST exposed communication": [40], "FORECAST communication in all": [152],
     }  # fmt: skip
     assert "measured without communication" in words(page, "#time-breakdown")
     assert "inside the parts" not in words(page, "#time-breakdown")

@@ -12,13 +12,16 @@ from ..ranking import ReportCases
 from .ranking import EXPOSED, lost_ms
 from .replay import BUBBLE, CONTENTION, JITTER
 
-_LOST = {EXPOSED: charts.COLOURS[5], BUBBLE: charts.GREY, CONTENTION: charts.COLOURS[3]}
-_LOST[JITTER] = charts.COLOURS[7]
+_LOST = {
+    EXPOSED: (EXPOSED, charts.COLOURS[5]), BUBBLE: (BUBBLE, charts.GREY),
+    CONTENTION: ("slowdown beside collectives", charts.COLOURS[3]),
+    JITTER: ("wait for the slowest GPU", charts.COLOURS[7]),
+}  # fmt: skip
 # For each symbol of a stored timeline.
 _ACTIVITIES = {
     "F": ("forward", charts.COLOURS[0]), "B": ("backward", charts.COLOURS[1]),
     "O": ("optimizer", charts.COLOURS[2]), "o": ("other", charts.COLOURS[4]),
-    "-": (EXPOSED, _LOST[EXPOSED]), ".": (BUBBLE, _LOST[BUBBLE]),
+    "-": _LOST[EXPOSED], ".": _LOST[BUBBLE],
 }  # fmt: skip
 _MOST_STAGES = 32
 
@@ -30,15 +33,16 @@ def emulated_time(cases: Cases) -> Chart:
 
 def _emulated_time(title: str, cases: Cases, names: Sequence[str]) -> View:
     traces, lost = list(time_bars(cases, TIME_PARTS)), [lost_ms(case.summary) for case in cases]
-    for cause, colour in _LOST.items():
+    for cause, (name, colour) in _LOST.items():
         if any(values := [own[cause] for own in lost]):
-            trace = charts.bars(f"FORECAST {cause}", values, map(duration, values), colour)
+            trace = charts.bars(f"FORECAST {name}", values, map(duration, values), colour)
             traces.append(charts.hatched(trace))
     traces = [trace | {"width": 0.5, "offset": -0.3} for trace in traces]
     sent = [case.summary.forecast_communication_ms for case in cases]
     if any(sent):
-        name, below = "FORECAST communication, overlapped or not", {"width": 0.14, "offset": 0.24}
-        traces.append(charts.bars(name, sent, map(duration, sent), _LOST[EXPOSED], base=0, **below))
+        name, colour = "FORECAST communication in all", _LOST[EXPOSED][1]
+        below = {"base": 0, "width": 0.14, "offset": 0.24}
+        traces.append(charts.bars(name, sent, map(duration, sent), colour, **below))
     steps = [case.summary.forecast_step_ms for case in cases]
     traces += time_marks("FORECAST step", steps)
     for end, overlap, symbol in (

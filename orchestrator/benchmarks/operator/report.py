@@ -14,7 +14,7 @@ from ...results.stats import geometric_mean, grouped
 from ..cases import CaseResults, Cases
 from ..changes import Pair, judge_all
 from ..labels import labels
-from ..ranking import Headline, Ranking, contenders, error_bars_of, families
+from ..ranking import Headline, Ranking, contenders, error_bars_of, families, undecided
 from .plan import timer_of
 
 OF_AN_OPERATOR = ("shape", "op.inputs", "variant")
@@ -78,7 +78,7 @@ def _best_variant(gate: Gate, shapes: Sequence[Variants], reference: str | None)
     if len(counts) == 1:
         return Headline(gate.name.capitalize(), best, shown, "The only variant.", cases)
     remarks = []
-    if reference is not None and reference in rest and reference not in level:
+    if reference is not None and reference in rest and (gate == TIME or reference not in level):
         remarks.append(f"{shown}.")
         shown = _over_the_reference(gate, [share(own, reference) for own in level], reference)
     if len(shapes) > 1:
@@ -89,7 +89,8 @@ def _best_variant(gate: Gate, shapes: Sequence[Variants], reference: str | None)
         how = f"By the {'geometric mean' if gate == TIME else 'sum'} over {len(shapes):,} shapes"
         remarks.append(f"{how}." if level[1:] else f"{how}, and best at {wins:,}.")
     if level[1:]:
-        remarks.append(f"compare does not tell these {len(level)} apart.")
+        lone = gate == TIME and any(len(case.good) == 1 for case in cases)
+        remarks.append(undecided(len(level), lone))
     if partial := [variant for variant in counts if variant not in whole]:
         remarks.append(f"Not ranked, for lack of some shapes: {', '.join(partial)}.")
     title = "Fastest" if gate == TIME else "Leanest"
@@ -198,12 +199,13 @@ def _rooflines(cases: Cases) -> Iterator[View]:
 def _roofline(
     device: str, tflops: float | None, gb_per_s: float | None, operators: Mapping[str, Cases]
 ) -> View:
-    """An operator and dtype has a colour, and a variant a symbol."""
+    """Among several, an operator and dtype has a colour, and a variant a symbol."""
 
     def intensity(entry: CaseResults) -> float:
         return entry.summary.value("tflops_per_s") * 1e3 / entry.summary.value("gb_per_s")
 
     entries, traces = [entry for own in operators.values() for entry in own], []
+    styles = Styles()
     symbols = dict(zip(dict.fromkeys(e.case.variant for e in entries), cycle(_SYMBOLS)))
     for (name, family), colour in zip(operators.items(), charts.COLOURS, strict=False):
         for variant, own in grouped(family, lambda entry: entry.case.variant).items():
@@ -212,8 +214,9 @@ def _roofline(
                 [name, *_about(e), f"{number(rate)} TFLOP/s, {number(e.summary.gb_per_s)} GB/s"]
                 for e, rate in zip(own, y, strict=True)
             )
-            style = Styles().of(joined(name, variant))
-            style["marker"] |= {"color": colour, "symbol": symbols[variant]}
+            style = styles.of(joined(name, variant), 9)
+            if len(operators) > 1:
+                style["marker"] |= {"color": colour, "symbol": symbols[variant]}
             traces.append(points(x, y, hover, mode="markers", opacity=0.8, **style))
     title = f"{'; '.join(operators)}, on {device}"
     layout = {"xaxis": log_axis("Arithmetic intensity, FLOP/byte"), "yaxis": log_axis("TFLOP/s")}
