@@ -186,10 +186,9 @@ def _measured(
 def work_of(pair: Pair) -> tuple[tuple[float, float], str | None]:
     """What to divide each side's step by. Steps compare only if they take in as much."""
     cases = [side.case for side in pair]
-    planned = pair.base.id == pair.new.id or all(case.global_batch_size for case in cases)
-    samples, other_samples = (
-        side.case.global_batch_size or 0 if planned else _counted_samples(side) for side in pair
-    )
+    if pair.base.id != pair.new.id and not all(case.global_batch_size for case in cases):
+        return _counted_work(pair)
+    samples, other_samples = (case.global_batch_size or 0 for case in cases)
     length, other_length = (case.seq_len or 1 for case in cases)
     tokens = samples * length, other_samples * other_length
     if min(samples, other_samples, length, other_length) < 1 or tokens[0] == tokens[1]:
@@ -199,9 +198,16 @@ def work_of(pair: Pair) -> tuple[tuple[float, float], str | None]:
     return tokens, "for each token, as their number differs"
 
 
-def _counted_samples(side: CaseResults) -> float:
-    """In a step of a script, or of a model that sizes its own batches."""
-    return float(f"{(side.summary.samples_per_s or 0) * side.time / 1e3:.4g}")
+def _counted_work(pair: Pair) -> tuple[tuple[float, float], str | None]:
+    """For a script, or a model that sizes its own batches."""
+    for unit in ("sample", "token"):
+        rates = ((side.summary.value(f"{unit}s_per_s") or 0, side.time) for side in pair)
+        one, other = (float(f"{rate * ms / 1e3:.4g}") for rate, ms in rates)
+        if one and other and one != other:
+            return (one, other), f"for each {unit}, as their number differs"
+        if one and other:
+            break
+    return (1, 1), None
 
 
 def _judge(change: Change, p: float, limits: Limits) -> Change:

@@ -1,7 +1,7 @@
 """A whole comparison, and whether it passes."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -76,7 +76,7 @@ def of_two_runs(base: Cases, new: Cases, policy: Policy, in_rounds: bool = False
         result = replace(result, notes=[note, *result.notes])
         if "missing" in policy.fail_on:
             violations.append("no case of the base was run again")
-    return _gated(_with_gaps(result, base=base, new=new), violations, policy, new)
+    return _gated(_with_gaps(result, {"base run": base, "new run": new}), violations, policy, new)
 
 
 def along_an_axis(
@@ -95,17 +95,17 @@ def along_an_axis(
         base = " or ".join(dict.fromkeys(names[pair.base] for pair in found.pairs))
     sides = f"{base} in {entries[0].run}", f"every other {axis}"
     result = _compared(found, policy or Policy(), False, intended, *sides, one_run=True)
-    result = _with_gaps(result, whole=entries)
+    result = _with_gaps(result, {"run": entries})
     if policy is None:
         return result
     return _gated(result, list(_violations(result, policy)), policy, entries)
 
 
-def _with_gaps(result: Comparison, **runs: Cases) -> Comparison:
+def _with_gaps(result: Comparison, runs: Mapping[str, Cases]) -> Comparison:
     gaps = ((name, cases[0].unfinished) for name, cases in runs.items())
     notes = [
         joined(
-            f"The {name} run is incomplete.",
+            f"The {name} is incomplete.",
             own.text,
             own.absent and f"It lacks {abridged(own.absent, 3, '; ')}.",
         )

@@ -42,7 +42,9 @@ def rank_variants(cases: Cases) -> Iterator[Ranking]:
 
 
 def _cost(case: CaseResults, gate: Gate) -> Any:
-    return case.summary.value(case.metric(gate.name))
+    """None also for extra memory below zero, which `compare` has no verdict on."""
+    values = [record.summary.value(case.metric(gate.name)) for record in case.good]
+    return None if None in values or min(values) < 0 else case.summary.value(case.metric(gate.name))
 
 
 def _share(gate: Gate, both: Sequence[tuple[float, float]]) -> float:
