@@ -72,7 +72,8 @@ def intercepted(*, mute: bool, on_call: OnCall | None = None) -> Iterator[None]:
             return None
         with torch.no_grad():
             _stand_in(name, kind, values[0], values[1])
-        return _tensors(values[0]), done and done()
+        # A pipeline waits for its sends at the end of the step, and NCCL frees them before that.
+        return [] if kind == "send" else _tensors(values[0]), done and done()
 
     with torch_internals.intercepted_collectives(OPERATORS, handle):
         yield

@@ -48,7 +48,8 @@ def test_each_rank_has_a_trace_and_the_merged_one_has_them_all(product, device):
 
 @pytest.mark.gpu
 def test_running_out_of_memory_leaves_a_snapshot(product):
-    run = product.run(*TINY, "batch_size=8000000", "seq_len=64", "profile=true", device="cuda")
+    logits = ("model.vocab_size=500000", "batch_size=20000", "seq_len=64")
+    run = product.run(*TINY, *logits, "profile=true", device="cuda")
     (path,) = run.out.glob("profile/*/rank0.out_of_memory.pickle")
     assert run.record["status"] == "oom" and path.name in run.record["reason"]
     assert "oom" in {

@@ -29,17 +29,32 @@ def trained(case, world):
     torch.compiler.reset()
     model = build_model(case, world)
     parallel = parallelise(model, case, world)
-    step = make_step(Passes(parallel, case), world)
+    step = make_step(passes := Passes(parallel, case), world)
     step.run()
     loss = step.run()
     if world.size > 1:
         check_timeouts(strategy_of(case).meshes(world))
     with FullyShardedDataParallel.summon_full_params(parallel.wrapper), torch.no_grad():
+        named = model.module.named_parameters(remove_duplicate=False)
+        if case.precision == "bf16-master":
+            named = [(name, master(own, passes.optimizer)) for name, own in named]
         weights = {
             name.replace("_fsdp_wrapped_module.", ""): whole(name, parameter, layout_of(case))
-            for name, parameter in model.module.named_parameters(remove_duplicate=False)
+            for name, parameter in named
         }
     return None if loss is None else loss.item(), weights
+
+
+def master(weight, optimizer):
+    """Two steps move a bf16 weight by little more than its rounding, or not at all."""
+    found = torch.zeros_like(weight, dtype=torch.float32)
+    for own, piece in zip(optimizer._updated, optimizer._pieces, strict=True):
+        if piece.weight is weight and piece.at is None:
+            return own
+        if piece.weight is weight:
+            found.view(-1)[piece.at] = own
+    torch.distributed.all_reduce(found)
+    return found
 
 
 def check_timeouts(meshes):

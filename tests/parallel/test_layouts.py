@@ -120,9 +120,8 @@ def test_loss_and_every_gradient(found, words):
     ranks, exact = found[words], "bf16" not in words and "fp8" not in words
     for rank in ranks:
         assert "error" not in rank, rank["error"]
-        assert max(rank["errors"].values()) < (
-            0.005 if exact else 0.3 if "fp8" in words else 0.1
-        ), rank["errors"]
+        limit = 0.005 if exact else 0.3 if "fp8" in words else 0.1
+        assert {name: own for name, own in rank["errors"].items() if not own < limit} == {}
     assert {name for rank in ranks for name in rank["errors"]} == set(ranks[0]["names"])
     loss = statistics.mean(rank["loss"] for rank in ranks if rank["loss"] is not None)
     assert loss == pytest.approx(ranks[0]["expected"], rel=1e-5 if exact else 5e-3)

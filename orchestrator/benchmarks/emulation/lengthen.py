@@ -160,6 +160,10 @@ def _scaled(
     steps = [longer(ms) or 0.0 for ms in result.step_ms]
     # torch's stage keeps a buffer for each micro-batch that it receives.
     buffers = round((factor - 1) * sum(m.bytes * n for m, n in handed.items() if m.kind == "recv"))
+    if case.strategy_args.get("schedule") == "zero_bubble":
+        # Its split backward leaves each input's gradient on the buffer, until the next step.
+        fed = len(result.stage_blocks or ()) - (result.rank == 0)
+        buffers += (case.grad_accum - micro_batches) * fed * result.timeline.handed_bytes
     peaks = ("peak_allocated_bytes", "peak_reserved_bytes", "peak_resident_bytes")
     held = peaks[2:] if case.device == "cpu" else peaks[:2]
     return result.replace(
