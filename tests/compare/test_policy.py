@@ -42,7 +42,7 @@ def test_the_same_policy_in_other_spellings(tmp_path, text, encoding):
     usual = {"memory": 0.02, "compile": 0.1, "loss": 0.01, "ttft": 0.02, "tpot": 0.02}
     assert limits.thresholds == usual | {"time": 0.025, "energy": None}
     floors = {"time": 0.005, "memory": 2**21, "compile": 1, "ttft": 0, "tpot": 0}
-    assert limits.floors == pytest.approx(floors)
+    assert limits.floors == pytest.approx(floors | {"energy": 0})
     assert found.fail_on == {"missing"}
 
 
