@@ -36,6 +36,8 @@ NEEDS_VALUES = (
     fake_tensor.UnsupportedOperatorException,
 )
 functional_collectives: Any = torch.ops._c10d_functional
+_ops = functional_collectives
+_group_named: Any = torch.distributed.distributed_c10d._resolve_process_group
 copy_each = torch._foreach_copy_
 # torch 2.13 gave it a new name.
 all_gather_into = getattr(
@@ -95,6 +97,27 @@ def set_deterministic(on: bool) -> None:
     torch._C._set_deterministic_algorithms(on)
 
 
+def all_gather_rows(x: torch.Tensor, size: int, group: str) -> torch.Tensor:
+    if _is_traced():
+        return _ops.wait_tensor(_ops.all_gather_into_tensor(x, size, group))
+    rows = x.new_empty((size * len(x), *x.shape[1:]))
+    _group_named(group)._allgather_base(rows, x).wait()
+    return rows
+
+
+def reduce_scatter_rows(x: torch.Tensor, size: int, group: str) -> torch.Tensor:
+    if _is_traced():
+        return _ops.wait_tensor(_ops.reduce_scatter_tensor(x, "sum", size, group))
+    rows = x.new_empty((len(x) // size, *x.shape[1:]))
+    _group_named(group)._reduce_scatter_base(rows, x).wait()
+    return rows
+
+
+def _is_traced() -> bool:
+    """Compilers and selective checkpointing need functional collectives, which cost more."""
+    return torch.compiler.is_compiling() or has_dispatch_mode()
+
+
 def release_collectives(device: torch.device) -> None:
     """NCCL's group holds DDP's buckets until a later collective finds their work retired."""
     group: Any = torch.distributed.group.WORLD
@@ -106,7 +129,7 @@ def release_collectives(device: torch.device) -> None:
 @contextmanager
 def intercepted_collectives(
     names: Iterable[str],
-    handle: Callable[[str, dict[str, Any], Any], tuple[list[torch.Tensor], Any] | None],
+    handle: Callable[[str, tuple[Any, ...], Any], tuple[list[torch.Tensor], Any] | None],
 ) -> Iterator[None]:
     """Calls `handle` with the name, arguments and group of each collective, in any thread.
 
@@ -121,12 +144,12 @@ def intercepted_collectives(
 
     def intercept(name: str) -> Callable[..., Any]:
         operator = getattr(torch.ops.c10d, name).default
-        parameters = [argument.name for argument in operator._schema.arguments]
+        group_at = [own.name for own in operator._schema.arguments].index("process_group")
+        returns_outputs = len(operator._schema.returns) == 2
 
         def kernel(keys: Any, *args: Any) -> Any:
-            arguments = dict(zip(parameters, args, strict=False))
-            group = torch.distributed.ProcessGroup.unbox(arguments["process_group"])
-            result = None if keys.has(key.Meta) else handle(name, arguments, group)
+            group = torch.distributed.ProcessGroup.unbox(args[group_at])
+            result = None if keys.has(key.Meta) else handle(name, args, group)
             if result is None:
                 return operator._handle.redispatch_boxed(keys.remove(key.BackendSelect), *args)
             future: torch.futures.Future[Any] = torch.futures.Future()
@@ -136,9 +159,10 @@ def intercepted_collectives(
             else:
                 watched.append(_WatchedWork(future, result[1]))
                 work = watched[-1].boxed()  # type: ignore[attr-defined]
-            return (args[0], work) if len(operator._schema.returns) == 2 else work
+            return (args[0], work) if returns_outputs else work
 
-        return torch.compiler.disable(kernel)
+        never_compile(kernel, nor_its_calls=True)
+        return kernel
 
     with warnings.catch_warnings():
         # An inner block replaces the outer one's kernels until it ends, as it should.

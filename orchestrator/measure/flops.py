@@ -25,15 +25,12 @@ class FlopCounter(TorchDispatchMode):
         self.forward = self.backward = 0
         self.in_backward = self.saw_collective = self.read_a_value = False
         self.unknown: set[str] = set()
-        self._by_dtype = Counter[torch.dtype]()
+        self._by_dtype = Counter[str]()
 
     @property
     def matmul_dtype(self) -> str | None:
         """The one that has most of the FLOPs."""
-        for dtype, _ in self._by_dtype.most_common(1):
-            tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-            return "tf32" if tf32 else str(dtype).removeprefix("torch.")
-        return None
+        return max(self._by_dtype, key=self._by_dtype.__getitem__, default=None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # It comes back here with this rank's shards.
@@ -56,7 +53,7 @@ class FlopCounter(TorchDispatchMode):
             self.unknown.add(f"{func.overloadpacket.__name__} on sparse or nested tensors")
             return output
         if flops and isinstance(args[0], torch.Tensor):
-            self._by_dtype[args[0].dtype] += flops
+            self._by_dtype[_computed_in(func.overloadpacket.__name__, args[0])] += flops
         if not self.in_backward:
             self.forward += flops
         # Inside backward, gradients are on only while a checkpoint is being recomputed.
@@ -95,6 +92,15 @@ class FlopCounter(TorchDispatchMode):
         elif _OPAQUE.search(name) or func.namespace not in ("aten", "prim", "profiler", "fsdp"):
             self.unknown.add(f"{func.namespace}::{name}")
         return 0
+
+
+def _computed_in(operator: str, operand: torch.Tensor) -> str:
+    """cuDNN has a switch of its own for TF32, which is on by default."""
+    backends: Any = torch.backends
+    cudnn = operand.is_cuda and "convolution" in operator
+    switch = backends.cudnn.conv if cudnn else backends.cuda.matmul
+    tf32 = operand.dtype == torch.float32 and switch.fp32_precision == "tf32"
+    return "tf32" if tf32 else str(operand.dtype).removeprefix("torch.")
 
 
 def _is_irregular(value: Any) -> bool:

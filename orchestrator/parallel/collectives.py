@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..torch_internals import all_gather_rows, reduce_scatter_rows
 from ..torch_internals import functional_collectives as ops
 
 
@@ -23,7 +24,7 @@ class Group:
         return cls(mesh.get_group().group_name, mesh.get_local_rank(), mesh.size())
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
-        rows = ops.wait_tensor(ops.all_gather_into_tensor(x.contiguous(), self.size, self.name))
+        rows = all_gather_rows(x.contiguous(), self.size, self.name)
         if dim == 0:
             return rows
         if _is_outermost(x, dim):
@@ -35,8 +36,7 @@ class Group:
             rows = x.reshape(self.size, *x.shape[1:dim], -1, *x.shape[dim + 1 :])
         else:
             rows = torch.cat(x.chunk(self.size, dim)) if dim else x
-        rows = rows.contiguous()
-        return ops.wait_tensor(ops.reduce_scatter_tensor(rows, "sum", self.size, self.name))
+        return reduce_scatter_rows(rows.contiguous(), self.size, self.name)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return ops.wait_tensor(ops.all_reduce(x.contiguous(), "sum", self.name))

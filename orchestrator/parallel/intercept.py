@@ -1,6 +1,6 @@
 """Intercepts c10d collectives in the dispatcher: to count them, or to emulate the other ranks."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -58,9 +58,9 @@ def intercepted(*, mute: bool, on_call: OnCall | None = None) -> Iterator[None]:
     """With `mute` nothing is sent, and outputs get values of a usual size from this rank's own."""
 
     def handle(
-        name: str, arguments: Mapping[str, Any], group: dist.ProcessGroup
+        name: str, values: tuple[Any, ...], group: dist.ProcessGroup
     ) -> tuple[list[Tensor], Callable[[], None] | None] | None:
-        (kind, counted), values, done = OPERATORS[name], list(arguments.values()), None
+        (kind, counted), done = OPERATORS[name], None
         if on_call is not None and group.size() > 1:
             ranks = dist.get_process_group_ranks(group)
             if kind in ("send", "recv"):
@@ -98,18 +98,20 @@ def _stand_in(name: str, kind: str, outputs: Any, inputs: Any) -> None:
 def _fill(target: Tensor, source: Tensor) -> None:
     """With one kernel where `source` is a whole part of `target`, or `target` one of it."""
     flat, count = source.reshape(-1), target.numel()
-    if not len(flat) or not count:
+    size = flat.numel()
+    if not size or not count:
         target.zero_()
-    elif count <= len(flat):
+    elif count <= size:
         target.copy_(flat[:count].view(target.shape))
-    elif count % len(flat) == 0 and target.is_contiguous():
+    elif count % size == 0 and target.is_contiguous():
         # The source may lie inside the target, where it would be copied onto itself.
-        rows, inside = target.view(-1, len(flat)), flat.data_ptr() - target.data_ptr()
-        own = inside // flat.nbytes if 0 <= inside < target.nbytes else len(rows)
-        for part in (rows[:own], rows[own + 1 :]):
+        rows, inside = target.view(-1, size), flat.data_ptr() - target.data_ptr()
+        own = inside // flat.nbytes
+        parts = (rows[:own], rows[own + 1 :]) if 0 <= inside < target.nbytes else (rows,)
+        for part in parts:
             part.copy_(flat)
     else:
-        target.copy_(flat.repeat(-(-count // len(flat)))[:count].view(target.shape))
+        target.copy_(flat.repeat(-(-count // size))[:count].view(target.shape))
 
 
 def _tensors(value: Any) -> list[Tensor]:

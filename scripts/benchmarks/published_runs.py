@@ -2,8 +2,8 @@
 
     python scripts/benchmarks/published_runs.py TABLE.csv FOLDER [--series mpt-13b-2023-10 ...]
 
-Each row of the table is emulated once on this GPU, into a folder of its own below FOLDER. A row
-that has one is only forecast again, so the script can be stopped, and needs no GPU at the end.
+Each row of the table, or of the given series, is emulated once on this GPU, into FOLDER. A row that
+is there is only forecast again, so the script can be stopped, and a bare `--series` needs no GPU.
 Others ran other kernels, so the fair test is the throughput relative to a series' smallest run.
 Exit status 1 means that a target was missed.
 """
@@ -11,9 +11,12 @@ Exit status 1 means that a target was missed.
 import argparse
 import csv
 import itertools
-import shutil
+import json
 import statistics
 import sys
+import tempfile
+import time
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -24,11 +27,13 @@ from orchestrator.benchmarks.emulation.collective_model import Shape, collective
 from orchestrator.benchmarks.emulation.links import links_of
 from orchestrator.benchmarks.emulation.network import describe
 from orchestrator.results import journal
+from orchestrator.results.records import Result
 from orchestrator.results.stats import grouped
 from orchestrator.settings.network import NETWORKS, Network
 from orchestrator.workloads.formulas import bus_factor
 
 Run = dict[str, str]
+CANNOT = "async tensor parallelism cannot be emulated"
 PER_NODE, PROBE_BYTES, DIFFERENT = 8, 2**30, 1.1
 FEWEST, MEDIAN, WORST, RANKED, TENSOR_PARALLEL = 25, 0.05, 0.15, 0.9, 0.25
 
@@ -89,18 +94,32 @@ def network_for(run: Run) -> Network:
     return min((NETWORKS["h100_efa"](inter_gb_per_s=n / 4) for n in range(1, 260)), key=miss)
 
 
-def compare(run: Run, folder: Path) -> Compared | str:
+def seed_of(run: Run) -> int:
+    """It tells a row's record from the others."""
+    return zlib.crc32(run["id"].encode()) >> 1
+
+
+def stored(folder: Path) -> dict[int, Result]:
+    files = sorted(folder.glob(f"*/{journal.FILE_NAME}"))
+    return {own.case.seed: own for file in files for own in journal.read(file.parent)}
+
+
+def emulate(runs: Sequence[Run], folder: Path) -> None:
+    """As one suite, so that the rows share workers."""
+    common = {"device": "cuda", "warmup": 1, "steps": 3}
+    points = [
+        dict(word.split("=", 1) for word in words_for(run)) | {"seed": seed_of(run)} for run in runs
+    ]
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as suite:
+        json.dump({"settings": common, "include": points}, suite)
+        suite.flush()
+        orchestrator.run([f"suite={suite.name}", f"out={folder / time.strftime('%Y%m%d-%H%M%S')}"])
+
+
+def compare(run: Run, record: Result | None) -> Compared | str:
     """Or why the run is left out."""
-    if run["id"].endswith("async"):
-        return "async tensor parallelism cannot be emulated"
-    out = folder / run["id"]
-    if not (out / journal.FILE_NAME).exists():
-        shutil.rmtree(out, ignore_errors=True)
-        try:
-            orchestrator.run([*words_for(run), "device=cuda", "warmup=1", "steps=2", f"out={out}"])
-        except orchestrator.RequestError as error:
-            return str(error)
-    (record,) = journal.read(out)
+    if record is None:
+        return CANNOT if run["id"].endswith("async") else "it has not been emulated"
     if record.status != "ok":
         return f"its emulation ended as {record.status}: {record.reason}"
     rate = forecast_again(record, network_for(run)).summary.forecast_tokens_per_s or 0.0
@@ -132,11 +151,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--series", nargs="+")
+    parser.add_argument("--series", nargs="*")
     options = parser.parse_args()
-    runs = csv.DictReader(options.table.read_text().splitlines())
-    chosen = (run for run in runs if not options.series or run["series"] in options.series)
-    found = {run["id"]: compare(run, options.folder) for run in chosen}
+    runs, records = (
+        list(csv.DictReader(options.table.read_text().splitlines())),
+        stored(options.folder),
+    )
+    by_series = grouped(runs, lambda run: run["series"])
+    names = by_series if options.series is None else options.series
+    chosen = [run for name in names for run in by_series[name]]
+    if due := [
+        own for own in chosen if seed_of(own) not in records and not own["id"].endswith("async")
+    ]:
+        emulate(due, options.folder)
+        records = stored(options.folder)
+    found = {run["id"]: compare(run, records.get(seed_of(run))) for run in runs}
     rows = [own for own in found.values() if isinstance(own, Compared)]
     relative, ranked = relative_errors(rows), list(ranked_rightly(rows))
     print("| Run | Real | Forecast | Error | Relative to its series |\n|---|---|---|---|---|")

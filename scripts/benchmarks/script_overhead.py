@@ -1,11 +1,12 @@
 """Shows what measuring costs a training script on one GPU: time, synchronisations and graphs.
 
-    python scripts/benchmarks/script_overhead.py [--loops compiled small] [--pairs 12]
+    python scripts/benchmarks/script_overhead.py [--loops compiled short small] [--pairs 12]
 
-`compiled` is GPT-2 124M under torch.compile. `small` has three of its layers and a tiny batch, so
-its host sets the pace and every microsecond of a hook counts. Blocks of steps with and without
-`orchestrator.track`, whose hooks are those of `script=`, alternate in one process and are timed by
-the loop's own clock. Exit status 1 means that a target was missed.
+`compiled` is GPT-2 124M under torch.compile. The others are eager and take about 5 ms. `short` has
+one layer, and its GPU sets the pace. `small` has three and a tiny batch, so its host does, and
+every microsecond of a hook counts. Blocks of steps with and without `orchestrator.track`, whose
+hooks are those of `script=`, alternate in one process and are timed by the loop's own clock. Exit
+status 1 means that a target was missed.
 """
 
 import argparse
@@ -44,7 +45,8 @@ class Loop(NamedTuple):
 
 LOOPS = {
     "compiled": Loop(12, (16, 1024), True, 20, 0.005),
-    "small": Loop(3, (2, 128), False, 100, 0.02),
+    "short": Loop(1, (4, 1024), False, 40, 0.02),
+    "small": Loop(3, (2, 128), False, 40, 0.02),
 }
 
 

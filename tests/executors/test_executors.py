@@ -57,7 +57,8 @@ def test_replays_train_as_eager_steps_do(product, words):
     ["executor=eager,cudagraphs", "executor=triton strategy=ddp,fsdp world_size=2"],
 )
 def test_tuned_matmuls_agree_with_eager(product, words):
-    sizes = ("model=gpt2", "model.layers=1", "batch_size=16", "warmup=2", "steps=2")
+    # Only the head's matmuls are large enough to be tuned, at 3 s each.
+    sizes = ("model=gpt2", "model.layers=1", "batch_size=2", "warmup=2", "steps=2")
     run = product.run("-m", *sizes, *words.split(), "executor.tune_matmuls=true", device="cuda")
     for record in checked(run):
         assert record["case"]["checked"]

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import flop_registry
 
 from orchestrator.benchmarks.model.build import as_loss, count_batch
 from orchestrator.benchmarks.model.count_flops import count_flops, step_flops
+from orchestrator.measure.flops import FlopCounter
 from orchestrator.parallel.fsdp import choose_units
 from orchestrator.parallel.strategies import Fsdp
 from orchestrator.workloads.base import Batch, BuildRequest, Model, Structure, WorkloadError
@@ -211,3 +212,12 @@ def test_flops_under_inference_mode_count_and_layer_drop_is_said():
 
     assert counted(Distilled(4, 4), torch.ones(1, 4), words="phase=forward") == 2 * 32
     assert "FLOPs vary from step to step" in counted(Dropping(4, 4), torch.ones(1, 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("allowed", "dtype"), [(True, "tf32"), (False, "float32")])
+def test_convolutions_count_against_the_peak_of_cudnns_own_tf32_switch(allowed, dtype):
+    layer, x = torch.nn.Conv2d(8, 8, 3).cuda(), torch.randn(1, 8, 8, 8, device="cuda")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed), FlopCounter() as counter:
+        layer(x)
+    assert counter.matmul_dtype == dtype

@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -103,7 +104,8 @@ class Marker(Protocol):
 
     def passed(self, mark: Any) -> bool: ...
 
-    def between_ms(self, start: Any, end: Any) -> float: ...
+    def between_ms(self, start: Any, end: Any) -> float:
+        """`start` is not used again."""
 
 
 class _Mark(NamedTuple):
@@ -119,6 +121,8 @@ CAUGHT_UP_MS = 0.2
 # More than the two clocks drift apart, so that no lag builds up from that.
 _DRIFT = 1e-4
 _MOST_PENDING = 256
+# Short steps are read several at a time, which costs each of them less.
+_READ_EVERY_NS = 30_000_000
 
 
 class Timeline:
@@ -128,19 +132,27 @@ class Timeline:
         """The device must have no work left, as its lag behind the host is counted from here."""
         self._marker, self._pending = marker, deque[_Mark]()
         self._row, self._lag_ms, self._starved = StepRow(), 0.0, [0.0] * len(LoopPart)
+        self._read_ns = -_READ_EVERY_NS - 1
         self.switch(part)
         self._last = self._pending.pop()
 
     def switch(self, part: LoopPart, on_step: Callable[[StepRow], None] | None = None) -> None:
         """With `on_step`, a step ends here as well."""
-        on_device = self._marker and self._marker.mark()
-        self._pending.append(_Mark(on_device, time.perf_counter_ns(), part, on_step))
-        if on_step or len(self._pending) > _MOST_PENDING:
+        on_device, now_ns = self._marker and self._marker.mark(), time.perf_counter_ns()
+        self._pending.append(_Mark(on_device, now_ns, part, on_step))
+        if (on_step and now_ns - self._read_ns > _READ_EVERY_NS) or (
+            len(self._pending) > _MOST_PENDING
+        ):
+            self._read_ns = now_ns
             self.read()
 
     def read(self) -> None:
         marker, pending = self._marker, self._pending
-        while pending and (marker is None or marker.passed(pending[0].on_device)):
+        # A device passes the marks in their order.
+        passed = bisect_left(
+            pending, True, key=lambda own: marker is not None and not marker.passed(own.on_device)
+        )
+        for _ in range(passed):
             start, end, row = self._last, pending.popleft(), self._row
             ms = host_ms = (end.host_ns - start.host_ns) / 1e6
             if marker is not None:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import ref
 
 import psutil
 import torch
@@ -37,7 +38,7 @@ TAKE_OVER = 10
 # The warm-up steps whose FLOPs are counted.
 COUNTED_STEPS = 4
 _WITHIN_A_STEP = {LoopPart.OPTIMIZER, LoopPart.BACKWARD}
-MEMORY_EVERY_S = 0.02
+MEMORY_EVERY_S = 0.04
 # The rows that a whole job keeps, and the limits for one rank.
 JOB_ROWS, FEWEST_ROWS, MOST_ROWS = 200_000, 500, 10_000
 
@@ -46,9 +47,11 @@ class CudaMarker(NamedTuple):
     """On the stream that trains, also while a prefetcher makes another one current."""
 
     stream: torch.cuda.Stream
+    # Events that have been read. To make and destroy one costs more than to record it.
+    spare: list[torch.cuda.Event]
 
     def mark(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
+        event = self.spare.pop() if self.spare else torch.cuda.Event(enable_timing=True)
         event.record(self.stream)
         return event
 
@@ -56,6 +59,7 @@ class CudaMarker(NamedTuple):
         return mark.query()
 
     def between_ms(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        self.spare.append(start)
         return start.elapsed_time(end)
 
 
@@ -85,6 +89,7 @@ class Tracker:
         self.warmup, self.steps, self.heartbeat = warmup, steps, heartbeat
         # The steps that have ended, the first one included.
         self.taken, self.busy, self.device = 0, False, torch.device("cpu")
+        self._on_gpu = False
         self.fault: Exception | None = None
         self.counted: list[CountedStep] = []
         self._on_step, self._thread = on_step, threading.get_ident()
@@ -93,6 +98,7 @@ class Tracker:
         self._facts, self._batches = StepRow(), StepBatches()
         self._leading: int | None = None
         self._rivals, self._updated, self._merged = dict[int, int](), False, False
+        self._weighted: Callable[[], nn.Module | None] = lambda: None
         self._seen: set[LoopPart] = set()
         self._counter: StepCounter | None = None
         self._compiler, self._compiled_before_s = CompileWatch(heartbeat), 0.0
@@ -115,7 +121,7 @@ class Tracker:
         own = threading.get_ident() == self._thread
         if not self._thread or not (own or torch_internals.in_backward()):
             return False
-        return self.device.type == "cpu" or not torch.cuda.is_current_stream_capturing()
+        return not self._on_gpu or not torch.cuda.is_current_stream_capturing()
 
     def stop_listening(self) -> None:
         self._thread, self.busy = 0, True
@@ -135,7 +141,11 @@ class Tracker:
 
     def forward(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> bool:
         # A transform before the model, or a loss after it, has no weights and no batch of its own.
-        weighted, trains = next(module.parameters(), None) is not None, torch.is_grad_enabled()
+        weighted = module is self._weighted() or next(module.parameters(), None) is not None
+        trains, self._weighted = (
+            torch.is_grad_enabled(),
+            ref(module) if weighted else self._weighted,
+        )
         if weighted and trains:
             if not self._first_began:
                 self._first_began = time.perf_counter()
@@ -227,7 +237,7 @@ class Tracker:
 
     def settle(self) -> None:
         """Waits for the device, so that all steps so far are in the log."""
-        if self.device.type == "cuda":
+        if self._on_gpu:
             torch.cuda.synchronize(self.device)
         if self._timeline is not None:
             self._timeline.read()
@@ -279,11 +289,11 @@ class Tracker:
         if timed == 0:
             self.settle()
             self._memory, self._compiled_before_s = MemoryWatch(self.device), self._compiler.seconds
-            on_gpu, self._timed_since_us = self.device.type == "cuda", gpu_busy.now_us()
+            on_gpu, self._timed_since_us = self._on_gpu, gpu_busy.now_us()
             self._gpu = nvml.Device(str(self._result.device_uuid)) if on_gpu else None
             self._telemetry = self._sampling.enter_context(Telemetry(self._gpu))
             self._timeline = Timeline(
-                CudaMarker(torch.cuda.current_stream(self.device)) if on_gpu else None, part
+                CudaMarker(torch.cuda.current_stream(self.device), []) if on_gpu else None, part
             )
         elif timed == self.steps:
             self.settle()
@@ -313,8 +323,8 @@ class Tracker:
             raise WorkloadError(
                 f"The script trains on {self.device}, and only CUDA and CPU are timed."
             )
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        self._on_gpu = self.device.type == "cuda"
+        self.settle()
         first_began = self._first_began or self._began
         self._result = describe_rank(self.rank, self.device).replace(
             construct_s=first_began - self._began,
