@@ -29,6 +29,8 @@ _MEMORY = {
 }
 # A part is not called the cause unless it accounts for this share of the difference.
 _LEAST_SHARE = 0.25
+# Past this multiple of the difference, other parts clearly offset it.
+_OFFSET = 1.1
 _MOST_KEYS = 4
 
 
@@ -77,7 +79,10 @@ def explained(
     times = f"{duration(cause.worse)} against {duration(cause.better * scale)}"
     times = joined(cause.timed and f"{cause.timed} takes", times)
     per = "per step" if scale == 1 else "for the same number of samples"
-    return _told(sides, cause, basis, f"{times} {per}, and the whole gap is {duration(gap)}")
+    whole = f"and the whole gap is {duration(gap)}"
+    if cause.worse - cause.better * scale > _OFFSET * gap:
+        whole = f"which other parts reduce to a gap of {duration(gap)}"
+    return _told(sides, cause, basis, f"{times} {per}, {whole}")
 
 
 def why_larger(large: CaseResults, small: CaseResults) -> str | None:

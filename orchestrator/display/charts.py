@@ -68,12 +68,20 @@ def _light(view: View) -> View:
 def literal(words: str, width: int = 0) -> str:
     """Plotly reads tags and templates in every text."""
     text = printable(words)
-    lines = textwrap.wrap(text, width, break_on_hyphens=False) if 0 < width < len(text) else [text]
+    lines = [text]
+    if 0 < width < len(text):
+        too_long = any(len(word) > width for word in text.split())
+        lines = textwrap.wrap(text, width, break_on_hyphens=too_long)
     return "<br>".join(html.escape(line, quote=False).replace("%{", "&#37;{") for line in lines)
 
 
 def axis(title: str, **options: Any) -> dict[str, Any]:
     return {"title": {"text": literal(title), "standoff": 12, "font": {"size": 13}}, **options}
+
+
+def around(middle: float) -> dict[str, Any]:
+    """For an axis that does not start at zero, where a change of 0.1% would fill the plot."""
+    return {"autorangeoptions": {"include": [0.95 * middle, 1.05 * middle]}}
 
 
 def log_axis(title: str, **options: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ..benchmarks.cases import CaseResults, Cases
 from ..benchmarks.ranking import ReportCases, error_bars_of
@@ -26,9 +27,10 @@ def _trends(shown: ReportCases, styles: Styles) -> Iterator[View]:
     timed = (entry for entry in shown.entries if entry.time)
     series = {own[-1]: own for own in grouped(timed, lambda e: e.id).values() if len(own) > 1}
     names = [charts.literal(shown.run_name[run[0].run], 24) for run in shown.runs]
-    layout = {
+    layout: dict[str, dict[str, Any]] = {
         "xaxis": {"tickvals": list(range(len(names))), "ticktext": names, "zeroline": False},
-        "yaxis": axis("Time over the first run's", tickformat=".2f", rangemode="nonnegative"),
+        "yaxis": axis("Time over the first run's", tickformat=".2f", rangemode="nonnegative")
+        | charts.around(1),
     }
     for (_, workload), family in grouped(series, lambda e: (e.kind.name, e.case.workload)).items():
         # The largest changes come first.
@@ -37,7 +39,9 @@ def _trends(shown: ReportCases, styles: Styles) -> Iterator[View]:
             traces = [_trend(shown, series[last], place, styles) for last in lasts]
             moved = any(len({entry.device for entry in series[last]}) > 1 for last in lasts)
             caption = "The device differs between runs." if moved else ""
-            yield View(workload + more, traces, layout, caption)
+            runs = [at for trace in traces for at in trace["x"]]
+            span = {"xaxis": layout["xaxis"] | {"range": [min(runs) - 0.5, max(runs) + 0.5]}}
+            yield View(workload + more, traces, layout | span, caption)
 
 
 def _trend(

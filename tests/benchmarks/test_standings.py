@@ -90,6 +90,7 @@ PARTS = {"forward_ms": 30.0, "backward_ms": 60.0, "optimizer_ms": 10.0}
         ("precision=fp32", PARTS, PARTS, "precision: compute takes 140.0 ms against 90.00 ms"),
         ("precision=fp32 executor=triton", PARTS, PARTS, "cause is compute: 140.0 ms against"),
         ("optimizer=muon", PARTS | {"optimizer_ms": 55.0}, PARTS, "the optimizer: 55.00 ms"),
+        ("optimizer=muon", PARTS | {"optimizer_ms": 90.0}, PARTS, "reduce to a gap of 50.00 ms"),
         ("model.fresh_batches=true", {"data_wait_ms": 45.0}, {}, "input wait: 45.00 ms against 0"),
         ("executor=triton", {"gpu_busy_share": 0.6}, {"gpu_busy_share": 0.9},
          "host time: 60.00 ms against 10.00 ms per step, and the whole gap is 50.00 ms. "

@@ -137,7 +137,7 @@ def test_each_new_kind_of_result_has_its_chart(report, new_kinds):
     }  # fmt: skip
     assert "4 windows in 40 s. From 20 s, steps were slow." in words(page, "#burn-in")
 
-    assert drawn("energy")["a step"] == pytest.approx([50, 90])
+    assert drawn("energy")["energy"] == pytest.approx([50, 90])
     assert "no reading: it was too short" in words(page, "#energy")
     (card,) = (own for own in cards(page) if "gpt2-large" in own)
     # The larger batch takes more for a step, and less for a token.

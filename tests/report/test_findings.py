@@ -39,10 +39,12 @@ def test_forecast_communication_is_drawn_and_called_a_forecast(report, tmp_path)
 
 
 def test_an_emulation_without_a_network_has_no_forecast(report, tmp_path):
-    runs = emulated("world_size=8"), emulated("world_size=16", compute_ms=50.0)
+    captured = dict.fromkeys(("forward_ms", "backward_ms", "optimizer_ms"))
+    runs = emulated("world_size=8"), emulated("world_size=16", compute_ms=50.0, summary=captured)
     page = report(save(tmp_path / "run", *runs))
     said = "Compute and memory are measured; there is no forecast."
     assert said in words(page, "#findings") and "FORECAST" not in words(page, "main")
+    assert named_traces(page, "time-breakdown")["compute, undivided"]["x"] == [None, 50]
     assert "COMPUTE 2 cases 50.00 ms to 100.0 ms per step" in cards(page)[0]
     assert said in " ".join(printed([*runs[0], *runs[1]]).split())
 

@@ -26,6 +26,8 @@ def test_real_runs_get_every_chart(report, tmp_path):
     assert min(heat[1]) > 30 and "Rank 1 is a straggler" in page.inner_text("#ranks")
     assert "no data" in page.inner_text("#failures") and "straggler" in page.inner_text("#warnings")
     assert traces(page, "trend")[0]["y"] == pytest.approx([1, 1.25])
+    low, high = page.eval_on_selector("#trend .plot", "plot => plot.layout.yaxis.range")
+    assert low <= 0.95 and high >= 1.25
     for chart in CHARTS:
         for view in range(page.locator(f"#{chart} option").count()):
             page.select_option(f"#{chart} select", index=view)

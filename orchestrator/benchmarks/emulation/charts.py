@@ -27,12 +27,17 @@ _MOST_STAGES = 32
 
 
 def emulated_time(cases: Cases) -> Chart:
-    known = [case for case in cases if any(map(case.summary.value, TIME_PARTS.values()))]
-    return time_chart(_emulated_time(*own) for own in in_rows(known))
+    return time_chart(_emulated_time(*own) for own in in_rows(cases))
 
 
 def _emulated_time(title: str, cases: Cases, names: Sequence[str]) -> View:
     traces, lost = list(time_bars(cases, TIME_PARTS)), [lost_ms(case.summary) for case in cases]
+    # A CUDA graph has no parts that could be timed.
+    whole = [None if any(map(c.summary.value, TIME_PARTS.values())) else c.time for c in cases]
+    if any(whole):
+        traces.append(
+            charts.bars("compute, undivided", whole, map(duration, whole), charts.COLOURS[4])
+        )
     for cause, (name, colour) in _LOST.items():
         if any(values := [own[cause] for own in lost]):
             trace = charts.bars(f"FORECAST {name}", values, map(duration, values), colour)
@@ -56,6 +61,7 @@ def _emulated_time(title: str, cases: Cases, names: Sequence[str]) -> View:
     caption = joined(
         "Forward, backward and the optimizer are measured without communication.",
         "The rest is a forecast." if forecast else "There is no forecast.",
+        any(steps) and "Its step leaves out the emulator's own cost, so the bars can pass it.",
     )
     return stacked(title, names, traces, "ms", caption)
 

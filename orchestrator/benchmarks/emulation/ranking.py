@@ -63,6 +63,8 @@ def fastest_forecast(names: Names) -> Iterator[Headline]:
     too_large, without = len(forecast) - len(fitting), len(names) - len(forecast)
     remark = joined(
         "Not measured.",
+        len(names) == 1
+        and f"For {best.case.world_size:,} ranks on network={best.shown['network']}.",
         own.remark or (others and "No other forecast overlaps it."),
         too_large and f"{plural(too_large, 'case does', 'cases do')} not fit in the memory.",
         without and f"{plural(without, 'case has', 'cases have')} no network, and so no forecast.",
@@ -84,7 +86,10 @@ def _without_forecast(names: Names) -> Headline:
     remark = (
         "Measured without communication. A forecast needs a network, such as network=h100_ib400."
     )
-    name = next(iter(names.values())) if len(names) == 1 else plural(len(names), "case")
+    name = plural(len(names), "case")
+    if len(names) == 1:
+        ((case, name),) = names.items()
+        remark = f"One of {plural(case.case.world_size, 'rank')}. {remark}"
     value = span((case.time for case in names), duration)
     return Headline("Compute", name, f"{value} per step", remark, list(names))
 

@@ -1,7 +1,7 @@
 """Charts of models: throughput against memory, scaling, ranks by steps, breakdowns and more."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -15,10 +15,12 @@ from ...results.stats import grouped
 from ..cases import CaseResults, Cases, Mark
 from ..labels import SAMPLING, labels, without
 from ..ranking import ReportCases, error_bars_of, families, short_labels
-from .ranking import CONFIGURATION, rate_metric, unit_of
+from .ranking import CONFIGURATION, rate_metric, step_of, unit_of
 
 _MOST_LABELLED, _MOST_LINES = 10, 12
 _ANY_SIZE = ("world_size", "oversubscribe", "breakdown", "profile", "check", "device", *SAMPLING)
+# For a bar chart: its title, as many cases as fit, and their names.
+Rows = tuple[str, Cases, list[str]]
 TIME_PARTS = {"forward": "forward_ms", "backward": "backward_ms", "optimizer": "optimizer_ms"}
 _MEMORY_PARTS = {
     "parameters": "parameter_bytes",
@@ -63,8 +65,12 @@ def _trade_off(title: str, entries: Cases, field: str, styles: Styles) -> View:
         traces.append(points(x, y, hover, mode="markers", **style, **error_bars_of(own, y)))
     where = "host" if entries[0].case.device == "cpu" else "GPU"
     layout = {
-        "xaxis": axis(f"Peak {where} memory of a rank, GiB"),
-        "yaxis": axis(f"{unit.capitalize()} of the whole job", rangemode="nonnegative"),
+        "xaxis": axis(f"Peak {where} memory of a rank, GiB", **charts.around(front[0][0])),
+        "yaxis": axis(
+            f"{unit.capitalize()} of the whole job",
+            rangemode="nonnegative",
+            **charts.around(front[-1][1]),
+        ),
     }
     return View(title, traces, layout)
 
@@ -157,8 +163,8 @@ def _scaling(title: str, lines: Sequence[tuple[str, Cases]], field: str, styles:
     return View(title, traces, layout, caption)
 
 
-def in_rows(cases: Cases) -> Iterator[tuple[str, Cases, list[str]]]:
-    """For bar charts: a title, as many cases of a family as fit, and their names."""
+def in_rows(cases: Cases) -> Iterator[Rows]:
+    """Family by family."""
     for title, family in families(cases, CONFIGURATION).items():
         for more, own in charts.batches(family, charts.MOST_BARS):
             yield title + more, own, short_labels(own)
@@ -170,7 +176,7 @@ def time_chart(views: Iterable[View]) -> Chart:
 
 
 def time_breakdown(cases: Cases) -> Chart:
-    known = (case for case in cases if any(map(case.summary.value, TIME_PARTS.values())))
+    known = (c for c in cases if any(map(c.summary.value, [*TIME_PARTS.values(), "compute_ms"])))
     return time_chart(_measured_time(*own) for own in in_rows(list(known)))
 
 
@@ -259,25 +265,23 @@ def _generation(title: str, cases: Cases, names: Sequence[str]) -> View:
     return View(title, traces, layout)
 
 
-def energy(cases: Cases, page: ReportCases) -> Chart:
+def energy(cases: Cases, groups: Callable[[Cases], Iterable[Rows]] = in_rows) -> Chart:
     caption = "Measured by NVML on every GPU's board, without the host or the network."
-    measured = charts.batches([case for case in cases if case.summary.energy_j], charts.MOST_BARS)
     why = dict.fromkeys(filter(None, (case.summary.no_energy for case in cases)))
     left_out = f"Some cases have no reading: {'; '.join(why)}." if why else ""
-    views = (
-        _energy(f"{cases[0].kind.name.capitalize()}s{more}", own, page, left_out)
-        for more, own in measured
-    )
+    views = (_energy(*own, left_out) for own in groups([c for c in cases if c.summary.energy_j]))
     return chart("energy", "Energy", caption, views)
 
 
-def _energy(title: str, cases: Cases, page: ReportCases, caption: str) -> View:
-    traces = [metric_bars("a step", cases, "energy_j", 1, showlegend=False)]
+def _energy(title: str, cases: Cases, names: Sequence[str], caption: str) -> View:
+    traces, joules = (
+        [metric_bars("energy", cases, "energy_j", 1, showlegend=False)],
+        f"Joules per {step_of(cases[0].case)}",
+    )
     if not any(case.summary.tokens_per_j for case in cases):
-        return stacked(title, page.names(cases), traces, "Joules per step", caption)
+        return stacked(title, names, traces, joules, caption)
     traces += [metric_bars("tokens/J", cases, "tokens_per_j", 2, showlegend=False, **charts.SECOND)]
-    layout = charts.two_panels(page.names(cases), "Joules per step", "Tokens per joule")
-    return View(title, traces, layout, caption)
+    return View(title, traces, charts.two_panels(names, joules, "Tokens per joule"), caption)
 
 
 def expert_load(cases: Cases, page: ReportCases) -> Chart:

@@ -172,5 +172,5 @@ class ModelBenchmark(BenchmarkKind[ModelConfig]):
         yield from (charts.trade_off(cases), charts.scaling(cases), charts.heat_maps(cases, page))
         yield from (charts.time_breakdown(cases), charts.memory_breakdown(cases))
         yield from (charts.generation(cases), charts.expert_load(cases, page))
-        yield charts.energy(cases, page)
+        yield charts.energy(cases)
         yield graph_ranking(cases, page)

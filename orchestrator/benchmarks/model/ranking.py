@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ...display.text import duration, joined, number, plural
+from ...results.case import Case
 from ...results.metrics import BYTES, ENERGY, MEMORY, METRICS, TIME
 from ..cases import CaseResults, Cases, Mark
 from ..causes import why_larger, why_slower
@@ -39,6 +40,8 @@ def rank_models(cases: Cases, speed: Callable[[Names], Iterator[Headline]]) -> I
         if names := {case: names[case] for case in sound}:
             timed = len(sound) == 1 or Mark.SHARED_GPU not in sound[0].marks
             headlines = [*(speed(names) if timed else ()), *_leanest(names)]
+            if len(ranked) == 1:
+                headlines[1:] = [replace(own, name="") for own in headlines[1:]]
             yield Ranking(title, headlines, ranked, [*caveats, *_caveats(sound)])
 
 
@@ -60,6 +63,10 @@ def rate_metric(cases: Iterable[CaseResults], pattern: str = "{}_per_s") -> str 
     return next((name for name in names if all(c.summary.value(name) for c in cases)), None)
 
 
+def step_of(case: Case) -> str:
+    return "request" if case.phase == "generate" else "step"
+
+
 def unit_of(rate: str) -> str:
     return METRICS[rate].label.removeprefix("FORECAST ").lower()
 
@@ -68,7 +75,7 @@ def fastest(names: Names) -> Iterator[Headline]:
     rate, found = rate_metric(names), standing(list(names), TIME.name)
     assert found is not None
     best, *others = found.order
-    unit = "request" if best.case.phase == "generate" else "step"
+    unit = step_of(best.case)
     step = f"{duration(best.time)} per {unit}"
 
     def value(case: CaseResults) -> float:
@@ -109,9 +116,10 @@ def _least_energy(names: Names) -> Iterator[Headline]:
     if (found := standing(list(names), ENERGY.name)) is None:
         return
     per_token = all(case.summary.tokens_per_j for case in found.order)
-    field, unit = ("tokens_per_j", "tokens/J") if per_token else ("energy_j", "J per step")
+    per = f"per {step_of(found.leader.case)}"
+    field, unit = ("tokens_per_j", "tokens/J") if per_token else ("energy_j", f"J {per}")
     title, best = "Least energy" if found.order[1:] else "Energy", found.leader.summary
-    step = f"{best.text('energy_j')} per step, at {best.text('power_w')} on all GPUs."
+    step = f"{best.text('energy_j')} {per}, at {best.text('power_w')} on all GPUs."
     own = headline(title, found, names, lambda case: case.summary.value(field), number, step)
     unknown = len(names) - len(found.order)
     lacking = unknown and f"{plural(unknown, 'case has', 'cases have')} no energy reading."

@@ -1,12 +1,12 @@
 """Scripts in the HTML report. Their arguments do not say what compares, so none is ranked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...display import charts
 from ...display.charts import Chart, View, chart
 from ...display.text import duration
 from ..cases import Cases
-from ..model.charts import energy, heat_maps, stacked, time_bars, time_marks
+from ..model.charts import Rows, energy, heat_maps, stacked, time_bars, time_marks
 from ..ranking import Headline, Ranking, ReportCases
 from .table import PARTS
 from .verdict import verdict
@@ -23,15 +23,16 @@ def verdicts(cases: Cases) -> Iterator[Ranking]:
 
 
 def script_charts(cases: Cases, page: ReportCases) -> list[Chart]:
-    return [_step_parts(cases, page), heat_maps(cases, page), energy(cases, page)]
+    def in_rows(some: Cases) -> Iterator[Rows]:
+        for more, own in charts.batches(some, charts.MOST_BARS):
+            yield f"Scripts{more}", own, page.names(own)
 
-
-def _step_parts(cases: Cases, page: ReportCases) -> Chart:
     caption = "Input is the wait of the worst rank, and the rest is of the rank that works longest."
-    views = (_parts(more, own, page) for more, own in charts.batches(cases, charts.MOST_BARS))
-    return chart("step-parts", "The parts of a script's step", caption, views)
+    views = (_parts(*own) for own in in_rows(cases))
+    parts = chart("step-parts", "The parts of a script's step", caption, views)
+    return [parts, heat_maps(cases, page), energy(cases, in_rows)]
 
 
-def _parts(more: str, cases: Cases, page: ReportCases) -> View:
+def _parts(title: str, cases: Cases, names: Sequence[str]) -> View:
     traces = [*time_bars(cases, PARTS), *time_marks("whole step", [case.time for case in cases])]
-    return stacked(f"Scripts{more}", page.names(cases), traces, "ms")
+    return stacked(title, names, traces, "ms")
