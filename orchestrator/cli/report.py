@@ -1,6 +1,7 @@
 """`report` and `export`."""
 
 import argparse
+import mimetypes
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ from ..errors import RequestError
 from ..results import journal
 from ..results.decode import gc_paused
 from ..results.files import save
-from ..results.folder import OWN_FILES
+from ..results.folder import OWN_FILES, REQUEST
 from ..workloads.base import setting
 from ..workloads.userfiles import user_path
 from .command import (
     COMPOSING_FLAGS,
     PRINTING_FLAGS,
     Command,
+    complain,
     read_cases,
     read_options,
     read_records,
@@ -54,11 +56,33 @@ def report(words: list[str], flags: argparse.Namespace) -> int:
     target = target / PAGE if target.is_dir() else target
     if pages := [path for path in paths if path.suffix.lower() == ".html"]:
         raise RequestError(f"{pages[0]} is not a run. To name the report, write out={pages[0]}.")
-    runs = list({run.resolve(): run for path in paths for run in runs_in(path)}.values())
-    _check_target(target, runs)
     with warnings_shown(), gc_paused():
+        runs = list({run.resolve(): run for path in paths for run in _with_results(path)}.values())
+        _check_target(target, runs)
+        _check_page_name(target)
         _write(target, render_page(list(map(read_cases, runs))).encode())
     return 0
+
+
+def _with_results(path: Path) -> list[Path]:
+    """The runs that `path` stands for. Of a folder of runs, those without results are left out."""
+    if (runs := runs_in(path)) == [path]:
+        return runs
+    empty = {run for run in runs if next(journal.stream(run), None) is None}
+    if len(empty) == len(runs):
+        raise RequestError(f"No run in {path} has results yet.")
+    started = {file.parent for file in path.glob(f"*/{REQUEST}")}
+    for run in sorted(empty | (started - set(runs))):
+        complain(f"note: {run} has no results yet, and is left out.")
+    return [run for run in runs if run not in empty]
+
+
+def _check_page_name(target: Path) -> None:
+    suffix = target.suffix.lower()
+    content, compression = mimetypes.guess_type(target.absolute())
+    if suffix in SUFFIXES or compression or (content and "html" not in content):
+        other = " For that format, use `export`." if suffix in SUFFIXES else ""
+        raise RequestError(f"The report is HTML, so out={target} must end in .html.{other}")
 
 
 def export(words: list[str], flags: argparse.Namespace) -> int:

@@ -79,7 +79,7 @@ def read_request(
     for key in {key for point in points for key in point if _of_the_run(key)}:
         if len({point.get(key) for point in points}) > 1:
             raise RequestError(f"{key} holds for the whole run. Put it under `settings`.")
-    flags = [f"--config-dir={folder}" for folder in config_dirs]
+    flags = [f"--config-dir={Path(folder).absolute()}" for folder in config_dirs]
     flags += [f"--config-name={name}"] if name else []
     read = partial(_read_points, Composer(config_dirs, name, sweep), deletions, flags)
     requested = read(points)

@@ -3,6 +3,7 @@
 import itertools
 import re
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +22,7 @@ from orchestrator.plan.schedule import plan_points
 from orchestrator.results.files import to_plain
 
 from ..cases import machine
+from ..stored import command
 
 SUITE = """\
 settings:
@@ -270,3 +272,13 @@ def test_points_that_come_to_one_case_get_all_that_any_asks_for():
         points("model=gpt2 executor=compile check=false,true breakdown=false,true"), 1
     )
     assert task.case.checked and task.case.breakdown
+
+
+def test_a_points_arguments_give_the_same_case_in_another_folder(tmp_path, monkeypatch, capsys):
+    (tmp_path / "here/mine/model").mkdir(parents=True)
+    (tmp_path / "here/mine/model/deep.yaml").write_text("defaults: [gpt2]\nlayers: 36\n")
+    monkeypatch.chdir(tmp_path / "here")
+    (point,) = read_request(["model=deep"], [Path("mine")]).points
+    monkeypatch.chdir(tmp_path)
+    said = command(capsys, *point.arguments, "--cfg", "job", "-p", "model.layers")
+    assert (said.status, said.out.split()[-1]) == (0, "36")

@@ -90,6 +90,9 @@ def test_githubs_names_stay_in_their_cell_and_apart(tmp_path, capsys):
         ("export nowhere a.csv", "Cannot read results from nowhere"),
         ("export run run/plan.json/a.csv", "Cannot write"),
         ("report run a.html", "write out=a.html"),
+        ("report run out=fig.png", "must end in .html"),
+        ("report run out=page.html.gz", "must end in .html"),
+        ("report run out=rows.parquet", "use `export`"),
     ],
 )
 def test_bad_requests_lose_nothing(tmp_path, monkeypatch, capsys, words, message):
@@ -100,3 +103,18 @@ def test_bad_requests_lose_nothing(tmp_path, monkeypatch, capsys, words, message
     run = shutil.copytree(CPU_RUN, tmp_path / "run")
     said = command(capsys, *words.split())
     assert said.status == 2 and message in said.err and files(run) == files(CPU_RUN)
+    assert list(tmp_path.iterdir()) == [run]
+
+
+def test_a_report_on_a_folder_of_runs_leaves_out_those_without_results(tmp_path, capsys):
+    save(tmp_path / "runs/empty")
+    assert "No run in" in command(capsys, "report", tmp_path / "runs").err
+    (tmp_path / "runs/started").mkdir()
+    (tmp_path / "runs/started/request.json").touch()
+    save(tmp_path / "runs/whole", launches([1.0], workload="the-one"))
+    said = command(capsys, "report", tmp_path / "runs")
+    assert said.status == 0 and "the-one" in (tmp_path / "runs/report.html").read_text()
+    assert said.err.splitlines() == [
+        f"note: {tmp_path}/runs/{name} has no results yet, and is left out."
+        for name in ("empty", "started")
+    ]
