@@ -77,7 +77,10 @@ class Workers(Watched, Protocol):
 
 
 class WorkerGroup:
-    """The `Workers` that one torchrun has started."""
+    """The `Workers` that one torchrun has started.
+
+    A failure while the temporary folder is full says nothing about the case, and ends the run.
+    """
 
     def __init__(self, scratch: Scratch, ranks: Iterable[int], processes: Processes) -> None:
         self.assignments = 0
@@ -91,16 +94,22 @@ class WorkerGroup:
         write_json(self._scratch.assignment(self.assignments), groups)
 
     def poll(self) -> list[RankState]:
-        return [self.current(observe(self._scratch, rank)) for rank in self._log_offsets]
+        states = [self.current(observe(self._scratch, rank)) for rank in self._log_offsets]
+        if any(not state.done and (state.raised or state.exit) for state in states):
+            self._scratch.check_room()
+        return states
 
     def stacks(self) -> dict[int, StackDump]:
+        self._scratch.check_room()
         return {rank: capture_stack(self._scratch, rank) for rank in self._log_offsets}
 
     def collectives(self, ask_workers: bool) -> dict[int, Calls]:
         return read_calls(self._scratch, self._log_offsets, ask_workers)
 
     def launcher_failure(self) -> str | None:
-        return self._processes.failure()
+        if (failure := self._processes.failure()) is not None:
+            self._scratch.check_room()
+        return failure
 
     def messages(self) -> list[Message]:
         with self._scratch.stream.open("rb") as stream:
@@ -232,8 +241,9 @@ class Pool:
             self._append(folder.rank_log(self._logs, rank), text)
 
     def _append(self, log: Path, text: bytes) -> None:
-        # A full disk may cost a log, but not the case.
+        # A full disk may cost a log, but not the case. A log must not make a removed run's folder.
         with suppress(OSError):
-            log.parent.mkdir(parents=True, exist_ok=True)
+            if self.folder.exists():
+                log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as file:
                 file.write(text)

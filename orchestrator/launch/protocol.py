@@ -1,5 +1,6 @@
 """How the supervisor and the workers of a node talk: through files in a private folder."""
 
+import errno
 import itertools
 import os
 import time
@@ -8,9 +9,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory, TemporaryFile, mkdtemp
 from typing import TYPE_CHECKING, Literal
 
+from ..errors import RequestError
 from ..measure.heartbeat import Heartbeat, Stage
 from ..results.case import Record
 from ..results.files import from_json, read_json, to_json, write_json
@@ -128,6 +130,8 @@ RankFile = Literal["heartbeat", "error", "exit", "stack", "log", "fsdp", "ask", 
 # Building paths would be most of the cost of watching a rank.
 _joined = lru_cache(4096)(Path.joinpath)
 _LAST_WORDS: tuple[RankFile, ...] = ("error", "exit")
+# With less, the folder counts as full: a process that failed for lack of room may have freed some.
+ROOM_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -181,6 +185,15 @@ class Scratch:
     def _room(self, rank: int, what: RankFile) -> Path:
         return self.root / f"rank{rank}.{what}.room"
 
+    def check_room(self) -> None:
+        """Raises OSError, with the folder's name, if it is full or gone."""
+        try:
+            with TemporaryFile(dir=self.root, buffering=0) as probe:
+                os.posix_fallocate(probe.fileno(), 0, ROOM_BYTES)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
+                raise _no_room(error) from None
+
     def read_job(self) -> WorkerJob:
         return from_json((self.root / "job.json").read_bytes(), WorkerJob)
 
@@ -188,8 +201,24 @@ class Scratch:
 @contextmanager
 def new_scratch() -> Iterator[Scratch]:
     """A private folder on this node, removed afterwards."""
-    with TemporaryDirectory("", "orchestrator-", local_temp(), ignore_cleanup_errors=True) as root:
-        yield Scratch(Path(root))
+    try:
+        private = TemporaryDirectory("", "orchestrator-", local_temp(), ignore_cleanup_errors=True)
+    except OSError as error:
+        raise _no_room(error) from None
+    with private as root:
+        scratch = Scratch(Path(root))
+        try:
+            yield scratch
+        except (OSError, RequestError):
+            scratch.check_room()
+            raise
+
+
+def _no_room(error: OSError) -> OSError:
+    return OSError(
+        f"Cannot write to the temporary folder {local_temp()}: {error.strerror}. Make room there "
+        "or set TMPDIR. `resume` then continues this run."
+    )
 
 
 if TYPE_CHECKING:

@@ -17,6 +17,7 @@ from ..errors import RequestError
 from ..results import folder
 from ..results.decode import migrate
 from ..results.files import save, to_json
+from ..results.journal import MAX_LINE_BYTES
 from ..results.plan import CaseGroup, Point
 from ..results.records import SCHEMA, SearchResult
 from ..settings.common import CommonConfig
@@ -120,6 +121,8 @@ def with_own_shape_files(request: Request, path: Path) -> Request:
 @contextmanager
 def _reading(file: Path) -> Iterator[Any]:
     try:
+        if file.stat().st_size > MAX_LINE_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_LINE_BYTES >> 20} MiB")
         data = json.loads(file.read_bytes())
         if data["schema"] > SCHEMA:
             raise ValueError("a later release wrote it, so upgrade orchestrator")

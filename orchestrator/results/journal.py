@@ -4,7 +4,7 @@ import io
 import json
 import os
 import warnings
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +18,8 @@ FILE_NAME = "results.jsonl"
 SHARDS = "shards"
 RETRIED = "retried.jsonl"
 _FIRST_BYTES = '{"schema":'
+# Room for 4,096 ranks of 2,000 steps each. A line is read in pieces, to find zeros early.
+MAX_LINE_BYTES, _PIECE = 2**29, 2**24
 # A record, and its line as it stands in the file. Rewriting a file keeps its lines.
 Line = tuple[Result, str]
 
@@ -121,16 +123,23 @@ def _shards(folder: Path) -> list[Path]:
 
 
 def _with_shards(folder: Path, shards: Sequence[Path], warn: bool) -> Iterator[Line]:
-    """A line that is there twice is one launch."""
+    """A launch that is there twice counts once, however its line is written."""
     # Shards first: one that is merged meanwhile is then found in the main file.
     late = {line[0].key: line for shard in shards for line in _read_if_there(shard, warn)}
-    firsts: dict[tuple[str, int], int] = {}
+    seen = set[tuple[object, ...]]()
     for record, text in _read_if_there(folder / FILE_NAME, warn):
-        key, mark = record.key, hash(text.strip())
-        if firsts.get(key) != mark:
-            firsts.setdefault(key, mark)
+        if (launch := _launch(record)) not in seen:
+            seen.add(launch)
+            late.pop(record.key, None)
             yield record, text
-    yield from (line for key, line in late.items() if key not in firsts)
+    yield from late.values()
+
+
+def _launch(record: Result) -> tuple[object, ...]:
+    """Two launches can start within a second. A copy through pandas has its times rounded."""
+    summary = record.summary
+    times = (f"{ms or 0:.6g}" for ms in (summary.step_ms_mean, summary.compute_ms))
+    return *record.key, record.started_at, record.status, record.environment["host"], *times
 
 
 def _read_if_there(file: Path, warn: bool) -> Iterator[Line]:
@@ -145,10 +154,11 @@ def _read_file(file: Path, warn: bool) -> Iterator[Line]:
     name, decoder = str(file), LineDecoder()
     try:
         with file.open("rb") as raw:
-            lines = io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), errors="replace")
+            reader = io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), errors="replace")
             # By default each record would be a system call or two.
-            lines._CHUNK_SIZE = 2**17  # type: ignore[attr-defined]
-            for number, line in enumerate(lines, start=1):
+            reader._CHUNK_SIZE = 2**17  # type: ignore[attr-defined]
+            lines = _numbered_lines(reader, name)
+            for number, line in lines:
                 # Files that were joined with `cat` each bring their byte order mark.
                 if (text := line.removeprefix("\ufeff")).isspace() or not text:
                     continue
@@ -157,12 +167,25 @@ def _read_file(file: Path, warn: bool) -> Iterator[Line]:
                 except RequestError:
                     raise
                 except (ValueError, RecursionError) as error:
-                    if not _is_torn(line) or any(rest.strip() for rest in lines):
+                    if not _is_torn(line) or any(rest.strip() for _, rest in lines):
                         raise RequestError(f"{place} is not JSON: {error}.") from None
                     if warn:
                         warnings.warn(f"{name} ends in a torn line, left out here.", stacklevel=4)
     except OSError as error:
         raise RequestError(f"Cannot read results from {file}: {error.strerror}.") from None
+
+
+def _numbered_lines(reader: io.TextIOWrapper, name: str) -> Iterator[tuple[int, str]]:
+    for number, first in enumerate(iter(lambda: reader.readline(_PIECE), ""), start=1):
+        pieces = [first]
+        while len(pieces[-1]) == _PIECE and not pieces[-1].endswith("\n"):
+            if "\0" in pieces[-1]:
+                raise RequestError(f"{name}, line {number}, is not a result: it holds zero bytes.")
+            if len(pieces) * _PIECE >= MAX_LINE_BYTES:
+                limit = f"the limit of {MAX_LINE_BYTES >> 20} MiB"
+                raise RequestError(f"{name}, line {number}, is longer than {limit} for a record.")
+            pieces.append(reader.readline(_PIECE))
+        yield number, "".join(pieces)
 
 
 def _is_torn(line: str) -> bool:
@@ -172,12 +195,24 @@ def _is_torn(line: str) -> bool:
 
 
 class Recorder:
-    """Appends each case once. What cannot be written is kept, and tried again with the next."""
+    """Appends each case once. What cannot be written is kept, and tried again with the next.
 
-    def __init__(self, file: Path, earlier: Sequence[Result] = ()) -> None:
+    So are records that vanish from the folder. `restore` is given all records before each write,
+    and raises OSError if the folder must not be written to.
+    """
+
+    def __init__(
+        self,
+        file: Path,
+        earlier: Sequence[Result] = (),
+        restore: Callable[[Collection[Result]], object] = len,
+    ) -> None:
         self.write_error: str | None = None
         self.unwritten: list[Result] = []
-        self._file = file
+        # Whether records that were on the disk had to be written again.
+        self.rewritten = False
+        self._file, self._restore = file, restore
+        self._stamp: object = _stamp(file)
         self._records = {record.key: record for record in earlier}
 
     @property
@@ -194,12 +229,41 @@ class Recorder:
                 self._records[result.key] = as_stored(result)
 
     def flush(self) -> None:
+        try:
+            self._restore(self._records.values())
+            if _stamp(self._file) != self._stamp:
+                self._find_lost()
+        except (OSError, RequestError) as error:
+            self._stamp = ()
+            self._fail(self.records, error)
+            return
         # Taken off the list first: an interrupt may lose a record, but must not double one.
         records, self.unwritten = self.unwritten, []
-        if records:
-            try:
+        try:
+            if records:
                 append(self._file, records)
-                self.write_error = None
-            except OSError as error:
-                self.unwritten = records
-                self.write_error = f"Cannot write {self._file}: {error.strerror}."
+            self.write_error, self._stamp = None, _stamp(self._file)
+        except OSError as error:
+            self._fail(records, error)
+
+    def _find_lost(self) -> None:
+        """Something else has changed the file."""
+        folder = self._file.parent
+        there = {own.key for own in gather(folder.parent if folder.name == SHARDS else folder)}
+        lost = [record for record in self.records if record.key not in there]
+        self.rewritten |= len(lost) > len(self.unwritten)
+        self.unwritten = lost
+
+    def _fail(self, records: list[Result], error: Exception) -> None:
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        self.unwritten = records
+        self.write_error = f"Cannot write {self._file}: {cause}."
+
+
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    """Changes when the file is removed, replaced or cut."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size

@@ -1,7 +1,7 @@
 """The path that the command line and the Python interface share."""
 
 from collections.abc import Collection, Iterator
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ..results import folder
 from ..results.records import Outcome
 from ..settings.common import Launcher, Local, Nodes, Slurm
 from . import sbatch, slurm
-from .run import JOB_WAIT_S, Run, RunPart, held
+from .run import JOB_WAIT_S, Run, RunPart, Unwritable, held
 from .slurm import before_requeue, mark
 
 
@@ -56,12 +56,20 @@ def resume(
     @contextmanager
     def reopened() -> Iterator[Run]:
         saved.load_request(path)
-        with held(path, part or RunPart(), 0.0 if part is None else JOB_WAIT_S, listener.warn):
+        wait_s, unwritable = 0.0 if part is None else JOB_WAIT_S, None
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(held(path, part or RunPart(), wait_s, listener.warn))
+            except Unwritable as refusal:
+                unwritable = refusal
             if part is None:
                 slurm.refuse_while_queued(path)
             run = replace(_run_in(path, amendment, retry, listener), part=part or RunPart())
-            with chdir(run.request.home):
-                yield run
+            stack.enter_context(chdir(run.request.home))
+            # A finished run is only printed.
+            if unwritable and run.finished() is None:
+                raise unwritable
+            yield run
 
     if isinstance(launcher, Nodes) and amendment.launcher is None:
         # A finished run needs no rendezvous.

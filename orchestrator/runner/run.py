@@ -25,9 +25,18 @@ from ..results.plan import Point
 from ..results.records import Outcome, Result
 from ..search.trials import Trials
 from ..search.verdict import search
+from .restore import RestorableFolder
 
 # A requeued job can start while its last run is still being killed.
 JOB_WAIT_S = 120.0
+_REMOVED = (
+    "Files were removed from {} during the run. Its request, plan and records have been written "
+    "again. Earlier logs, profiles and graphs may be missing."
+)
+
+
+class Unwritable(RequestError):
+    """The folder can at most be read."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +66,15 @@ def held(path: Path, part: RunPart, wait_s: float, warn: Callable[[str], None]) 
             if not whole:
                 file.parent.mkdir(exist_ok=True)
                 stack.enter_context(locked(file.with_name(f".{part.number}.lock"), wait_s=wait_s))
+                journal.mend(file)
+            else:
+                journal.merge(path)
         except BlockingIOError:
             raise RequestError(f"Another run is still working in {path}.") from None
         except OSError as error:
-            raise RequestError(f"Cannot write to {path}: {error.strerror}.") from None
+            raise Unwritable(f"Cannot write to {path}: {error.strerror}.") from None
         if not safe:
             warn(f"{path} has no file locks, so another run in it would go unnoticed.")
-        if whole:
-            journal.merge(path)
-        else:
-            journal.mend(file)
         yield
         # Without locks or without room the shard stays, where `load` and `resume` find it.
         if safe and not whole:
@@ -125,26 +133,35 @@ class Run:
         points, records = saved.load_plan(self.path, self.request), self.records()
         if (outcome := self.finished_by(points, records)) is not None:
             return outcome
-        recorder = Recorder(self.part.journal(self.path), records)
         needs, launcher = _needs(self.request), self.request.shared.launcher
         self.listener.show(Stage.START_UP.label)
-        with open_site(needs) as site:
+        with ExitStack() as stack:
+            file = self.part.journal(self.path)
+            place = RestorableFolder(self.path, file, stack)
+            recorder = Recorder(file, records, place.restore)
+            site = stack.enter_context(open_site(needs))
+            allocation = site.allocation
+            # The folder may have been removed while torch started.
+            place.restore(records)
             # Another job of an array may have made the plan while torch started.
             points = points or saved.load_plan(self.path, self.request) or self._plan(site)
             tasks = self.tasks(points)
             left = tasks if self.request.search else schedule.missing(tasks, recorder.records)
-            _refuse_unfit(left, site.allocation)
+            _refuse_unfit(left, allocation)
             self.commit()
+            place.copy_files()
             with self._supervisor(site, recorder) as supervisor:
-                lacking = shortfalls(site.allocation, launcher, os.environ, needs.cpu_only)
+                lacking = shortfalls(allocation, launcher, os.environ, needs.cpu_only)
                 supervisor.warn_of_the_run(lacking)
                 if self.request.search is not None:
                     outcome = self._search(points, supervisor)
                 else:
                     self.listener.planned(left, len(tasks) - len(left))
                     run_tasks(left, supervisor)
-                    notes = idle_note(points, site.allocation)
+                    notes = idle_note(points, allocation)
                     outcome = self.outcome(points, recorder.records, notes)
+        if (place.restored or recorder.rewritten) and not recorder.write_error:
+            outcome = replace(outcome, unfinished=_REMOVED.format(self.shown))
         return replace(outcome, unwritten=recorder.unwritten, write_error=recorder.write_error)
 
     def tasks(self, points: Sequence[Point]) -> list[Task]:
@@ -178,6 +195,7 @@ class Run:
 
     def _search(self, points: Sequence[Point], supervisor: Supervisor) -> Outcome:
         verdict = search(Trials(self.request, points, supervisor))
+        supervisor.flush()
         # The verdict follows from the records, so a full disk costs only its file.
         with suppress(OSError):
             if not supervisor.recorder.unwritten:

@@ -100,6 +100,7 @@ class TrackedJob:
         self._saver = threading.Thread(target=self._keep_saving, daemon=True)
         self._file, self._earlier, self._records = Path(), "", list[Result]()
         self._environment: Environment | None = None
+        self._lock: os.stat_result
 
     def _claim(self) -> None:
         out, stack = self._out, self._stack
@@ -110,6 +111,7 @@ class TrackedJob:
         else:
             path = stack.enter_context(folder.claim(out, folder.CONFIG, MARK))
         self._file = path.absolute() / journal.FILE_NAME
+        self._lock = (path / folder.LOCK).stat()
         self._records = journal.gather(path)
         self._earlier = self._file.read_text() if self._records else ""
 
@@ -189,11 +191,26 @@ class TrackedJob:
             ranks=ranks,
         )
         result = script_result(report).replace(replicate=replicate)
-        save(
-            self._file,
-            f"{self._earlier}{to_json(result if finished else result.warned(UNFINISHED))}\n",
-        )
+        line = to_json(result if finished else result.warned(UNFINISHED))
+        try:
+            self._restore()
+            save(self._file, f"{self._earlier}{line}\n")
+        except OSError as error:
+            if self._ending.is_set():
+                print(line, flush=True)
+                raise OSError(f"{error}. The record has been printed instead.") from None
+            raise
         return True
+
+    def _restore(self) -> None:
+        """Claims the folder again if it was removed, unless another run has taken it."""
+        lock = self._file.with_name(folder.LOCK)
+        if not lock.exists() or not os.path.samestat(lock.stat(), self._lock):
+            try:
+                self._stack.enter_context(folder.claim(str(lock.parent), folder.CONFIG, MARK))
+            except RequestError:
+                raise OSError(f"{lock.parent} was removed, and cannot be claimed again") from None
+            self._lock = lock.stat()
 
 
 def _without_secrets(arguments: Sequence[str]) -> list[str]:

@@ -1,6 +1,8 @@
 """`orchestrator.track` inside a job that the user launches, and what it is built on."""
 
 import itertools
+import json
+import shutil
 import subprocess
 import sys
 
@@ -17,7 +19,7 @@ from orchestrator.results.records import RankResult
 
 from ...launch.test_nodes import torchrun
 from ...product import records_in, wait_until
-from ...stored import codes_of
+from ...stored import CPU_RUN, codes_of, lines_of
 from .test_scripts import SLEEPY, UNUSUAL
 
 
@@ -85,6 +87,20 @@ def test_an_exception_passes_and_secrets_stay_out(tmp_path, monkeypatch, device)
     assert whole["summary"]["tokens_per_s"] is whole["summary"]["data_wait_ms"] is None
     arguments = whole["case"]["workload_args"]["args"]
     assert "hf_" not in str(arguments) and arguments[-2:] == ["--pad_token", "5"]
+
+
+def test_a_removed_folder_is_made_again_and_a_taken_one_gets_the_record_printed(tmp_path, capsys):
+    out = tmp_path / "run"
+    with orchestrator.track(out, warmup=1):
+        train(5, "cpu")
+        shutil.rmtree(out)
+    assert len(records_in(out)[0]["ranks"][0]["step_ms"]) == 3
+    with pytest.warns(RuntimeWarning, match="printed instead"), orchestrator.track(out, warmup=1):
+        train(6, "cpu")
+        shutil.rmtree(out)
+        shutil.copytree(CPU_RUN, out)
+    assert len(json.loads(capsys.readouterr().out)["ranks"][0]["step_ms"]) == 4
+    assert lines_of(out) == lines_of(CPU_RUN)
 
 
 def test_a_compiled_function_stays_one_graph(tmp_path):
