@@ -1,5 +1,6 @@
 """Expands an operator benchmark into groups of cases."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from ...launch.placement import refuse_without_accelerators
 from ...results.case import Case
 from ...results.machine import Machine
 from ...results.plan import CaseGroup, Point
+from ...results.stats import grouped
 from ...settings.case_options import spec_from, stored_options
 from ...settings.common import MAX_CASES
 from ...settings.parser import given, refuse_empty
@@ -48,15 +50,16 @@ def plan_operator(
     shapes, notes = choose_shapes(config)
     variants, skipped = _variants(config, machine, notes)
     dtypes = config.dtypes or (_default_dtype(config, machine),)
-    count = len(shapes) * len(dtypes) * max(1, len(variants or ()) + len(skipped))
+    pairs = dict.fromkeys((own or dtype, shape) for dtype in dtypes for shape, own in shapes)
+    sizes = itertools.chain(*grouped(pairs, lambda pair: pair[0]).values())
+    count = len(pairs) * max(1, len(variants or ()) + len(skipped))
     if count > MAX_CASES:
         raise RequestError(f"That is {count:,} cases, and a plan may have {MAX_CASES:,}.")
     template = blank_case(config)
     left_out = config.skip_variants if isinstance(config.op, FileOpSpec) else ()
     groups = tuple(
         CaseGroup(template.replace(shape=shape, dtype=dtype), variants, left_out, skipped)
-        for dtype in dict.fromkeys(dtypes)
-        for shape in shapes
+        for dtype, shape in sizes
     )
     return config, Point(groups=groups, notes=tuple(notes), peak_gb_per_s=config.peak_gb_per_s)
 

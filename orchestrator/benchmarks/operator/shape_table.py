@@ -6,13 +6,24 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from ...errors import RequestError
+from ...settings.parser import settings_of
 from ...settings.shapes import as_shape, as_size
 from ...workloads.ops.base import Shape
+from .config import OperatorConfig
 
 OPERATOR_COLUMNS = ("op", "operator")
 # Columns that say nothing about the case.
 REMARK_COLUMNS = ("name", "label", "note", "notes", "comment", "comments", "description", "id", "#")
+# The first of these that a table has gives the dtype of the inputs.
+DTYPE_COLUMNS = ("dtype", "dtypes", "in_dtype", "input_dtype", "a_dtype", "data_type", "precision")
+# What a tuner or a benchmark has written beside a shape, by a word of the column's name.
+_RESULT_COLUMN = re.compile(
+    r"(^|[\W_])([mun\N{GREEK SMALL LETTER MU}]s|time|latency|[tg]?flops?|[tg]b(ps)?|bw|bandwidth"
+    r"|speed.?up|err(or)?(ratio)?|split.?k|(kernel|sol).?(id|idx)|cu.?num|bias)($|[\W_])"
+)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _GROUPED = re.compile(r"\d{1,3}(?:([,.' ])\d{3})(?:\1\d{3})*")
 _ONE_SIZE = re.compile(r"\d{1,3}([,.' ]\d{3})*[,.' ]0\d\d|\d+[,.]0{1,2}")
@@ -21,10 +32,31 @@ _STARTS_A_SHAPE = re.compile(r"[\[(]?\s*[-+]?\d[\d\s,.'x\N{MULTIPLICATION SIGN}*
 CsvRow = tuple[int, list[str]]
 
 
-def read_table(text: str, dims: Sequence[str]) -> dict[str, list[Shape]]:
-    """The shapes of each operator, under `default` without an `op` column. Raises ValueError."""
+class ShapeRow(NamedTuple):
+    shape: Shape
+    # As the table spells it.
+    dtype: str | None = None
+
+
+class ShapeTable(NamedTuple):
+    """The rows of each operator, under `default` without an `op` column."""
+
+    rows: dict[str, list[ShapeRow]]
+    ignored_columns: list[str]
+
+
+def dtype_named(cell: str) -> str | None:
+    """None for a dtype that `dtypes` does not take."""
+    try:
+        return settings_of(OperatorConfig)["dtypes"].convert(cell, "dtype")[0]
+    except RequestError:
+        return None
+
+
+def read_table(text: str, dims: Sequence[str]) -> ShapeTable:
+    """Raises ValueError."""
     rows = _rows(text)
-    first = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells, rows[:i])), None)
+    first = next((i for i in range(len(rows)) if _is_data(rows, i, dims)), None)
     if first is None:
         raise ValueError("no row holds a shape")
     header = _header(rows[:first], rows[first][1])
@@ -33,20 +65,22 @@ def read_table(text: str, dims: Sequence[str]) -> dict[str, list[Shape]]:
         header = []
     columns, operator = _columns(header, dims, rows[first:])
     complete = operator is None and {name.lower() for name in dims} <= set(header) and bool(dims)
+    dtype = next((header.index(name) for name in DTYPE_COLUMNS if name in header), None)
     found = defaultdict(list)
     for line, cells in rows[first:]:
         if [_name(cell) for cell in cells] == header:
             continue
-        cells += [""] * (max(columns) + 1 - len(cells))
+        cells += [""] * (max(len(header), max(columns) + 1) - len(cells))
         try:
             if header and len(cells) > len(header):
                 raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
             shape = _shape([cells[column] for column in columns], complete)
         except ValueError as error:
             raise ValueError(f"in line {line}, {error}") from None
-        name = cells[operator].lower() if operator is not None and operator < len(cells) else ""
-        found[name or "default"].append(shape)
-    return dict(found)
+        name = "" if operator is None else cells[operator].lower()
+        found[name or "default"].append(ShapeRow(shape, None if dtype is None else cells[dtype]))
+    unused = (name for at, name in enumerate(header) if at not in (*columns, operator, dtype))
+    return ShapeTable(dict(found), [name for name in unused if name not in ("", *REMARK_COLUMNS)])
 
 
 def _rows(text: str) -> list[CsvRow]:
@@ -74,18 +108,22 @@ def _rows(text: str) -> list[CsvRow]:
 
 
 def _name(cell: str) -> str:
-    return re.sub(r"\s*[(\[].*", "", cell).strip().lower()
+    """Without a remark in brackets, unless that is a result's unit."""
+    whole = cell.strip().lower()
+    name = re.split(r"[(\[]", whole)[0]
+    return whole if _RESULT_COLUMN.search(whole[len(name) :]) else name.strip()
 
 
-def _is_data(cells: list[str], above: list[CsvRow]) -> bool:
+def _is_data(rows: list[CsvRow], at: int, dims: Sequence[str]) -> bool:
     """Text may stand beside the numbers only in columns that the row above names for it."""
-    names = [_name(cell) for cell in above[-1][1]] if above else []
+    cells, names = rows[at][1], [_name(cell) for cell in rows[at - 1][1]] if at else []
     texts = {i for i, cell in enumerate(cells) if cell and not _STARTS_A_SHAPE.fullmatch(cell)}
     filled = sum(map(bool, cells))
     allowed = {i for i, name in enumerate(names) if name in (*OPERATOR_COLUMNS, *REMARK_COLUMNS)}
     # A row of mostly numbers is data with a mistake in it, which must not pass for a title.
     mostly = filled - len(texts) > len(texts) or (filled > len(texts) and len(names) == len(cells))
-    return filled > len(texts) and (texts <= allowed or mostly)
+    headed = len(dims) > 1 and {name.lower() for name in dims} <= set(names)
+    return filled > len(texts) and (texts <= allowed or mostly or headed)
 
 
 def _header(above: list[CsvRow], first: list[str]) -> list[str]:
@@ -105,8 +143,6 @@ def _columns(
     if not header:
         return used, None
     operator = next((i for i, name in enumerate(header) if name in OPERATOR_COLUMNS), None)
-    if {"dtype", "dtypes"} & set(header):
-        raise ValueError("it has a dtype column. Give dtypes with dtypes=[...] instead")
     # A column of mere words is remarks, unless it is named after a dimension.
     used = [
         i
@@ -115,8 +151,9 @@ def _columns(
         or (i < len(header) and header[i] in map(str.lower, dims))
     ]
     # An unnamed column beside named ones is an index, as pandas writes it.
-    others = ("", *OPERATOR_COLUMNS, *REMARK_COLUMNS)
+    others = ("", *OPERATOR_COLUMNS, *REMARK_COLUMNS, *DTYPE_COLUMNS)
     sizes = [i for i in used if i < len(header) and header[i] not in others]
+    sizes = [i for i in sizes if not _holds_results(i, header, dims, rows)]
     if not sizes:
         raise ValueError("no column holds sizes")
     names, wanted = [header[i] for i in sizes], [name.lower() for name in dims]
@@ -129,6 +166,16 @@ def _columns(
         extra = ", ".join(name for name in names if name not in wanted)
         raise ValueError(f"the operator takes {', '.join(dims)}, and not the column {extra}")
     return sizes, operator
+
+
+def _holds_results(at: int, header: list[str], dims: Sequence[str], rows: list[CsvRow]) -> bool:
+    """By its name, or where the other columns name every dimension, by its fractions."""
+    wanted = {name.lower() for name in dims}
+    if header[at] in wanted:
+        return False
+    fractions = (re.fullmatch(r"\d+[.,](\d?[1-9]|\d{4,})0?", c[at]) for _, c in rows if at < len(c))
+    complete = len(wanted) > 1 and wanted <= set(header) and header[at] != "b"
+    return bool(_RESULT_COLUMN.search(header[at])) or (complete and any(fractions))
 
 
 def _shape(cells: list[str], complete: bool) -> Shape:

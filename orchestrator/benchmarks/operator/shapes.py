@@ -12,14 +12,18 @@ from ...errors import Infeasible, RequestError, nearest
 from ...settings.shapes import as_shape, show_shape
 from ...settings.user_code import op_parameters
 from ...settings.yaml_files import LOADER, as_yaml, cannot_read, check_limits, read_data
+from ...workloads.base import BACKWARD_PHASES
 from ...workloads.ops.base import Shape
-from ...workloads.ops.specs import FileOpSpec, OpSpec
+from ...workloads.ops.specs import FileOpSpec
 from ...workloads.userfiles import user_path
 from .config import OperatorConfig
-from .shape_table import read_table
+from .shape_table import ShapeRow, dtype_named, read_table
+
+# A shape, and the dtype that a table gives it.
+SizedInputs = tuple[Shape | None, str | None]
 
 
-def choose_shapes(config: OperatorConfig) -> tuple[list[Shape | None], list[str]]:
+def choose_shapes(config: OperatorConfig) -> tuple[list[SizedInputs], list[str]]:
     """The shapes without repeats, and notes on what a file held that was left out."""
     op, notes = config.op, list[str]()
     if config.shapes is not None and config.shapes_file is not None:
@@ -32,34 +36,40 @@ def choose_shapes(config: OperatorConfig) -> tuple[list[Shape | None], list[str]
         if not asked and needs:
             raise RequestError(f"{op.path} takes `shape`. Give shapes=[[...]] or shapes_file.")
         if not asked:
-            return [None], notes
-    shapes: Sequence[Shape]
+            return [(None, None)], notes
     if config.shapes is not None:
-        shapes, source = config.shapes, "shapes"
+        rows, source = list(map(ShapeRow, config.shapes)), "shapes"
     elif config.shapes_file is not None:
-        shapes, source = _from_file(op, config.shapes_file, notes)
+        rows, source = _from_file(config, user_path(config.shapes_file), notes)
     else:
         more = op.layout.more if config.level == "comprehensive" else ()
-        shapes, source = (*op.layout.core, *more), f"level={config.level}"
+        rows, source = list(map(ShapeRow, (*op.layout.core, *more))), f"level={config.level}"
 
     fitted = []
-    for shape in shapes:
+    for number, (shape, dtype) in enumerate(rows, start=1):
         own = op.layout.fit(shape)
         misfit = f"its dimensions are {op.layout.dims}" if own is None else op.misfit(own)
         if own is not None and misfit is None:
-            fitted.append(own)
+            fitted.append((own, dtype))
             continue
         text = f"{op.name} cannot take {show_shape(shape)} from {source}: {misfit}."
-        if config.shapes is not None or (not fitted and shape is shapes[-1]):
+        if config.shapes is not None or (not fitted and number == len(rows)):
             raise Infeasible(text)
         notes.append(text)
-    return list(_filtered(list(dict.fromkeys(fitted)), config)), notes
+    kept = set(_filtered(list(dict.fromkeys(shape for shape, _ in fitted)), config))
+    return [own for own in dict.fromkeys(fitted) if own[0] in kept], list(dict.fromkeys(notes))
 
 
-def _from_file(op: OpSpec, file: str, notes: list[str]) -> tuple[Sequence[Shape], str]:
-    path = user_path(file)
+def _from_file(config: OperatorConfig, path: Path, notes: list[str]) -> tuple[list[ShapeRow], str]:
+    op = config.op
     entries = read_entries(path, op.layout.names)
-    names = [op.entry_name, op.name or op.family, op.family, *op.layout.entries]
+    own = [op.entry_name, op.name or op.family]
+    backward = [f"{name}_backward" for name in own]
+    names = [*own, op.family, *op.layout.entries]
+    # FlagGems times the backward alone, so a call with both passes prefers the forward's shapes.
+    if config.phase in BACKWARD_PHASES:
+        at = 0 if config.phase == "backward" else len(own)
+        names[at:at] = backward
     name, entry = look_up(entries, names, path)
     source = str(path) if list(entries) == ["default"] else f"the entry {name} of {path}"
 
@@ -69,7 +79,35 @@ def _from_file(op: OpSpec, file: str, notes: list[str]) -> tuple[Sequence[Shape]
         notes.append(f"The shapes are from {source}.")
     if odd := [other for other, rows in entries.items() if rows.errors or rows.nested]:
         notes.append(f"Entries with rows that are not shapes are left out: {', '.join(odd)}.")
-    return entry.shapes, source
+    others = {other.lower() for other in backward} - {name.lower()}
+    if passed := [other for other in entries if other.lower() in others]:
+        notes.append(f"The entry {passed[0]} is for phase=backward.")
+    if entry.ignored_columns:
+        notes.append(f"These columns of {path} have no effect: {', '.join(entry.ignored_columns)}.")
+    return _with_dtypes(config, entry, source, notes), source
+
+
+def _with_dtypes(
+    config: OperatorConfig, entry: "ShapeList", source: str, notes: list[str]
+) -> list[ShapeRow]:
+    """Each shape with the dtype of its row, unless the dtypes are settled otherwise."""
+    op = config.op
+    fixed = isinstance(op, FileOpSpec) and not op_parameters(op).keys() & {"dtype", "*"}
+    if not any(entry.dtypes) or config.dtypes or fixed:
+        if any(entry.dtypes):
+            why = "dtypes is given" if config.dtypes else "the operator takes no dtype"
+            notes.append(f"The dtype column of {source} has no effect, since {why}.")
+        return list(map(ShapeRow, entry.shapes))
+    known = {cell: dtype_named(cell) if cell else None for cell in dict.fromkeys(entry.dtypes)}
+    unknown = [cell for cell, dtype in known.items() if cell and dtype is None]
+    pairs = zip(entry.shapes, entry.dtypes, strict=True)
+    rows = [ShapeRow(shape, known[cell]) for shape, cell in pairs if cell not in unknown]
+    cause = f"{op.name} cannot take the dtype {' or '.join(map(str, unknown))}"
+    if not rows:
+        raise RequestError(f"{cause} of {source}. Give dtypes=[...] to run its shapes in others.")
+    if unknown:
+        notes.append(f"{cause}, so those rows of {source} are left out.")
+    return rows
 
 
 def _filtered(shapes: list[Shape], config: OperatorConfig) -> list[Shape]:
@@ -96,6 +134,9 @@ class ShapeList:
     errors: tuple[str, ...] = ()
     # A row that holds lists is another operator's arguments, and no mistake.
     nested: tuple[str, ...] = ()
+    # Of a table: each shape's dtype as it is written there, and the columns that were not read.
+    dtypes: tuple[str | None, ...] = ()
+    ignored_columns: tuple[str, ...] = ()
 
 
 def read_entries(path: Path, dims: Sequence[str] = ()) -> dict[str, ShapeList]:
@@ -106,7 +147,15 @@ def read_entries(path: Path, dims: Sequence[str] = ()) -> dict[str, ShapeList]:
             text = as_yaml(text)
             check_limits(text, numbers=True)
             return _entries(yaml.load(text, LOADER))
-        return {name: ShapeList(tuple(shapes)) for name, shapes in read_table(text, dims).items()}
+        table = read_table(text, dims)
+        return {
+            name: ShapeList(
+                tuple(row.shape for row in rows),
+                dtypes=tuple(row.dtype for row in rows),
+                ignored_columns=tuple(table.ignored_columns),
+            )
+            for name, rows in table.rows.items()
+        }
     except (ValueError, yaml.YAMLError) as error:
         raise cannot_read(path, error) from None
 

@@ -52,6 +52,11 @@ def from_file(tmp_path):
         ("a.csv", "op,shape\nmm,128x4096x512\nadd,7\nMM,[1, 2048, 14336]\n"),
         ("a.csv", "# sizes\nB,M,N,K\n2,128,4096,512\n16,1,2048,14336\n"),
         ("a.csv", "M,N,K,remarks\n-,-,-\n128,4096,512,q and k\n1,2048,14336,\n"),
+        ("a.csv", "M,N,K,us,tflops\n128,4096,512,12,1.5\n1,2048,14336,7,\n"),
+        ("a.csv", "M;N;K;cuBLAS;Triton (µs)\n128;4096;512;12,25;9\n1;2048;14336;7;8\n"),
+        ("a.csv", "cu_num,M,N,K,kernelId,splitK\n304,128,4096,512,0,0\n304,1,2048,14336,3,1\n"),
+        ("a.csv", "M,N,K,a,b2,c,d,e\n128,4096,512,x,y,z,w\n1,2048,14336,x,y,z,w,v\n"),
+        ("a.csv", "shape,time_ms\n128x4096x512,2\n1x2048x14336,3\n"),
         ("a.json", "```json\n// mine\n[[128, 4096, 512], [1, 2048, 14336]]\n```"),
         ("a.tsv", "M\tN\tK\n128\t4096\t512\n1\t2048\t14336\n".encode("utf-16")),
         ("a.json", '\ufeff{\n\t"shapes": [[128, 4096, 512], ["1", 2048.0, 14336],]\n}'),
@@ -84,7 +89,8 @@ CHAIN = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         ("a.csv", "M,N,K\n1,2,3\n1,,3\n", "line 3, a size is missing"),
         ("a.csv", "M;N;K\n2,000;2;3\n", "may be 2 or 2000"),
         ("a.csv", "M,N,K\n1,2,0\n", "is not a whole number from 1"),
-        ("a.csv", "M,N,K,dtype\n1,2,3,bf16\n", "dtypes=[...]"),
+        ("a.csv", "M,N,K,dtype\n1,2,3,fp4\n", "cannot take the dtype fp4"),
+        ("a.csv", "M,N,K,us\n1,2.5,3,4.5\n", "line 2, '2.5' is not"),
         ("a.csv", "", "no row holds a shape"),
         ("a.xlsx", b"PK\x03\x04\0\0", "is not text"),
         ("a.yaml", "add: [[1]]", "no shapes for mm"),
@@ -140,10 +146,69 @@ def test_the_flaggems_file():
     for words, name in (
         ("op=torch op.function=cosh op.form=out", "cosh_out"),
         ("op=group_norm", "group_norm"),
+        ("op=gelu phase=backward", "gelu_backward"),
         ("op=batch_norm", "NormBenchmark"),
         ("op=stacked_add", "Benchmark"),
     ):
         assert shapes(f"{words} shapes_file={FLAGGEMS}") == list(map(tuple, raw[name]["shapes"]))
+
+
+@pytest.mark.parametrize(
+    ("entries", "phase", "taken"),
+    [
+        ("softmax softmax_backward UnaryReductionBenchmark", "backward", "softmax_backward"),
+        ("softmax softmax_backward", "forward_backward", "softmax"),
+        ("UnaryReductionBenchmark Softmax_Backward", "forward_backward", "Softmax_Backward"),
+        ("softmax_backward UnaryReductionBenchmark", "forward", "UnaryReductionBenchmark"),
+        ("Benchmark softmax softmax_backward_out", "backward", "softmax"),
+    ],
+)
+def test_a_backward_entry_is_for_the_backward(tmp_path, entries, phase, taken):
+    sizes = {name: [[8, size]] for size, name in enumerate(entries.split(), start=1)}
+    (tmp_path / "a.yaml").write_text(yaml.dump(sizes))
+    plan = planned(f"op=softmax phase={phase} shapes_file={tmp_path / 'a.yaml'}")
+    assert [list(group.case.shape) for group in plan.groups] == sizes[taken]
+    passed_over = "softmax_backward" in sizes and taken != "softmax_backward"
+    assert ("The entry softmax_backward is for phase=backward." in plan.notes) == passed_over
+
+
+TUNED = """\
+M,N,K,bias,dtype,outdtype,us
+8,32,64,False,torch.bfloat16,torch.float32,3.25
+8,32,64,False,FP16,torch.float16,3
+16,32,64,True,torch.float8_e4m3fnuz,torch.bfloat16,2.5
+24,32,64,False,,,
+40,32,64,False,bf16,bf16,4
+"""
+
+
+def test_each_row_of_a_gemm_table_has_its_own_dtype_unless_dtypes_is_given(tmp_path):
+    def cases(words):
+        plan = planned(f"op=mm device=cpu shapes_file={tmp_path / 'a.csv'} {words}")
+        return [(g.case.shape[0], g.case.dtype) for g in plan.groups], " ".join(plan.notes)
+
+    (tmp_path / "a.csv").write_text(TUNED)
+    found, notes = cases("")
+    assert found == [(8, "bfloat16"), (40, "bfloat16"), (8, "float16"), (24, "float32")]
+    assert "no effect: bias, outdtype, us." in notes and "dtype torch.float8_e4m3fnuz, so" in notes
+    assert cases("max_shapes=1")[0] == [(8, "bfloat16"), (8, "float16")]
+    found, notes = cases("dtypes=[float64]")
+    assert found == [(m, "float64") for m in (8, 16, 24, 40)] and "since dtypes is given" in notes
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@given(
+    columns=st.permutations(["M", "N", "K", "dtype", "time (ms)", "kernel", "TFLOP/s", "torch"]),
+    sizes=st.lists(st.integers(1, 10**5), min_size=3, max_size=3),
+    delimiter=st.sampled_from(",;\t"),
+)
+def test_a_gemm_tables_columns_may_stand_in_any_order(tmp_path, columns, sizes, delimiter):
+    row = dict(zip("MNK", sizes, strict=True)) | {"dtype": "half", "kernel": "tile_64x64"}
+    row |= {"time (ms)": 2, "TFLOP/s": 100, "torch": 0.25}
+    with (tmp_path / "a.csv").open("w") as file:
+        csv.writer(file, delimiter=delimiter).writerows([columns, map(row.get, columns)])
+    entry = read_entries(tmp_path / "a.csv", ["M", "N", "K"])["default"]
+    assert (entry.shapes, entry.dtypes) == ((tuple(sizes),), ("half",))
 
 
 def test_filters():
