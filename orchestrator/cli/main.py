@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..benchmarks.registry import GROUPS
 from ..config.compose import compose
+from ..config.conceal import Concealer
 from ..config.hydra_keys import without_hydra_keys
 from ..config.parse import complete, kind_in
 from ..display.tables import labelled, paragraphs, wrapped
@@ -20,6 +21,7 @@ from ..display.text import joined
 from ..errors import RequestError, did_you_mean
 from ..plan.request import read_request
 from ..settings.parser import settings_of
+from ..settings.secrets import exported
 from ..workloads.userfiles import user_path
 from . import compare, completion, describe, doctor, forecast, hydra_flags, report, run
 from .command import Command, complain, emit, setting_lines
@@ -166,7 +168,12 @@ def _run_command(name: str, flags: argparse.Namespace) -> int:
         raise RequestError(f"'{name}' is neither a command nor of the form key=value.{hint}")
     if refused := [flag for flag in (*COMMANDS[name].refuses, "info") if getattr(flags, flag)]:
         raise RequestError(f"{name} does not take --{refused[0].replace('_', '-')}.")
-    return COMMANDS[name].run(flags.words[1:], flags)
+    words, concealer = flags.words[1:], Concealer()
+    # It saves its arguments, and resumes both sides in processes of their own.
+    if name == "paired":
+        words = [concealer.word(word, flags.multirun) for word in words]
+    with exported(concealer.typed):
+        return COMMANDS[name].run(words, flags)
 
 
 def _command_help(command: Command) -> None:

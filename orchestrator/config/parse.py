@@ -15,6 +15,7 @@ from ..errors import RequestError, UnknownKey, nearest, suggest
 from ..settings.common import CommonConfig
 from ..settings.parser import parse_settings, settings_of, show
 from ..workloads.models.specs import TargetSpec
+from .conceal import unresolved_secrets
 
 NO_WORKLOAD = (
     "Choose a workload, for example +model=gpt2, +op=mm or script=train.py. "
@@ -73,8 +74,9 @@ def complete(composed: Mapping[Any, Any]) -> dict[str, Any]:
     # OmegaConf takes milliseconds, which a sweep of thousands of points would feel.
     if "${" not in repr(tree):
         return tree
+    kept = unresolved_secrets(tree)
     try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(kept), resolve=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         raise RequestError(f"Cannot resolve {error.full_key}: {cause}") from None

@@ -17,11 +17,12 @@ from ..results import folder
 from ..results.files import write_json
 from ..results.plan import CaseGroup
 from ..results.records import Failure, Outcome
+from ..settings.secrets import redacted, shell_secrets, variables_in
 from .blame import RankState, StackDump, capture_stack, observe
 from .mismatch import Calls, read_calls
 from .monitor import Timeouts, Watched, watch
 from .placement import Allocation
-from .protocol import Message, Scratch, WorkerJob, WorkerSpec
+from .protocol import Message, Scratch, WorkerJob, WorkerSpec, passed_on
 
 # Of one rank's output at a time. What a worker leaves beyond it at its end is cut from the front.
 LOG_CHUNK_BYTES = 2**18
@@ -139,13 +140,16 @@ class WorkerGroup:
             return replace(state, reading=replace(state.reading, stage=Stage.START_UP, step=0))
         return state
 
-    def _read_log(self, rank: int) -> bytes:
+    def _read_log(self, rank: int, last: bool = False) -> bytes:
         try:
             with self._scratch.of_rank(rank, "log").open("rb") as log:
                 log.seek(self._log_offsets[rank])
                 text = log.read(LOG_CHUNK_BYTES)
         except FileNotFoundError:
             return b""
+        # A secret that is cut in two would not be recognised.
+        if len(text) == LOG_CHUNK_BYTES and not last:
+            text = text[: text.rfind(b"\n") + 1] or text
         self._log_offsets[rank] += len(text)
         return text
 
@@ -154,7 +158,7 @@ class WorkerGroup:
         size = log.stat().st_size if log.exists() else 0
         cut = max(0, size - self._log_offsets[rank] - LOG_CHUNK_BYTES)
         self._log_offsets[rank] += cut
-        return (b"\n[%d bytes left out]\n" % cut if cut else b"") + self._read_log(rank)
+        return (b"\n[%d bytes left out]\n" % cut if cut else b"") + self._read_log(rank, last=True)
 
 
 class Site(Protocol):
@@ -183,6 +187,11 @@ class Pool:
         self._site, self._logs, self._home = site, logs, home
         self._workers: Workers | None = None
         self._spec: WorkerSpec | None = None
+        self._secrets = shell_secrets(os.environ)
+
+    def redacted(self, text: str) -> str:
+        """What workers have said, fit to be saved."""
+        return redacted(text, self._secrets)
 
     def prepare(self, spec: WorkerSpec) -> None:
         if spec != self._spec:
@@ -196,6 +205,8 @@ class Pool:
         self, spec: WorkerSpec, groups: Sequence[CaseGroup], timeouts: Timeouts, on_news: OnNews
     ) -> Failure | None:
         """After a failure the workers are gone. `on_news` gets their states and messages."""
+        if needed := variables_in(passed_on(groups[0].case)):
+            self._secrets |= shell_secrets(os.environ, needed)
         self.prepare(spec)
         workers, last = self._workers, list[RankState]()
         assert workers is not None
@@ -241,9 +252,10 @@ class Pool:
             self._append(folder.rank_log(self._logs, rank), text)
 
     def _append(self, log: Path, text: bytes) -> None:
+        safe = self.redacted(text.decode(errors="surrogateescape"))
         # A full disk may cost a log, but not the case. A log must not make a removed run's folder.
         with suppress(OSError):
             if self.folder.exists():
                 log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as file:
-                file.write(text)
+                file.write(safe.encode(errors="surrogateescape"))

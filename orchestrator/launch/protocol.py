@@ -10,17 +10,20 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile, mkdtemp
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import structs
 
 from ..errors import RequestError
 from ..measure.heartbeat import Heartbeat, Stage
-from ..results.case import Record
+from ..results.case import Case, Record
 from ..results.files import from_json, read_json, to_json, write_json
 from ..results.graph_report import GraphReport
 from ..results.plan import CaseGroup
 from ..results.records import Check, RankResult, Status
 from ..results.warnings import Notice
 from ..settings.env import recorded_variables
+from ..settings.secrets import REFERENCE, revealed, variables_in
 from .placement import RankPlacement
 from .storage import local_temp
 
@@ -229,6 +232,30 @@ if TYPE_CHECKING:
 POLL_S = 0.01
 
 
+def passed_on(case: Case) -> dict[str, Any]:
+    """The fields that can refer to secrets."""
+    return {name: getattr(case, name) for name in ("workload_args", "optimizer_args", "env")}
+
+
+class RevealedCase(Case, frozen=True, kw_only=True):
+    """A case as its worker runs it, with its secrets filled in."""
+
+    stored_id: str
+
+    @property
+    def id(self) -> str:
+        return self.stored_id
+
+
+def _with_secrets(group: CaseGroup) -> CaseGroup:
+    case = group.case
+    arguments = {name: own for name, own in passed_on(case).items() if name != "env"}
+    if not variables_in(arguments):
+        return group
+    fields = structs.asdict(case) | revealed(arguments)
+    return group.replace(case=RevealedCase(**fields, stored_id=case.id))
+
+
 @dataclass(frozen=True)
 class Channel:
     """A worker's end."""
@@ -240,7 +267,8 @@ class Channel:
 
     def assignments(self) -> Iterator[list[CaseGroup]]:
         """An assignment counts as done when the next one is asked for."""
-        started = Started(recorded_variables(os.environ))
+        concealed = {name: own for name, own in self.job.spec.env if REFERENCE.search(own)}
+        started = Started(recorded_variables(os.environ | concealed))
         for number in itertools.count(1):
             while (groups := read_json(self.scratch.assignment(number), list[CaseGroup])) is None:
                 time.sleep(POLL_S)
@@ -248,7 +276,7 @@ class Channel:
                 return
             self.heartbeat.enter(Stage.START_UP)
             self.send(started)
-            yield groups
+            yield list(map(_with_secrets, groups))
             # A reader must never see DONE beside the number of a step.
             self.heartbeat.enter(Stage.GATHERING)
             self.heartbeat.enter(Stage.DONE, number)

@@ -185,7 +185,9 @@ class Supervisor:
         launch = {"replicate": task.replicate, "arguments": [*task.arguments]}
         for result in results:
             bare = result.replace(warnings=[], warning_codes=[], reused_workers=reused, **launch)
-            self.recorder.add([bare.warned(*first, *result.notices, *changes)])
+            bare = bare.replace(reason=result.reason and self.pool.redacted(result.reason))
+            own = (one.replace(text=self.pool.redacted(one.text)) for one in result.notices)
+            self.recorder.add([bare.warned(*first, *own, *changes)])
         self.listener.finished(task, [result.status for result in results])
 
     def flush(self) -> None:

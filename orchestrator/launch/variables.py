@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..settings.env import FORK
+from ..settings.secrets import REFERENCE, revealed
 from .addresses import interface_towards
 from .placement import RankPlacement
 from .protocol import Scratch, WorkerJob
@@ -45,7 +46,7 @@ def at_start(job: WorkerJob, placement: RankPlacement) -> dict[str, str]:
         added = {"OMP_NUM_THREADS": "1"} if placement.local_ranks > 1 else {}
     if job.spec.device == "cpu":
         added["CUDA_VISIBLE_DEVICES"] = ""
-    return added | dict(job.spec.env)
+    return added | revealed(dict(job.spec.env))
 
 
 def allow_forking(job: WorkerJob, placement: RankPlacement) -> bool:
@@ -76,7 +77,8 @@ def for_worker(
     if own.shared_device:
         # NCCL refuses two ranks on one GPU, unless each seems to be on a host of its own.
         added |= {"NCCL_HOSTID": f"orchestrator-{rank}", "NCCL_IB_DISABLE": "1"}
-    return added | dict(job.spec.env)
+    # `at_start` has filled in the secrets.
+    return added | {n: environ[n] if REFERENCE.search(own) else own for n, own in job.spec.env}
 
 
 def _compiler_cache(job: WorkerJob, scratch: Scratch, environ: Mapping[str, str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.compose import Composer, put
+from ..config.conceal import Concealer
 from ..config.overrides import split, value_of
 from ..config.parse import complete, parse_group, to_tree
 from ..config.sources import Dirs
@@ -48,10 +49,12 @@ class Amendment:
         return self._values.get("dry_run", False)
 
     def apply(self, request: Request) -> Request:
-        values = self._values
-        values["launcher"] = self._launcher(to_tree(request.shared)["launcher"])
+        values, concealer = self._values, Concealer()
+        launcher = values["launcher"] = self._launcher(to_tree(request.shared)["launcher"])
+        if launcher != request.shared.launcher:
+            values["launcher"] = concealer.config(launcher, self.words, "launcher")
         points = (replace(one, config=replace(one.config, **values)) for one in request.points)
-        amended = replace(request, points=tuple(points))
+        amended = replace(request, points=tuple(points), secrets=concealer.typed)
         if amended.shared.replicates > request.shared.replicates:
             with chdir(request.home) if Path(request.home).is_dir() else nullcontext():
                 check_request(amended)

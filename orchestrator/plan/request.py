@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from ..benchmarks.model.config import Best, ModelConfig, Search
 from ..benchmarks.registry import RUN_KEYS, WORKLOADS, kind_for
 from ..config.compose import Composer
+from ..config.conceal import Concealer
 from ..config.hydra_keys import without_hydra_keys
 from ..config.overrides import is_text, split, swept
 from ..config.parse import parse
@@ -37,6 +38,8 @@ class Request:
 
     points: tuple[RequestedPoint, ...]
     home: str
+    # Secrets that were typed out, under the variables that the configs name instead. Never saved.
+    secrets: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def shared(self) -> CommonConfig:
@@ -81,14 +84,15 @@ def read_request(
             raise RequestError(f"{key} holds for the whole run. Put it under `settings`.")
     flags = [f"--config-dir={Path(folder).absolute()}" for folder in config_dirs]
     flags += [f"--config-name={name}"] if name else []
-    read = partial(_read_points, Composer(config_dirs, name, sweep), deletions, flags)
+    composer, concealer = Composer(config_dirs, name, sweep), Concealer()
+    read = partial(_read_points, composer, concealer, deletions, flags)
     requested = read(points)
     if isinstance(first := requested[0].config, ModelConfig) and isinstance(first.search, Best):
         pairs = zip(points, requested, strict=True)
         requested = read([more for point, one in pairs for more in search_space(point, one.config)])
     if suite.one_allocation and "launcher.jobs" not in given:
         requested = list(map(_in_one_job, requested))
-    request = Request(tuple(requested), str(Path.cwd()))
+    request = Request(tuple(requested), str(Path.cwd()), concealer.typed)
     check_request(request)
     return request
 
@@ -130,7 +134,11 @@ def check_request(request: Request) -> None:
 
 
 def _read_points(
-    composer: Composer, deletions: Sequence[str], flags: Sequence[str], points: Sequence[Words]
+    composer: Composer,
+    concealer: Concealer,
+    deletions: Sequence[str],
+    flags: Sequence[str],
+    points: Sequence[Words],
 ) -> list[RequestedPoint]:
     """A key that only some points have a use for is left out of the others."""
     requested, used, refusals = [], set[str](), dict[str, UnknownKey]()
@@ -138,7 +146,7 @@ def _read_points(
         while True:
             words = [*(f"{key}={value}" for key, value in point.items()), *deletions]
             try:
-                config = parse(composer.compose(words))
+                config = parse(composed := composer.compose(words))
                 break
             except UnknownKey as error:
                 keys = [key for key in point if f"{key}.".startswith(f"{error.key}.")]
@@ -149,7 +157,9 @@ def _read_points(
                     del point[key]
         used |= point.keys()
         own = [word for word in words if not _of_the_run(word.partition("=")[0])]
-        requested.append(RequestedPoint((*flags, *own), _with_home_expanded(config)))
+        if (concealed := concealer.config(config, composed)) is not config:
+            own = list(map(concealer.word, own))
+        requested.append(RequestedPoint((*flags, *own), _with_home_expanded(concealed)))
     if unused := [key for key in refusals if key not in used]:
         raise refusals[unused[0]]
     return requested

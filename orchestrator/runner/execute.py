@@ -16,12 +16,20 @@ from ..plan.schedule import preview, preview_missing
 from ..results import folder
 from ..results.records import Outcome
 from ..settings.common import Launcher, Local, Nodes, Slurm
+from ..settings.secrets import exported
 from . import sbatch, slurm
 from .run import JOB_WAIT_S, Run, RunPart, Unwritable, held
 from .slurm import before_requeue, mark
 
 
 def execute(request: Request, listener: Listener) -> Outcome:
+    for name in request.secrets:
+        listener.say(f"note: A secret is not saved. To resume this run, set {name} to its value.")
+    with exported(request.secrets):
+        return _execute(request, listener)
+
+
+def _execute(request: Request, listener: Listener) -> Outcome:
     launcher, out = request.shared.launcher, request.shared.out
     place = find_context(launcher)
     if isinstance(launcher, Slurm):
@@ -66,6 +74,7 @@ def resume(
                 slurm.refuse_while_queued(path)
             run = replace(_run_in(path, amendment, retry, listener), part=part or RunPart())
             stack.enter_context(chdir(run.request.home))
+            stack.enter_context(exported(run.request.secrets))
             # A finished run is only printed.
             if unwritable and run.finished() is None:
                 raise unwritable

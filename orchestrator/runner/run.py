@@ -12,6 +12,7 @@ from ..config.parse import to_yaml
 from ..errors import Infeasible, RequestError
 from ..launch.placement import Allocation
 from ..launch.pool import OpenSite, Pool, Site, SiteNeeds
+from ..launch.protocol import passed_on
 from ..launch.shortfalls import shortfalls
 from ..launch.supervisor import Listener, Supervisor, Task
 from ..measure.heartbeat import Stage
@@ -25,6 +26,7 @@ from ..results.plan import Point
 from ..results.records import Outcome, Result
 from ..search.trials import Trials
 from ..search.verdict import search
+from ..settings.secrets import refuse_unset, variables_in
 from .restore import RestorableFolder
 
 # A requeued job can start while its last run is still being killed.
@@ -148,6 +150,7 @@ class Run:
             tasks = self.tasks(points)
             left = tasks if self.request.search else schedule.missing(tasks, recorder.records)
             _refuse_unfit(left, allocation)
+            refuse_unset(variables_in([passed_on(t.case) for t in left if not t.point.skip]))
             self.commit()
             place.copy_files()
             with self._supervisor(site, recorder) as supervisor:

@@ -14,6 +14,7 @@ from ..plan.request import Request
 from ..results import journal
 from ..results.folder import LOGS
 from ..settings.common import Slurm
+from ..settings.secrets import REFERENCE
 
 # Slurm looks at time limits every 30 s, so the signal comes up to that much earlier.
 REQUEUE_NOTICE_S = 30
@@ -28,7 +29,8 @@ def script(request: Request, path: Path, numbers: Sequence[int], parts: int) -> 
     lines = ["#!/bin/bash"]
     for name, equals, value in (own.partition("=") for own in options(slurm, path, numbers, parts)):
         lines.append(f"#SBATCH {name}{equals}{equals and _for_sbatch(value)}")
-    lines += ["", "set -e", f"cd {shlex.quote(request.home)}", *slurm.setup]
+    lines += ["", "set -e", f"cd {shlex.quote(request.home)}"]
+    lines += (f"eval {_for_shell(own)}" if REFERENCE.search(own) else own for own in slurm.setup)
     if root := uninstalled_root():
         lines.append(f"export PYTHONPATH={shlex.quote(root)}${{PYTHONPATH:+:$PYTHONPATH}}")
     # One task starts all ranks of a node, and any CPU binding would confine them to its own CPU.
@@ -40,8 +42,8 @@ def script(request: Request, path: Path, numbers: Sequence[int], parts: int) -> 
     lines += ["", *_requeue_lines(path, parts)] if slurm.requeue else []
     lines += [
         "",
-        f"{shlex.join([*srun, *slurm.srun_args])} \\",
-        f"    {shlex.join(python)} \\",
+        f"{' '.join(map(_for_shell, [*srun, *slurm.srun_args]))} \\",
+        f"    {' '.join(map(_for_shell, python))} \\",
         f"    resume {shlex.quote(str(path))} --part {part} &",
         "# A signal ends the first wait.",
         "wait $! || wait $!",
@@ -99,6 +101,12 @@ def options(slurm: Slurm, path: Path, numbers: Sequence[int], parts: int) -> lis
     }
     words = [f"{name}={value}" for name, value in valued.items() if value is not None]
     return [*words, "--requeue", *(["--exclusive"] if slurm.exclusive else []), *slurm.sbatch_args]
+
+
+def _for_shell(text: str) -> str:
+    """One word, in which the job's shell fills in the secrets and nothing else."""
+    pieces = enumerate(REFERENCE.split(text))
+    return "".join(f'"${{{own}}}"' if at % 2 else shlex.quote(own) for at, own in pieces)
 
 
 def _for_sbatch(value: str) -> str:

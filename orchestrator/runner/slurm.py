@@ -19,6 +19,7 @@ from ..results import folder, journal
 from ..results.files import read_json, save, to_json, write_json
 from ..results.records import Outcome
 from ..settings.common import Slurm
+from ..settings.secrets import refuse_unset, revealed, variables_in
 from . import sbatch
 from .run import Run, RunPart
 
@@ -84,6 +85,8 @@ def submit(run: Run) -> SlurmJob | None:
     ]
     slurm, logs, script = run.request.shared.launcher, run.path / folder.LOGS, run.path / SCRIPT
     assert isinstance(slurm, Slurm)
+    # The set-up lines may set the variables that the cases need.
+    refuse_unset(variables_in(slurm if slurm.setup else run.request))
     by_hand = any(word.startswith(("--gres", "--gpus")) for word in slurm.sbatch_args)
     if run.request.shared.device != "cpu" and not (slurm.gpus_per_node or by_hand):
         run.listener.warn("launcher.gpus_per_node is not set, so the job may get no GPU.")
@@ -95,7 +98,7 @@ def submit(run: Run) -> SlurmJob | None:
     try:
         # SBATCH_ variables override a script's options, and the command line overrides those.
         options = sbatch.options(slurm, run.path, numbers, parts)
-        done = _call(["sbatch", "--parsable", *options, str(script)])
+        done = _call(["sbatch", "--parsable", *revealed(options), str(script)])
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"sbatch timed out. See squeue, and `resume {run.shown}`.") from None
     if done.returncode:

@@ -1,10 +1,11 @@
-"""The `env` setting, and the one filter that keeps secrets out of results."""
+"""The `env` setting, and the variables that are recorded with a result."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import RequestError
+from .secrets import is_secret, shell_secrets, with_references
 
 _NAME = re.compile("[A-Za-z_][A-Za-z0-9_]*")
 _OF_THE_LAUNCH = (
@@ -16,26 +17,12 @@ _IN_THE_SHELL = {
     "PYTHONPATH": "could give the workers another torch than is recorded. Set it in the shell.",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "would falsify the precision. Use precision=tf32.",
 }
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|SIGNATURE|PRIVATE|TOKEN(?!S|IZ)"
-    r"|(API|ACCESS|AUTH)_?KEY|(^|_)(AUTH|AUTHORIZATION)(_|$)|(^|_)(KEY|PASS)$",
-    re.IGNORECASE,
-)
-# A login or a signed query in an address, whatever the variable is called.
-_SECRET_VALUE = re.compile(
-    r"://[^/\s]*@|^[^\s:/@]+:[^\s/]+@\S|://\S*[?&][\w-]*(sig|token|key|secret|pass|auth|cred)",
-    re.IGNORECASE,
-)
 FORK, NUMA_BINDING = "ORCHESTRATOR_FORK", "ORCHESTRATOR_NUMA_BINDING"
 RECORDED_PREFIXES = (
     "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32_", "NCCL_", "GLOO_", "FI_", "UCX_", "PYTORCH_",
     "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "OMP_", "MKL_", "KMP_", "MALLOC_",
     "OFI_NCCL_", "SHARP_", "HIP_", "HSA_", "RCCL_", "LD_PRELOAD", FORK, NUMA_BINDING,
 )  # fmt: skip
-
-
-def is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
 
 
 def as_variables(node: Any, key: str = "env") -> dict[str, str] | None:
@@ -52,11 +39,6 @@ def as_variables(node: Any, key: str = "env") -> dict[str, str] | None:
             raise RequestError(f"env.{name} is set by the launch. Use world_size and launcher.")
         if name in _IN_THE_SHELL:
             raise RequestError(f"env.{name} {_IN_THE_SHELL[name]}")
-        if is_secret(name, str(value)):
-            raise RequestError(
-                f"env.{name} looks like a secret, and `env` is saved with the results. Set it in "
-                "the shell, from which the workers inherit it."
-            )
         if value is not None:
             found[name] = str(value).lower() if isinstance(value, bool) else str(value)
     return found or None
@@ -64,8 +46,9 @@ def as_variables(node: Any, key: str = "env") -> dict[str, str] | None:
 
 def recorded_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that can change a measurement, without any that may hold a secret."""
+    known = shell_secrets(environ)
     return {
-        name: value
+        name: with_references(value, known)
         for name, value in sorted(environ.items())
         if name.startswith(RECORDED_PREFIXES) and not is_secret(name, value)
     }

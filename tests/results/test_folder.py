@@ -67,13 +67,12 @@ def test_a_folder_that_another_run_has_taken_is_left_to_it_and_the_records_are_p
 @pytest.fixture(params=["results.jsonl", "shards/0.jsonl"])
 def recording(tmp_path, request):
     """A recorder that has written `a` and `b`, and its file."""
-    with ExitStack() as stack:
-        with folder.claim(str(tmp_path / "run"), folder.REQUEST, "ours") as path:
-            file = path / request.param
-            recorder = Recorder(file, (), RestorableFolder(path, file, stack).restore)
-            recorder.add([record("a"), record("b")])
-            recorder.flush()
-            yield recorder, file
+    with ExitStack() as stack, folder.claim(str(tmp_path / "run"), folder.REQUEST, "ours") as path:
+        file = path / request.param
+        recorder = Recorder(file, (), RestorableFolder(path, file, stack).restore)
+        recorder.add([record("a"), record("b")])
+        recorder.flush()
+        yield recorder, file
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`track`: the records of a script benchmark, from inside a job that the user has launched."""
 
 import os
-import re
 import sys
 import threading
 import time
@@ -24,7 +23,7 @@ from ...results.files import locked, save, to_json
 from ...results.plan import CaseGroup, Point
 from ...results.records import Environment, Result, now
 from ...results.warnings import warning
-from ...settings.env import is_secret
+from ...settings import secrets
 from ...workloads.userfiles import user_path
 from .config import script_case
 from .hooks import attached
@@ -215,10 +214,6 @@ class TrackedJob:
 
 def _without_secrets(arguments: Sequence[str]) -> list[str]:
     """The job's command line is saved with the record."""
-    kept: list[str] = []
-    for before, own in zip(["", *arguments], arguments, strict=False):
-        name, equals, value = own.partition("=") if re.match(r"[\w.+-]+=", own) else ("", "", own)
-        key = name if equals else before if before.startswith("-") and "=" not in before else ""
-        secret = is_secret(key.lstrip("-").replace("-", "_"), value) or is_secret("", own)
-        kept.append(f"{name}{equals}(hidden)" if secret and not value.isdigit() else own)
-    return kept
+    known = secrets.shell_secrets(os.environ)
+    words = [secrets.with_references(word, known) for word in arguments]
+    return secrets.without_secret_arguments(words, lambda *_: secrets.HIDDEN)
