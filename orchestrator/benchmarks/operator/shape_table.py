@@ -24,6 +24,7 @@ _RESULT_COLUMN = re.compile(
     r"(^|[\W_])([mun\N{GREEK SMALL LETTER MU}]s|time|latency|[tg]?flops?|[tg]b(ps)?|bw|bandwidth"
     r"|speed.?up|err(or)?(ratio)?|split.?k|(kernel|sol).?(id|idx)|cu.?num|bias)($|[\W_])"
 )
+_TOTAL = re.compile(r"((grand|sub).?)?totals?:?|average|geo.?mean", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _GROUPED = re.compile(r"\d{1,3}(?:([,.' ])\d{3})(?:\1\d{3})*")
 _ONE_SIZE = re.compile(r"\d{1,3}([,.' ]\d{3})*[,.' ]0\d\d|\d+[,.]0{1,2}")
@@ -42,7 +43,7 @@ class ShapeTable(NamedTuple):
     """The rows of each operator, under `default` without an `op` column."""
 
     rows: dict[str, list[ShapeRow]]
-    ignored_columns: list[str]
+    ignored: list[str]
 
 
 def dtype_named(cell: str) -> str | None:
@@ -56,19 +57,28 @@ def dtype_named(cell: str) -> str | None:
 def read_table(text: str, dims: Sequence[str]) -> ShapeTable:
     """Raises ValueError."""
     rows = _rows(text)
-    first = next((i for i in range(len(rows)) if _is_data(rows, i, dims)), None)
+    wanted = {name.lower() for name in dims} if len(dims) > 1 else {None}
+    # A row that names every dimension is the header, whatever stands between it and the numbers.
+    top = next((i for i, (_, cells) in enumerate(rows) if wanted <= set(map(_name, cells))), None)
+    starts = (i for i in range(len(rows)) if _is_data(rows, i, top is not None and top < i))
+    first = next(starts, None)
     if first is None:
         raise ValueError("no row holds a shape")
     header = _header(rows[:first], rows[first][1])
+    if top is not None and top < first:
+        header = list(map(_name, rows[top][1]))
     # A spreadsheet pads a title to the width of the table, which a column's name would not be.
     if len(header) == 1 and re.search(r"[,;\t] *\r?$", text.split("\n")[rows[first - 1][0] - 1]):
         header = []
     columns, operator = _columns(header, dims, rows[first:])
     complete = operator is None and {name.lower() for name in dims} <= set(header) and bool(dims)
     dtype = next((header.index(name) for name in DTYPE_COLUMNS if name in header), None)
-    found = defaultdict(list)
+    found, totals = defaultdict(list), []
     for line, cells in rows[first:]:
         if [_name(cell) for cell in cells] == header:
+            continue
+        if _TOTAL.fullmatch(next(filter(None, cells))):
+            totals.append(line)
             continue
         cells += [""] * (max(len(header), max(columns) + 1) - len(cells))
         try:
@@ -80,7 +90,9 @@ def read_table(text: str, dims: Sequence[str]) -> ShapeTable:
         name = "" if operator is None else cells[operator].lower()
         found[name or "default"].append(ShapeRow(shape, None if dtype is None else cells[dtype]))
     unused = (name for at, name in enumerate(header) if at not in (*columns, operator, dtype))
-    return ShapeTable(dict(found), [name for name in unused if name not in ("", *REMARK_COLUMNS)])
+    names = [name for name in unused if name not in ("", *REMARK_COLUMNS)]
+    ignored = [f"the column{'s' if names[1:] else ''} {', '.join(names)}"] if names else []
+    return ShapeTable(dict(found), [*ignored, *(f"the totals in line {line}" for line in totals)])
 
 
 def _rows(text: str) -> list[CsvRow]:
@@ -114,15 +126,14 @@ def _name(cell: str) -> str:
     return whole if _RESULT_COLUMN.search(whole[len(name) :]) else name.strip()
 
 
-def _is_data(rows: list[CsvRow], at: int, dims: Sequence[str]) -> bool:
-    """Text may stand beside the numbers only in columns that the row above names for it."""
+def _is_data(rows: list[CsvRow], at: int, headed: bool) -> bool:
+    """Unless `headed`, text may stand beside numbers only in columns that are named for it."""
     cells, names = rows[at][1], [_name(cell) for cell in rows[at - 1][1]] if at else []
     texts = {i for i, cell in enumerate(cells) if cell and not _STARTS_A_SHAPE.fullmatch(cell)}
     filled = sum(map(bool, cells))
     allowed = {i for i, name in enumerate(names) if name in (*OPERATOR_COLUMNS, *REMARK_COLUMNS)}
     # A row of mostly numbers is data with a mistake in it, which must not pass for a title.
     mostly = filled - len(texts) > len(texts) or (filled > len(texts) and len(names) == len(cells))
-    headed = len(dims) > 1 and {name.lower() for name in dims} <= set(names)
     return filled > len(texts) and (texts <= allowed or mostly or headed)
 
 

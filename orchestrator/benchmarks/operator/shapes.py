@@ -82,8 +82,8 @@ def _from_file(config: OperatorConfig, path: Path, notes: list[str]) -> tuple[li
     others = {other.lower() for other in backward} - {name.lower()}
     if passed := [other for other in entries if other.lower() in others]:
         notes.append(f"The entry {passed[0]} is for phase=backward.")
-    if entry.ignored_columns:
-        notes.append(f"These columns of {path} have no effect: {', '.join(entry.ignored_columns)}.")
+    if entry.ignored:
+        notes.append(f"Not read from {path}: {'; '.join(entry.ignored)}.")
     return _with_dtypes(config, entry, source, notes), source
 
 
@@ -134,9 +134,9 @@ class ShapeList:
     errors: tuple[str, ...] = ()
     # A row that holds lists is another operator's arguments, and no mistake.
     nested: tuple[str, ...] = ()
-    # Of a table: each shape's dtype as it is written there, and the columns that were not read.
+    # Of a table: each shape's dtype as it is written there, and what was not read.
     dtypes: tuple[str | None, ...] = ()
-    ignored_columns: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
 
 
 def read_entries(path: Path, dims: Sequence[str] = ()) -> dict[str, ShapeList]:
@@ -152,7 +152,7 @@ def read_entries(path: Path, dims: Sequence[str] = ()) -> dict[str, ShapeList]:
             name: ShapeList(
                 tuple(row.shape for row in rows),
                 dtypes=tuple(row.dtype for row in rows),
-                ignored_columns=tuple(table.ignored_columns),
+                ignored=tuple(table.ignored),
             )
             for name, rows in table.rows.items()
         }

@@ -56,6 +56,8 @@ def from_file(tmp_path):
         ("a.csv", "M;N;K;cuBLAS;Triton (µs)\n128;4096;512;12,25;9\n1;2048;14336;7;8\n"),
         ("a.csv", "cu_num,M,N,K,kernelId,splitK\n304,128,4096,512,0,0\n304,1,2048,14336,3,1\n"),
         ("a.csv", "M,N,K,a,b2,c,d,e\n128,4096,512,x,y,z,w\n1,2048,14336,x,y,z,w,v\n"),
+        ("a.csv", "M,N,K,a,c,d,e\nrows,cols,,,,,\n128,4096,512,x,y,z,w\n1,2048,14336,x,y,z,w\n"),
+        ("a.csv", "name,M,N,K\nq,128,4096,512\nsum,1,2048,14336\nTotal,129,6144,14848\n"),
         ("a.csv", "shape,time_ms\n128x4096x512,2\n1x2048x14336,3\n"),
         ("a.json", "```json\n// mine\n[[128, 4096, 512], [1, 2048, 14336]]\n```"),
         ("a.tsv", "M\tN\tK\n128\t4096\t512\n1\t2048\t14336\n".encode("utf-16")),
@@ -179,6 +181,7 @@ M,N,K,bias,dtype,outdtype,us
 16,32,64,True,torch.float8_e4m3fnuz,torch.bfloat16,2.5
 24,32,64,False,,,
 40,32,64,False,bf16,bf16,4
+Total,160,320,,,,12.75
 """
 
 
@@ -190,7 +193,10 @@ def test_each_row_of_a_gemm_table_has_its_own_dtype_unless_dtypes_is_given(tmp_p
     (tmp_path / "a.csv").write_text(TUNED)
     found, notes = cases("")
     assert found == [(8, "bfloat16"), (40, "bfloat16"), (8, "float16"), (24, "float32")]
-    assert "no effect: bias, outdtype, us." in notes and "dtype torch.float8_e4m3fnuz, so" in notes
+    assert (
+        "columns bias, outdtype, us; the totals in line 7." in notes
+        and "dtype torch.float8_e4m3fnuz, so" in notes
+    )
     assert cases("max_shapes=1")[0] == [(8, "bfloat16"), (8, "float16")]
     found, notes = cases("dtypes=[float64]")
     assert found == [(m, "float64") for m in (8, 16, 24, 40)] and "since dtypes is given" in notes
