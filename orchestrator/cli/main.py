@@ -20,8 +20,8 @@ from ..display.tables import labelled, paragraphs, wrapped
 from ..display.text import joined
 from ..errors import RequestError, did_you_mean
 from ..plan.request import read_request
+from ..settings.env import exported
 from ..settings.parser import settings_of
-from ..settings.secrets import exported
 from ..workloads.userfiles import user_path
 from . import compare, completion, describe, doctor, forecast, hydra_flags, report, run
 from .command import Command, complain, emit, setting_lines

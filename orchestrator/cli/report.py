@@ -1,6 +1,7 @@
 """`report` and `export`."""
 
 import argparse
+import importlib.util
 import mimetypes
 import os
 from collections.abc import Sequence
@@ -8,12 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..display.text import printable
+from ..display.text import plural, printable
 from ..errors import RequestError
+from ..report.trackers.registry import TRACKERS
+from ..report.trackers.runs import PAGE, is_uri, tracker_export
 from ..results import journal
 from ..results.decode import gc_paused
 from ..results.files import save
 from ..results.folder import OWN_FILES, REQUEST
+from ..settings.secrets import HIDDEN, without_secrets
 from ..workloads.base import setting
 from ..workloads.userfiles import user_path
 from .command import (
@@ -28,7 +32,7 @@ from .command import (
     warnings_shown,
 )
 
-PAGE = "report.html"
+PROJECT = "orchestrator"
 SUFFIXES = {".csv": "csv", ".parquet": "parquet", ".json": "json", ".md": "markdown"}
 
 
@@ -39,10 +43,15 @@ class ReportOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    format: Literal["csv", "parquet", "json", "markdown", "github"] | None = setting(
-        None, "null: by the file's suffix. github is for github-action-benchmark."
+    format: str | None = setting(
+        None,
+        "null: by the file's suffix. github is for github-action-benchmark.",
+        choices=(*SUFFIXES.values(), "github", *TRACKERS),
     )
     table: Literal["cases", "ranks", "samples"] = setting("cases", "A row for each of these.")
+    project: str | None = setting(
+        None, f"MLflow's experiment, or the project of Weights & Biases. null: {PROJECT}."
+    )
 
 
 def report(words: list[str], flags: argparse.Namespace) -> int:
@@ -93,14 +102,54 @@ def export(words: list[str], flags: argparse.Namespace) -> int:
         raise RequestError("export takes a run and a file, as in: export runs/sweep sweep.csv")
     source, target = paths
     form = "json" if flags.json else options.format or SUFFIXES.get(target.suffix.lower())
+    # A path has lost the slashes of a URI.
+    uri = next((word for word in words if is_uri(word) and user_path(word) == target), None)
+    tracker = TRACKERS.get(form or "")
+    if uri and "://" in uri and not (tracker and tracker.takes_uri):
+        raise RequestError("Only format=mlflow takes a URI. Name a file or a folder.")
+    if options.project is not None and not (tracker and tracker.has_projects):
+        raise RequestError("project goes with format=mlflow or format=wandb.")
     if form is None:
         raise RequestError(f"{target} names no format. Use {', '.join(SUFFIXES)}, or add format=.")
-    if options.table != "cases" and form in exports.OF_WHOLE_CASES:
+    if options.table != "cases" and form in (*exports.OF_WHOLE_CASES, *TRACKERS):
         raise RequestError(f"table={options.table} goes with CSV, Parquet or JSON.")
+    if tracker is not None:
+        # As ./databricks, a folder can have the name of that tracking URI.
+        place = str(target.absolute() if is_uri(str(target)) else target)
+        where = uri if uri and tracker.takes_uri else place
+        _export_to_tracker(form, source, where, options.project or PROJECT)
+        return 0
     _check_target(target, [source])
     with warnings_shown(), gc_paused():
         _write(target, exports.export(read_records(source), form, options.table))
     return 0
+
+
+def _export_to_tracker(name: str, source: Path, target: str, project: str) -> None:
+    from ..report.page import render_page
+
+    tracker, shown = TRACKERS[name], without_secrets(target, lambda *_: HIDDEN)
+    # A folder of runs called wandb or mlflow would pass for a namespace package.
+    if getattr(importlib.util.find_spec(name), "origin", None) is None:
+        raise RequestError(f"format={name} needs its client: pip install {tracker.package}")
+    if Path(target).is_file():
+        raise RequestError(f"{target} is a file. For format={name}, name a folder.")
+    with warnings_shown():
+        with gc_paused():
+            cases = read_cases(source)
+            title = (source.parent if source.name == journal.FILE_NAME else source).resolve().name
+            runs = tracker_export(project, title, cases, render_page([cases]))
+        try:
+            written = tracker.write(runs, target)
+        except OSError as error:
+            raise RequestError(f"Cannot write {shown}: {error.strerror or error}.") from None
+    same = len(runs.launches) - written
+    kept = f" {plural(same, 'launch was', 'launches were')} there already." if same else ""
+    print(
+        printable(f"Wrote {plural(written, 'launch', 'launches')} and the report to {shown}.{kept}")
+    )
+    if command := tracker.how_to_open(target):
+        print(printable(f"Next: {command}"))
 
 
 def _check_target(target: Path, sources: Sequence[Path]) -> None:
@@ -138,9 +187,11 @@ Usage: python -m orchestrator report DIR ... [out=FILE.html]""",
 EXPORT = Command(
     export,
     """\
-Write a run's results as CSV, Parquet, JSON or Markdown.
+Write results as a table, or for TensorBoard, MLflow or W&B.
 
-Usage: python -m orchestrator export DIR FILE [OPTION=VALUE ...]""",
+Usage: python -m orchestrator export DIR FILE [OPTION=VALUE ...]
+       python -m orchestrator export DIR FOLDER format=tensorboard|mlflow|wandb
+       python -m orchestrator export DIR TRACKING_URI format=mlflow""",
     ExportOptions,
     refuses=(*COMPOSING_FLAGS, *PRINTING_FLAGS),
 )

@@ -16,7 +16,7 @@ from ..plan.schedule import preview, preview_missing
 from ..results import folder
 from ..results.records import Outcome
 from ..settings.common import Launcher, Local, Nodes, Slurm
-from ..settings.secrets import exported
+from ..settings.env import exported
 from . import sbatch, slurm
 from .run import JOB_WAIT_S, Run, RunPart, Unwritable, held
 from .slurm import before_requeue, mark

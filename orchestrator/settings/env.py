@@ -1,7 +1,9 @@
 """The `env` setting, and the variables that are recorded with a result."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import RequestError
@@ -52,3 +54,20 @@ def recorded_variables(environ: Mapping[str, str]) -> dict[str, str]:
         for name, value in sorted(environ.items())
         if name.startswith(RECORDED_PREFIXES) and not is_secret(name, value)
     }
+
+
+@contextmanager
+def exported(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Sets variables, or with None unsets them, for this process and all that the block starts."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+    before = {name: os.getenv(name) for name in variables}
+    apply(variables)
+    try:
+        yield
+    finally:
+        apply(before)

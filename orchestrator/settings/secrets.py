@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from ..errors import RequestError
@@ -199,16 +198,3 @@ def revealed(value: Any) -> Any:
         return value
     refuse_unset(REFERENCE.findall(value))
     return REFERENCE.sub(lambda match: os.environ[match[1]], value)
-
-
-@contextmanager
-def exported(variables: Mapping[str, str]) -> Iterator[None]:
-    """Sets variables for this process and all that it starts inside the block."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)

@@ -18,7 +18,8 @@ from orchestrator.plan import saved
 from orchestrator.plan.amend import Amendment
 from orchestrator.plan.request import read_request
 from orchestrator.runner import sbatch
-from orchestrator.settings.secrets import exported, redacted, revealed
+from orchestrator.settings.env import exported
+from orchestrator.settings.secrets import redacted, revealed
 
 from ..stored import command
 

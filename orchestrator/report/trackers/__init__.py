@@ -1,0 +1,1 @@
+"""Exports to experiment trackers. Each module imports its client only when it exports."""
