@@ -18,7 +18,7 @@ from ..results.records import Outcome
 from ..settings.common import Launcher, Local, Nodes, Slurm
 from ..settings.env import exported
 from . import sbatch, slurm
-from .run import JOB_WAIT_S, Run, RunPart, Unwritable, held
+from .run import JOB_WAIT_S, ReadOnlyFolder, Run, RunPart, held
 from .slurm import before_requeue, mark
 
 
@@ -68,7 +68,7 @@ def resume(
         with ExitStack() as stack:
             try:
                 stack.enter_context(held(path, part or RunPart(), wait_s, listener.warn))
-            except Unwritable as refusal:
+            except ReadOnlyFolder as refusal:
                 unwritable = refusal
             if part is None:
                 slurm.refuse_while_queued(path)

@@ -37,7 +37,7 @@ _REMOVED = (
 )
 
 
-class Unwritable(RequestError):
+class ReadOnlyFolder(RequestError):
     """The folder can at most be read."""
 
 
@@ -74,7 +74,7 @@ def held(path: Path, part: RunPart, wait_s: float, warn: Callable[[str], None]) 
         except BlockingIOError:
             raise RequestError(f"Another run is still working in {path}.") from None
         except OSError as error:
-            raise Unwritable(f"Cannot write to {path}: {error.strerror}.") from None
+            raise ReadOnlyFolder(f"Cannot write to {path}: {error.strerror}.") from None
         if not safe:
             warn(f"{path} has no file locks, so another run in it would go unnoticed.")
         yield
