@@ -171,7 +171,7 @@ def _run_command(name: str, flags: argparse.Namespace) -> int:
     words, concealer = flags.words[1:], Concealer()
     # It saves its arguments, and resumes both sides in processes of their own.
     if name == "paired":
-        words = [concealer.word(word, flags.multirun) for word in words]
+        words = concealer.paired_words(words, flags.multirun)
     with exported(concealer.typed):
         return COMMANDS[name].run(words, flags)
 

@@ -21,7 +21,7 @@ PASSED_ON = (
 PREFIX = "ORCHESTRATOR_SECRET_"
 _FROM_THE_SHELL = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:\s*(\w+)\s*(?:,[^${}]*)?\}")
 _TYPED_REFERENCE = re.compile(rf"(?<!\\)(?={secrets.REFERENCE.pattern})")
-_TYPED_KEY = re.compile(r"((base|new)\.)?(script_args|(vars|env|model|optimizer(_args)?)(\..*)?)")
+_TYPED_KEY = re.compile(r"script_args|(vars|env|model|optimizer(_args)?)(\..*)?")
 _has_secret_form = functools.lru_cache(maxsize=4096)(secrets.has_secret_form)
 Spec = TypeVar("Spec")
 
@@ -62,12 +62,17 @@ class Concealer:
         known, concealed = len(self._names), self._spec(spec, key)
         return concealed if len(self._names) == known else self._spec(concealed, key)
 
+    def paired_words(self, words: Sequence[str], multirun: bool) -> list[str]:
+        sweep = multirun or any(re.match(r"\+*((base|new)\.)?suite=", word) for word in words)
+        return [self.word(word, sweep) for word in words]
+
     def word(self, word: str, sweep: bool = False) -> str:
         """An override that gives the same config without naming a secret."""
         key, text = split(word) if "=" in word[1:] else ("", "")
-        if not _TYPED_KEY.fullmatch(key):
-            return word
         own = re.sub(r"^(base|new)\.", "", key)
+        chooses = own in ("model", "optimizer") and not text.startswith("{")
+        if chooses or not _TYPED_KEY.fullmatch(own):
+            return word
         values = [value_of(own, one) for one in (swept(own, text) if sweep else [text])]
         concealed = [self._value(value, own) for value in values]
         return word if concealed == values else f"{key}={','.join(map(_as_typed, concealed))}"

@@ -77,6 +77,23 @@ class Workers(Watched, Protocol):
         """With `clean`, they have been told to leave, and get the time for it."""
 
 
+class Redactor:
+    """Takes the secrets of this node's environment out of what its workers say."""
+
+    def __init__(self) -> None:
+        self._names = shell_secrets(os.environ)
+
+    def expect(self, groups: Sequence[CaseGroup]) -> None:
+        if groups and (needed := variables_in(passed_on(groups[0].case))):
+            self._names |= shell_secrets(os.environ, needed)
+
+    def text(self, text: str) -> str:
+        return redacted(text, self._names)
+
+    def log(self, log: bytes) -> bytes:
+        return self.text(log.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
 class WorkerGroup:
     """The `Workers` that one torchrun has started.
 
@@ -89,13 +106,15 @@ class WorkerGroup:
         self._log_offsets = dict.fromkeys(ranks, 0)
         self._stream_offset = 0
         self._last_logs: dict[int, bytes] | None = None
+        self._redactor = Redactor()
 
     def send(self, groups: Sequence[CaseGroup]) -> None:
         self.assignments += 1
+        self._redactor.expect(groups)
         write_json(self._scratch.assignment(self.assignments), groups)
 
     def poll(self) -> list[RankState]:
-        states = [self.current(observe(self._scratch, rank)) for rank in self._log_offsets]
+        states = [self.current(self._observe(rank)) for rank in self._log_offsets]
         if any(not state.done and (state.raised or state.exit) for state in states):
             self._scratch.check_room()
         return states
@@ -140,6 +159,12 @@ class WorkerGroup:
             return replace(state, reading=replace(state.reading, stage=Stage.START_UP, step=0))
         return state
 
+    def _observe(self, rank: int) -> RankState:
+        state = observe(self._scratch, rank)
+        if (raised := state.raised) is None:
+            return state
+        return replace(state, raised=replace(raised, text=self._redactor.text(raised.text)))
+
     def _read_log(self, rank: int, last: bool = False) -> bytes:
         try:
             with self._scratch.of_rank(rank, "log").open("rb") as log:
@@ -151,7 +176,7 @@ class WorkerGroup:
         if len(text) == LOG_CHUNK_BYTES and not last:
             text = text[: text.rfind(b"\n") + 1] or text
         self._log_offsets[rank] += len(text)
-        return text
+        return text and self._redactor.log(text)
 
     def _rest_of_log(self, rank: int) -> bytes:
         log = self._scratch.of_rank(rank, "log")
@@ -187,11 +212,7 @@ class Pool:
         self._site, self._logs, self._home = site, logs, home
         self._workers: Workers | None = None
         self._spec: WorkerSpec | None = None
-        self._secrets = shell_secrets(os.environ)
-
-    def redacted(self, text: str) -> str:
-        """What workers have said, fit to be saved."""
-        return redacted(text, self._secrets)
+        self.redactor = Redactor()
 
     def prepare(self, spec: WorkerSpec) -> None:
         if spec != self._spec:
@@ -205,8 +226,7 @@ class Pool:
         self, spec: WorkerSpec, groups: Sequence[CaseGroup], timeouts: Timeouts, on_news: OnNews
     ) -> Failure | None:
         """After a failure the workers are gone. `on_news` gets their states and messages."""
-        if needed := variables_in(passed_on(groups[0].case)):
-            self._secrets |= shell_secrets(os.environ, needed)
+        self.redactor.expect(groups)
         self.prepare(spec)
         workers, last = self._workers, list[RankState]()
         assert workers is not None
@@ -245,17 +265,16 @@ class Pool:
     def close(self, clean: bool) -> None:
         self.end(clean)
         if text := self._site.own_log():
-            self._append(self._logs / "torchrun.log", text)
+            self._append(self._logs / "torchrun.log", self.redactor.log(text))
 
     def _file(self, logs: Mapping[int, bytes]) -> None:
         for rank, text in logs.items():
             self._append(folder.rank_log(self._logs, rank), text)
 
     def _append(self, log: Path, text: bytes) -> None:
-        safe = self.redacted(text.decode(errors="surrogateescape"))
         # A full disk may cost a log, but not the case. A log must not make a removed run's folder.
         with suppress(OSError):
             if self.folder.exists():
                 log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as file:
-                file.write(safe.encode(errors="surrogateescape"))
+                file.write(text)

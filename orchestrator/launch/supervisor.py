@@ -185,8 +185,8 @@ class Supervisor:
         launch = {"replicate": task.replicate, "arguments": [*task.arguments]}
         for result in results:
             bare = result.replace(warnings=[], warning_codes=[], reused_workers=reused, **launch)
-            bare = bare.replace(reason=result.reason and self.pool.redacted(result.reason))
-            own = (one.replace(text=self.pool.redacted(one.text)) for one in result.notices)
+            bare = bare.replace(reason=result.reason and self.pool.redactor.text(result.reason))
+            own = (one.replace(text=self.pool.redactor.text(one.text)) for one in result.notices)
             self.recorder.add([bare.warned(*first, *own, *changes)])
         self.listener.finished(task, [result.status for result in results])
 

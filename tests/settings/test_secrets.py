@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
+from orchestrator.config.conceal import Concealer
 from orchestrator.config.overrides import quoted
 from orchestrator.plan import saved
 from orchestrator.plan.amend import Amendment
@@ -89,11 +91,38 @@ def test_a_script_gets_its_secrets_which_resume_reads_from_the_environment(produ
     assert command(capsys, "resume", first.out).status == 0
 
 
+def test_each_node_reads_and_hides_its_own_value(product):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"launcher.rdzv_endpoint=127.0.0.1:{free.getsockname()[1]}"
+    words = ("script=train.py", "script_args=[${secret:PLAIN}]", "steps=2", "world_size=2")
+    words += ("launcher=nodes", "launcher.nodes=2", endpoint)
+    out = product.folder / "out"
+    nodes = [
+        product.start(*words, f"launcher.node_rank={number}", out=out, **variables)
+        for number, variables in enumerate(({"PLAIN": "letmein"}, {"PLAIN": "sesame", "FAIL": "1"}))
+    ]
+    leader, _ = map(product.finish, nodes)
+    assert "cannot log in with ['${secret:PLAIN}'" in leader.record["reason"]
+    assert ["sesame", None] in seen(product.folder)
+    assert "letmein" not in all_text(out) and "sesame" not in all_text(out)
+
+
 def test_paired_saves_no_secret_and_gives_it_to_both_sides(product):
     sides = ("script_args=[--token,letmein]", "new.script_args=[--token,another]")
     run = product.run("paired", "script=train.py", *sides, "steps=2", "budget_s=0.001")
     assert [own[1] for own in seen(product.folder)] == ["letmein", "another"], run.stderr
     assert "letmein" not in all_text(run.out) and "another" not in all_text(run.out)
+
+
+@pytest.mark.parametrize(
+    ("line", "multirun"),
+    [
+        ("model=glob(gpt2*) new.model.layers=1,2 env.NCCL_ALGO=Ring,Tree", True),
+        ("+suite=memory model.layers=1,2 ~env base.optimizer=sgd", False),
+    ],
+)
+def test_paired_leaves_sweeps_without_secrets_as_they_are(line, multirun):
+    assert Concealer().paired_words(line.split(), multirun) == line.split()
 
 
 def test_a_model_gets_the_secret_among_its_arguments(product):
