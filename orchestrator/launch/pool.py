@@ -17,11 +17,12 @@ from ..results import folder
 from ..results.files import write_json
 from ..results.plan import CaseGroup
 from ..results.records import Failure, Outcome
+from ..settings.secrets import redacted, shell_secrets, variables_in
 from .blame import RankState, StackDump, capture_stack, observe
 from .mismatch import Calls, read_calls
 from .monitor import Timeouts, Watched, watch
 from .placement import Allocation
-from .protocol import Message, Scratch, WorkerJob, WorkerSpec
+from .protocol import Message, Scratch, WorkerJob, WorkerSpec, passed_on
 
 # Of one rank's output at a time. What a worker leaves beyond it at its end is cut from the front.
 LOG_CHUNK_BYTES = 2**18
@@ -76,8 +77,28 @@ class Workers(Watched, Protocol):
         """With `clean`, they have been told to leave, and get the time for it."""
 
 
+class Redactor:
+    """Takes the secrets of this node's environment out of what its workers say."""
+
+    def __init__(self) -> None:
+        self._names = shell_secrets(os.environ)
+
+    def expect(self, groups: Sequence[CaseGroup]) -> None:
+        if groups and (needed := variables_in(passed_on(groups[0].case))):
+            self._names |= shell_secrets(os.environ, needed)
+
+    def text(self, text: str) -> str:
+        return redacted(text, self._names)
+
+    def log(self, log: bytes) -> bytes:
+        return self.text(log.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
 class WorkerGroup:
-    """The `Workers` that one torchrun has started."""
+    """The `Workers` that one torchrun has started.
+
+    A failure while the temporary folder is full says nothing about the case, and ends the run.
+    """
 
     def __init__(self, scratch: Scratch, ranks: Iterable[int], processes: Processes) -> None:
         self.assignments = 0
@@ -85,22 +106,30 @@ class WorkerGroup:
         self._log_offsets = dict.fromkeys(ranks, 0)
         self._stream_offset = 0
         self._last_logs: dict[int, bytes] | None = None
+        self._redactor = Redactor()
 
     def send(self, groups: Sequence[CaseGroup]) -> None:
         self.assignments += 1
+        self._redactor.expect(groups)
         write_json(self._scratch.assignment(self.assignments), groups)
 
     def poll(self) -> list[RankState]:
-        return [self.current(observe(self._scratch, rank)) for rank in self._log_offsets]
+        states = [self.current(self._observe(rank)) for rank in self._log_offsets]
+        if any(not state.done and (state.raised or state.exit) for state in states):
+            self._scratch.check_room()
+        return states
 
     def stacks(self) -> dict[int, StackDump]:
+        self._scratch.check_room()
         return {rank: capture_stack(self._scratch, rank) for rank in self._log_offsets}
 
     def collectives(self, ask_workers: bool) -> dict[int, Calls]:
         return read_calls(self._scratch, self._log_offsets, ask_workers)
 
     def launcher_failure(self) -> str | None:
-        return self._processes.failure()
+        if (failure := self._processes.failure()) is not None:
+            self._scratch.check_room()
+        return failure
 
     def messages(self) -> list[Message]:
         with self._scratch.stream.open("rb") as stream:
@@ -130,22 +159,31 @@ class WorkerGroup:
             return replace(state, reading=replace(state.reading, stage=Stage.START_UP, step=0))
         return state
 
-    def _read_log(self, rank: int) -> bytes:
+    def _observe(self, rank: int) -> RankState:
+        state = observe(self._scratch, rank)
+        if (raised := state.raised) is None:
+            return state
+        return replace(state, raised=replace(raised, text=self._redactor.text(raised.text)))
+
+    def _read_log(self, rank: int, last: bool = False) -> bytes:
         try:
             with self._scratch.of_rank(rank, "log").open("rb") as log:
                 log.seek(self._log_offsets[rank])
                 text = log.read(LOG_CHUNK_BYTES)
         except FileNotFoundError:
             return b""
+        # A secret that is cut in two would not be recognised.
+        if len(text) == LOG_CHUNK_BYTES and not last:
+            text = text[: text.rfind(b"\n") + 1] or text
         self._log_offsets[rank] += len(text)
-        return text
+        return text and self._redactor.log(text)
 
     def _rest_of_log(self, rank: int) -> bytes:
         log = self._scratch.of_rank(rank, "log")
         size = log.stat().st_size if log.exists() else 0
         cut = max(0, size - self._log_offsets[rank] - LOG_CHUNK_BYTES)
         self._log_offsets[rank] += cut
-        return (b"\n[%d bytes left out]\n" % cut if cut else b"") + self._read_log(rank)
+        return (b"\n[%d bytes left out]\n" % cut if cut else b"") + self._read_log(rank, last=True)
 
 
 class Site(Protocol):
@@ -174,6 +212,7 @@ class Pool:
         self._site, self._logs, self._home = site, logs, home
         self._workers: Workers | None = None
         self._spec: WorkerSpec | None = None
+        self.redactor = Redactor()
 
     def prepare(self, spec: WorkerSpec) -> None:
         if spec != self._spec:
@@ -187,6 +226,7 @@ class Pool:
         self, spec: WorkerSpec, groups: Sequence[CaseGroup], timeouts: Timeouts, on_news: OnNews
     ) -> Failure | None:
         """After a failure the workers are gone. `on_news` gets their states and messages."""
+        self.redactor.expect(groups)
         self.prepare(spec)
         workers, last = self._workers, list[RankState]()
         assert workers is not None
@@ -225,15 +265,16 @@ class Pool:
     def close(self, clean: bool) -> None:
         self.end(clean)
         if text := self._site.own_log():
-            self._append(self._logs / "torchrun.log", text)
+            self._append(self._logs / "torchrun.log", self.redactor.log(text))
 
     def _file(self, logs: Mapping[int, bytes]) -> None:
         for rank, text in logs.items():
             self._append(folder.rank_log(self._logs, rank), text)
 
     def _append(self, log: Path, text: bytes) -> None:
-        # A full disk may cost a log, but not the case.
+        # A full disk may cost a log, but not the case. A log must not make a removed run's folder.
         with suppress(OSError):
-            log.parent.mkdir(parents=True, exist_ok=True)
+            if self.folder.exists():
+                log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as file:
                 file.write(text)

@@ -1,5 +1,6 @@
 """How the supervisor and the workers of a node talk: through files in a private folder."""
 
+import errno
 import itertools
 import os
 import time
@@ -8,17 +9,21 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
-from typing import TYPE_CHECKING, Literal
+from tempfile import TemporaryDirectory, TemporaryFile, mkdtemp
+from typing import TYPE_CHECKING, Any, Literal
 
+from msgspec import structs
+
+from ..errors import RequestError
 from ..measure.heartbeat import Heartbeat, Stage
-from ..results.case import Record
+from ..results.case import Case, Record
 from ..results.files import from_json, read_json, to_json, write_json
 from ..results.graph_report import GraphReport
 from ..results.plan import CaseGroup
 from ..results.records import Check, RankResult, Status
 from ..results.warnings import Notice
 from ..settings.env import recorded_variables
+from ..settings.secrets import REFERENCE, revealed, variables_in
 from .placement import RankPlacement
 from .storage import local_temp
 
@@ -128,6 +133,8 @@ RankFile = Literal["heartbeat", "error", "exit", "stack", "log", "fsdp", "ask", 
 # Building paths would be most of the cost of watching a rank.
 _joined = lru_cache(4096)(Path.joinpath)
 _LAST_WORDS: tuple[RankFile, ...] = ("error", "exit")
+# With less, the folder counts as full: a process that failed for lack of room may have freed some.
+ROOM_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -181,6 +188,15 @@ class Scratch:
     def _room(self, rank: int, what: RankFile) -> Path:
         return self.root / f"rank{rank}.{what}.room"
 
+    def check_room(self) -> None:
+        """Raises OSError, with the folder's name, if it is full or gone."""
+        try:
+            with TemporaryFile(dir=self.root, buffering=0) as probe:
+                os.posix_fallocate(probe.fileno(), 0, ROOM_BYTES)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
+                raise _no_room(error) from None
+
     def read_job(self) -> WorkerJob:
         return from_json((self.root / "job.json").read_bytes(), WorkerJob)
 
@@ -188,8 +204,24 @@ class Scratch:
 @contextmanager
 def new_scratch() -> Iterator[Scratch]:
     """A private folder on this node, removed afterwards."""
-    with TemporaryDirectory("", "orchestrator-", local_temp(), ignore_cleanup_errors=True) as root:
-        yield Scratch(Path(root))
+    try:
+        private = TemporaryDirectory("", "orchestrator-", local_temp(), ignore_cleanup_errors=True)
+    except OSError as error:
+        raise _no_room(error) from None
+    with private as root:
+        scratch = Scratch(Path(root))
+        try:
+            yield scratch
+        except (OSError, RequestError):
+            scratch.check_room()
+            raise
+
+
+def _no_room(error: OSError) -> OSError:
+    return OSError(
+        f"Cannot write to the temporary folder {local_temp()}: {error.strerror}. Make room there "
+        "or set TMPDIR. `resume` then continues this run."
+    )
 
 
 if TYPE_CHECKING:
@@ -198,6 +230,30 @@ if TYPE_CHECKING:
     from ..parallel.mesh import World
 
 POLL_S = 0.01
+
+
+def passed_on(case: Case) -> dict[str, Any]:
+    """The fields that can refer to secrets."""
+    return {name: getattr(case, name) for name in ("workload_args", "optimizer_args", "env")}
+
+
+class RevealedCase(Case, frozen=True, kw_only=True):
+    """A case as its worker runs it, with its secrets filled in."""
+
+    stored_id: str
+
+    @property
+    def id(self) -> str:
+        return self.stored_id
+
+
+def _with_secrets(group: CaseGroup) -> CaseGroup:
+    case = group.case
+    arguments = {name: own for name, own in passed_on(case).items() if name != "env"}
+    if not variables_in(arguments):
+        return group
+    fields = structs.asdict(case) | revealed(arguments)
+    return group.replace(case=RevealedCase(**fields, stored_id=case.id))
 
 
 @dataclass(frozen=True)
@@ -211,7 +267,8 @@ class Channel:
 
     def assignments(self) -> Iterator[list[CaseGroup]]:
         """An assignment counts as done when the next one is asked for."""
-        started = Started(recorded_variables(os.environ))
+        concealed = {name: own for name, own in self.job.spec.env if REFERENCE.search(own)}
+        started = Started(recorded_variables(os.environ | concealed))
         for number in itertools.count(1):
             while (groups := read_json(self.scratch.assignment(number), list[CaseGroup])) is None:
                 time.sleep(POLL_S)
@@ -219,7 +276,7 @@ class Channel:
                 return
             self.heartbeat.enter(Stage.START_UP)
             self.send(started)
-            yield groups
+            yield list(map(_with_secrets, groups))
             # A reader must never see DONE beside the number of a step.
             self.heartbeat.enter(Stage.GATHERING)
             self.heartbeat.enter(Stage.DONE, number)

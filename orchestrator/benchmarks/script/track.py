@@ -1,7 +1,6 @@
 """`track`: the records of a script benchmark, from inside a job that the user has launched."""
 
 import os
-import re
 import sys
 import threading
 import time
@@ -24,7 +23,7 @@ from ...results.files import locked, save, to_json
 from ...results.plan import CaseGroup, Point
 from ...results.records import Environment, Result, now
 from ...results.warnings import warning
-from ...settings.env import is_secret
+from ...settings import secrets
 from ...workloads.userfiles import user_path
 from .config import script_case
 from .hooks import attached
@@ -100,6 +99,7 @@ class TrackedJob:
         self._saver = threading.Thread(target=self._keep_saving, daemon=True)
         self._file, self._earlier, self._records = Path(), "", list[Result]()
         self._environment: Environment | None = None
+        self._lock: os.stat_result
 
     def _claim(self) -> None:
         out, stack = self._out, self._stack
@@ -110,6 +110,7 @@ class TrackedJob:
         else:
             path = stack.enter_context(folder.claim(out, folder.CONFIG, MARK))
         self._file = path.absolute() / journal.FILE_NAME
+        self._lock = (path / folder.LOCK).stat()
         self._records = journal.gather(path)
         self._earlier = self._file.read_text() if self._records else ""
 
@@ -189,19 +190,30 @@ class TrackedJob:
             ranks=ranks,
         )
         result = script_result(report).replace(replicate=replicate)
-        save(
-            self._file,
-            f"{self._earlier}{to_json(result if finished else result.warned(UNFINISHED))}\n",
-        )
+        line = to_json(result if finished else result.warned(UNFINISHED))
+        try:
+            self._restore()
+            save(self._file, f"{self._earlier}{line}\n")
+        except OSError as error:
+            if self._ending.is_set():
+                print(line, flush=True)
+                raise OSError(f"{error}. The record has been printed instead.") from None
+            raise
         return True
+
+    def _restore(self) -> None:
+        """Claims the folder again if it was removed, unless another run has taken it."""
+        lock = self._file.with_name(folder.LOCK)
+        if not lock.exists() or not os.path.samestat(lock.stat(), self._lock):
+            try:
+                self._stack.enter_context(folder.claim(str(lock.parent), folder.CONFIG, MARK))
+            except RequestError:
+                raise OSError(f"{lock.parent} was removed, and cannot be claimed again") from None
+            self._lock = lock.stat()
 
 
 def _without_secrets(arguments: Sequence[str]) -> list[str]:
     """The job's command line is saved with the record."""
-    kept: list[str] = []
-    for before, own in zip(["", *arguments], arguments, strict=False):
-        name, equals, value = own.partition("=") if re.match(r"[\w.+-]+=", own) else ("", "", own)
-        key = name if equals else before if before.startswith("-") and "=" not in before else ""
-        secret = is_secret(key.lstrip("-").replace("-", "_"), value) or is_secret("", own)
-        kept.append(f"{name}{equals}(hidden)" if secret and not value.isdigit() else own)
-    return kept
+    known = secrets.shell_secrets(os.environ)
+    words = [secrets.with_references(word, known) for word in arguments]
+    return secrets.without_secret_arguments(words, lambda *_: secrets.HIDDEN)
