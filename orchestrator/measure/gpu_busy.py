@@ -22,9 +22,9 @@ def sampled_long_enough(result: RankResult, loop: Loop, world: World) -> RankRes
     """Runs more steps if the timed ones were too short. Every rank has to call this."""
     step_ms = statistics.fmean(result.step_ms)
     steps = math.ceil(WINDOW_MS / max(filter(None, world.share(step_ms)), default=step_ms))
-    if steps <= len(result.step_ms):
-        return result
     gpu = nvml.Device(str(result.device_uuid))
+    if steps <= len(result.step_ms) or all(world.share((gpu.processes() or 1) > 1)):
+        return result
     world.barrier()
     began_us = now_us()
     loop.run(Stage.BREAKDOWN, steps)

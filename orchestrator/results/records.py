@@ -278,7 +278,7 @@ class Outcome:
     search: SearchResult | None = None
     # The Slurm job that has been left to run.
     submitted: str | None = None
-    # Why some cases have no record.
+    # Why the run is incomplete: cases without a record, or removed files.
     unfinished: str | None = None
     # False in all but one of the processes of a run.
     leads: bool = True

@@ -105,6 +105,7 @@ def measure_rank(
         ):
             with _comparing(ready, world, fsdp_log) as compare_ranks:
                 result = _time(ready, compiler, profiler, world, compare_ranks)
+            result = _with_host_time(result, case, ready.loop, world)
             if case.duration_s:
                 result = burn_in(result, case, ready.loop, world, windows, case.processes == 1)
             result = _look_closer(result, ready, profiler, world)
@@ -225,13 +226,18 @@ def has_marked_waits(case: Case) -> bool:
     )
 
 
-def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: World) -> RankResult:
-    """What takes steps of its own, after the timed ones."""
-    case, loop = ready.passes.case, ready.loop
+def _with_host_time(result: RankResult, case: Case, loop: Loop, world: World) -> RankResult:
+    """Right after the timed steps, since a burn-in may end at another pace."""
     if case.device == "cuda" and not case.emulation:
         result = result.replace(launch_ms=loop.launch_ms(world))
     if case.device == "cuda" and case.phase != "backward":
         result = gpu_busy.sampled_long_enough(result, loop, world)
+    return result
+
+
+def _look_closer(result: RankResult, ready: Ready, profiler: Profiler, world: World) -> RankResult:
+    """What takes steps of its own, after the timed ones."""
+    case, loop = ready.passes.case, ready.loop
     if profiler.active:
         try:
             profile = profiler.of_steps(loop, world, ready.passes.named_parts)

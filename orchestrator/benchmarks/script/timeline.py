@@ -116,8 +116,9 @@ class _Mark(NamedTuple):
     on_step: Callable[[StepRow], None] | None
 
 
-# A GPU that is no further behind the host than this has been waiting for work.
-CAUGHT_UP_MS = 0.2
+# A GPU that is no further behind the host than this has been waiting for work. One that is
+# shared passes a mark a time slice late, which a long pause of the host must outweigh.
+CAUGHT_UP_MS, CAUGHT_UP_SHARE = 0.2, 0.1
 # More than the two clocks drift apart, so that no lag builds up from that.
 _DRIFT = 1e-4
 _MOST_PENDING = 256
@@ -160,9 +161,11 @@ class Timeline:
                 self._lag_ms = max(0.0, before_ms + ms - host_ms * (1 + _DRIFT))
                 # A host that was ahead may have caught up by waiting. Outside the model and the
                 # optimizer, though, the device gets next to no work.
-                if self._lag_ms < CAUGHT_UP_MS and (
-                    before_ms < CAUGHT_UP_MS or start.part == LoopPart.OTHER
-                ):
+                if start.part == LoopPart.OTHER:
+                    starved = self._lag_ms < max(CAUGHT_UP_MS, CAUGHT_UP_SHARE * ms)
+                else:
+                    starved = max(before_ms, self._lag_ms) < CAUGHT_UP_MS
+                if starved:
                     self._starved[start.part] += ms
             row.parts_ms[start.part] += ms
             row.host_ms += host_ms

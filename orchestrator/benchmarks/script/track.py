@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch.distributed as dist
@@ -123,7 +123,11 @@ class TrackedJob:
                     f"No step was timed: there were {tracker.taken}."
                 )
             self._saver.join(LAST_WAIT_S)
-            if not interrupted:
+            if interrupted:
+                # The device may hang, or be what failed.
+                with suppress(RuntimeError):
+                    tracker.read()
+            else:
                 tracker.settle()
             store.put("log", tracker.log())
             store.put("ended", None)

@@ -239,6 +239,10 @@ class Tracker:
         """Waits for the device, so that all steps so far are in the log."""
         if self._on_gpu:
             torch.cuda.synchronize(self.device)
+        self.read()
+
+    def read(self) -> None:
+        """Puts the steps that the device has finished into the log."""
         if self._timeline is not None:
             self._timeline.read()
 

@@ -67,7 +67,9 @@ def test_a_slow_rank_sets_the_pace_and_is_named(records, rank):
     assert summary["straggler_excess_ms"] == pytest.approx(excess_ms)
     assert record["ranks"][rank][("backward_ms", "forward_ms")[rank]] >= 225
     assert summary["straggler_rank"] == rank
-    assert f"rank {rank}, which works" in printed([record])
+    # A sleep on the host leaves a GPU idle.
+    does = "works" if record["case"]["device"] == "cpu" else "waits for its host"
+    assert f"rank {rank}, which {does}" in printed([record])
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

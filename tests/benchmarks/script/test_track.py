@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,6 +84,7 @@ def test_an_exception_passes_and_secrets_stay_out(tmp_path, monkeypatch, device)
         (0, device),
         (1, device),
     ]
+    assert device == "cuda" or len(interrupted["ranks"][0]["step_ms"]) == 3
     assert len(whole["ranks"][0]["step_ms"]) == 5 and "unfinished" in codes_of(interrupted)
     assert whole["summary"]["tokens_per_s"] is whole["summary"]["data_wait_ms"] is None
     arguments = whole["case"]["workload_args"]["args"]
@@ -173,3 +175,16 @@ def test_a_device_that_keeps_up_with_the_host_is_starved(
     device.host_ms += 100
     timeline.read()
     assert (rows[0].ms, rows[0].starved_ms) == pytest.approx((3 * max(5, kernel_ms), starved_ms))
+
+
+@pytest.mark.parametrize(("late_ms", "starved_ms"), [(3, 103), (60, 0)])
+def test_a_gpu_that_passes_a_mark_a_time_slice_late_still_waited(monkeypatch, late_ms, starved_ms):
+    now = SimpleNamespace(host_ms=0.0, late_ms=0.0)
+    device = SimpleNamespace(
+        mark=lambda: now.host_ms + now.late_ms, passed=lambda _: True, between_ms=lambda a, b: b - a
+    )
+    monkeypatch.setattr("time.perf_counter_ns", lambda: now.host_ms * 1e6)
+    timeline, rows = Timeline(device, LoopPart.OTHER), []
+    now.host_ms, now.late_ms = 100, late_ms
+    timeline.switch(LoopPart.FORWARD, rows.append)
+    assert rows[0].starved_ms == starved_ms
