@@ -7,6 +7,7 @@ if importlib.util.find_spec("triton") is None:
         "orchestrator.kernels needs Triton. Install it: pip install triton", name="triton"
     )
 
+from .executors.triton_hf import patch_transformers
 from .workloads.kernels.activations import geglu, swiglu
 from .workloads.kernels.entropy import cross_entropy
 from .workloads.kernels.fp8 import fp8_quantise
@@ -23,6 +24,7 @@ __all__ = [
     "geglu",
     "layer_norm",
     "linear_cross_entropy",
+    "patch_transformers",
     "rms_norm",
     "rope",
     "swiglu",

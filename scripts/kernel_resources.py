@@ -25,7 +25,15 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from orchestrator import kernels
-from orchestrator.workloads.kernels import activations, adamw, attention, heads, launching, norms
+from orchestrator.workloads.kernels import (
+    activations,
+    adamw,
+    attention,
+    fp8_linear,
+    heads,
+    launching,
+    norms,
+)
 
 REGISTERS, SHARED_BYTES, THREADS = 65536, 228 * 1024, 2048
 # Few multiprocessors, so that programs loop as at real sizes. Triton drops a loop of one turn.
@@ -69,7 +77,9 @@ def cases() -> dict[str, Callable[[], Any]]:
     def update() -> None:
         weight = wide(adamw.LARGE)
         weight.grad = torch.zeros_like(weight)
-        adamw.AdamW([weight], fused=True).step()
+        optimizer = adamw.AdamW([weight], fused=True)
+        optimizer.scale_gradients(torch.ones(()))
+        optimizer.step()
 
     def fused_loss(classes: int) -> Tensor:
         return kernels.linear_cross_entropy(leaf(TOKENS, 16), leaf(classes, 16), target)
@@ -94,6 +104,10 @@ def cases() -> dict[str, Callable[[], Any]]:
         "fp8 by token": lambda: kernels.fp8_quantise(leaf(TOKENS, 7168)),
         "fp8 1 x 128": lambda: kernels.fp8_quantise(leaf(TOKENS, 7168), (1, 128)),
         "fp8 128 x 128": lambda: kernels.fp8_quantise(leaf(256, 7168), (128, 128)),
+        "fp8 linear": lambda: fp8_linear.fp8_linear(leaf(256, 512), [leaf(256, 512)], None),
+        "fp8 swiglu": lambda: fp8_linear.fp8_gated(
+            leaf(TOKENS, 16), leaf(14336, 16), leaf(14336, 16), "silu"
+        ),
         "gpt2 norm": lambda: stream(768, True),
         "gpt2 gelu": lambda: activations.activation(
             leaf(TOKENS, 3072), None, wide(3072), "gelu_tanh", False

@@ -152,9 +152,16 @@ class KernelPatcher(Capturable):
     def base_hooks(self, case: Case) -> Hooks:
         return Compile(name="compile").hooks(case) if self.compile else Hooks()
 
+    def takes_tensor_parallelism(self, config: TrainingConfig) -> bool:
+        return False
+
     def conflicts(self, config: TrainingConfig, strategy: StrategySpec) -> Iterator[str]:
-        if strategy.layout_so_far(config.world_size).tensor > 1:
-            yield f"executor={self.name} takes no DTensors, so it does not go with strategy.tensor."
+        split = strategy.layout_so_far(config.world_size).tensor > 1
+        if split and not self.takes_tensor_parallelism(config):
+            yield (
+                f"executor={self.name} takes no DTensors, so it does not go with strategy.tensor "
+                "for this model."
+            )
         yield from super().conflicts(config, strategy)
 
 

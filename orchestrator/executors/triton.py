@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
-from ..parallel.strategies import StrategySpec
+from ..parallel.strategies import Sharded, StrategySpec, strategy_of
 from ..results.case import Case
 from ..results.machine import Machine, asks_for_interpreter
 from ..results.warnings import Notice, warning
 from ..settings.parser import refuse_empty
 from ..settings.training import Fp8, TrainingConfig
 from ..workloads.base import Model, WorkloadError, setting
-from ..workloads.models.specs import DecoderSpec
+from ..workloads.models.specs import DecoderSpec, TransformerSpec
 from .base import Hooks
 from .compile import KernelPatcher, fused_kernel_conflicts
 
@@ -32,6 +32,7 @@ LAUNCH_NAMES = {
     "attention": {"attention_forward_kernel"},
     "optimizer": {"adamw_kernel"},
     "copies": {"adamw_kernel"},
+    "fp8": {"fp8_cast_kernel"},
 }
 
 
@@ -40,6 +41,7 @@ class Triton(KernelPatcher):
     kernels: tuple[OwnKernel, ...] | None = setting(
         None, "What to replace, where the model has it. null: all that the case allows."
     )
+    fp8: bool = setting(True, "Under precision=fp8, use the project's FP8 layers, not torchao's.")
 
     requires = ("triton",)
     shares_workers = True
@@ -64,23 +66,38 @@ class Triton(KernelPatcher):
             if kernel in named:
                 yield f"Triton's {kernel} {why}. Leave {kernel} out of executor.kernels."
 
+    def takes_tensor_parallelism(self, config: TrainingConfig) -> bool:
+        return isinstance(config.model, TransformerSpec)
+
+    def runs_fp8(self, case: Case) -> bool:
+        """Whether its own layers take the place of torchao's."""
+        strategy = strategy_of(case)
+        by_size = isinstance(strategy, Sharded) and strategy.wrap == "size"
+        plain = case.fp8_recipe == "tensorwise" and not case.fp8_all_gather and not by_size
+        return self.fp8 and plain and "activation" in (self.kernels or ())
+
     def missing(self, config: TrainingConfig, machine: Machine) -> Iterator[str]:
         if not triton_has_a_device(config.device, config.env, machine):
             yield f"executor=triton {NO_TRITON_DEVICE}"
         yield from super().missing(config, machine)
 
     def hooks(self, case: Case) -> Hooks:
+        from ..parallel.fp8 import convertible
         from ..workloads.kernels.adamw import AdamW
         from ..workloads.kernels.launching import LAUNCHED
         from . import triton_hf
         from .patches import Patch, undone_afterwards
         from .triton_builtin import Fuser
+        from .triton_layers import use_fp8
 
         base, kernels, replaced = self.base_hooks(case), self.kernels or (), Counter[str]()
         undo, optimizers = list[Patch](), list[AdamW]()
         before, fuser = LAUNCHED.copy(), Fuser(kernels, case)
 
         def rewrite(model: Model) -> None:
+            if self.runs_fp8(case):
+                use_fp8(layers := convertible(model.module))
+                replaced["fp8"] = len(layers)
             replaced.update(fuser.apply(model.module))
             # The loss takes the logits away, which a user's own file may be there to return.
             own = [name for name in kernels if name != "loss" or not case.is_own_model]
@@ -138,6 +155,8 @@ def _kernel_conflicts(config: TrainingConfig, strategy: StrategySpec) -> Iterato
         yield "attention", "requires linear"
     if config.numerics.compute == "float32" and not strategy.gathered_dtype:
         yield "attention", "requires bfloat16 or float16"
+    if strategy.layout_so_far(config.world_size).tensor > 1:
+        yield "loss", "requires the whole vocabulary, which strategy.tensor splits"
     if strategy.layout_so_far(config.world_size).context > 1:
         yield "attention", "requires whole sequences, which strategy.context splits"
     for why in _optimizer_conflicts(config, strategy):

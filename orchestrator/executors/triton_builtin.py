@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..parallel.dtensors import local
 from ..parallel.strategies import Sharded, layout_of, strategy_of
 from ..results.case import Case
 from ..settings.training import PRECISIONS
 from ..workloads.kernels import activations, heads, norms, rotary
 from ..workloads.kernels.attention import attend, is_faster, rope_and_attend
-from ..workloads.kernels.copies import Weights
 from ..workloads.kernels.launching import FLOATS, computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy, with_cast_weight
 from ..workloads.kernels.lookup import tied_lookup
 from ..workloads.models import decoder, gpt2, mlps
+from .triton_layers import Weights, gated_mlp, in_fp8, run_with
 
 BLOCKS = (gpt2.Block, decoder.Block)
 # The residual stream, or else its terms before they are added: the stream so far, the last
@@ -32,8 +33,10 @@ class Fuser:
         self._device = "cuda" if case.device == "cuda" else "cpu"
         strategy = strategy_of(case)
         casts = PRECISIONS[case.precision].autocast and not strategy.gathered_dtype
-        # Joining weights is free only while they are being cast.
-        self._joins = "linear" in kernels and bool(casts)
+        # A layer by itself gains only where its weight is cast.
+        self._casts = "linear" in kernels and bool(casts)
+        # Under tensor parallelism, a bias is added once the ranks' outputs are summed.
+        self._moves_biases = "linear" in kernels and layout_of(case).tensor == 1
         # A checkpoint would keep both terms, and a stage of a pipeline hands on one tensor.
         self._carries = case.checkpointing in (None, "none") and layout_of(case).pipeline == 1
         # Otherwise the embedding and the head may be on different ranks, or gathered apart.
@@ -47,7 +50,8 @@ class Fuser:
         for module in root.modules():
             if "norm" in self._kernels and _is_plain_norm(module):
                 widens = _autocast_widens(isinstance(module, nn.LayerNorm), self._device)
-                self._set("norm", module, "forward", partial(_normalise, module, widens))
+                run_with(module, partial(_normalise, module, widens))
+                self._replaced["norm"] += 1
         for module in root.modules():
             if isinstance(module, BLOCKS):
                 self._block(module, carries=whole and self._carries)
@@ -59,19 +63,22 @@ class Fuser:
                 self._loss(module, ties=whole and self._ties)
         return self._replaced
 
-    def _set(self, kind: str | None, module: nn.Module, name: str, function: Any) -> None:
+    def _set(self, kind: str, module: nn.Module, name: str, function: Any) -> None:
         vars(module)[name] = function
-        self._replaced.update([kind] if kind else [])
+        self._replaced.update([kind] if kind in self._kernels else [])
 
     def _weights(self, *layers: nn.Module, takes_gradient: bool = True) -> Weights:
         self.weights.append(Weights(layers, takes_gradient))
         return self.weights[-1]
 
+    def _joins(self, *layers: nn.Module) -> bool:
+        return "linear" in self._kernels or in_fp8(*layers)
+
     def _block(self, block: Any, carries: bool) -> None:
         if "forward" not in vars(block.attention_norm) or getattr(block, "parallel", False):
             return
         # The layers whose bias, and so its gradient, is left to the next norm.
-        movable = "linear" in self._kernels and block.drop.p == 0
+        movable = self._moves_biases and block.drop.p == 0
         ends = [
             layer if movable and followed and getattr(layer, "bias", None) is not None else None
             for layer, followed in ((block.attention.project, True), (block.mlp.project, carries))
@@ -90,7 +97,7 @@ class Fuser:
             # A copy, since FSDP frees this block's weights before the next block runs.
             return x, branch, None if ends[1] is None else ends[1].bias.clone()
 
-        self._set(None, block, "forward", forward)
+        self._set("", block, "forward", forward)
 
     def _attention(self, attention: Any) -> None:
         rotates = "rope" in self._kernels and isinstance(attention, decoder.Attention)
@@ -103,15 +110,15 @@ class Fuser:
             self._set("linear", attention, "split_heads", partial(_split_heads, attention, weights))
             if attends:
                 self._set("attention", attention, "forward", partial(_attend, attention, weights))
-        elif self._joins and rotates and hasattr(attention, "query") and not attention.normalises:
-            weights = self._weights(attention.query, attention.key, attention.value)
-            self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention, weights))
-            if attends and attention.rotates_whole_heads:
-                forward = partial(_rope_and_attend, attention, weights)
-                self._set("attention", attention, "forward", forward)
-        elif getattr(attention, "normalises", False):
-            # The norms stand between the projection and RoPE, which our kernels fuse.
-            self._cast_cheaply(attention, "query", "key", "value")
+        elif rotates and hasattr(attention, "query"):
+            layers = attention.query, attention.key, attention.value
+            if self._joins(*layers):
+                weights = self._weights(*layers)
+                self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention, weights))
+                # Qwen3's norms stand between the projection and RoPE, which our attention fuses.
+                if attends and attention.rotates_whole_heads and not attention.normalises:
+                    forward = partial(_rope_and_attend, attention, weights)
+                    self._set("attention", attention, "forward", forward)
         self._cast_cheaply(attention, "project")
 
     def _mlp(self, mlp: Any) -> None:
@@ -125,17 +132,18 @@ class Fuser:
         self._set("activation", mlp, "activate", _activation(kind))
         if type(getattr(mlp, "expand", None)) is not nn.Linear:
             return
-        if gated and self._joins:
+        if gated and self._joins(mlp.gate, mlp.expand):
             weights = self._weights(mlp.gate, mlp.expand)
-            self._set("linear", mlp, "forward", partial(_gated_mlp, mlp, weights, kind))
+            self._set("linear", mlp, "forward", lambda x: gated_mlp(weights, mlp.project, kind, x))
         elif not gated and "linear" in self._kernels:
             weights = self._weights(mlp.expand)
             self._set("linear", mlp, "forward", partial(_plain_mlp, mlp, weights, kind))
 
     def _cast_cheaply(self, owner: nn.Module, *names: str) -> None:
-        for layer in (getattr(owner, name, None) for name in names) if self._joins else ():
+        for layer in (getattr(owner, name, None) for name in names) if self._casts else ():
             if type(layer) is nn.Linear and "forward" not in vars(layer):
-                self._set("linear", layer, "forward", partial(_joined, self._weights(layer)))
+                run_with(layer, partial(self._weights(layer)))
+                self._replaced["linear"] += 1
 
     def _loss(self, model: Any, ties: bool) -> None:
         if "loss" not in self._kernels:
@@ -154,7 +162,7 @@ class Fuser:
 
         self._set("loss", model, "loss", loss)
         if ties and model.head.weight is model.tokens.weight:
-            self._set(None, model.tokens, "forward", look_up)
+            self._set("", model.tokens, "forward", look_up)
 
 
 def _is_plain_norm(module: Any) -> bool:
@@ -174,18 +182,13 @@ def _autocast_widens(centred: bool, device: str) -> bool:
 def _normalise(module: Any, widens: bool, input: Stream, with_sum: bool = False) -> Any:
     """Inside a built-in transformer a matmul follows, so the result is cast for it here."""
     residual, x, shift = input if isinstance(input, tuple) else (None, input, None)
-    bias, centred = getattr(module, "bias", None), isinstance(module, nn.LayerNorm)
+    bias, centred = local(getattr(module, "bias", None)), isinstance(module, nn.LayerNorm)
     stream = x if residual is None else residual
     dtype = computed_in(stream) if with_sum or residual is not None else None
     if dtype is None and widens and torch.is_autocast_enabled("cuda"):
         dtype = torch.float32
-    both = norms.norm(x, residual, shift, module.weight, bias, module.eps, centred, dtype)
+    both = norms.norm(x, residual, shift, local(module.weight), bias, module.eps, centred, dtype)
     return both if with_sum else both[0]
-
-
-def _joined(weights: Weights, x: Tensor) -> Tensor:
-    biases = [layer.bias for layer in weights.layers]
-    return weights.linear(x, None if biases[0] is None else torch.cat(biases))
 
 
 def _activation(kind: str) -> Callable[..., Tensor]:
@@ -194,18 +197,14 @@ def _activation(kind: str) -> Callable[..., Tensor]:
 
 def _plain_mlp(mlp: Any, weights: Weights, kind: str, x: Tensor) -> Tensor:
     hidden = weights.linear(x, None)
-    return mlp.project(activations.activation(hidden, None, mlp.expand.bias, kind, False))
-
-
-def _gated_mlp(mlp: Any, weights: Weights, kind: str, x: Tensor) -> Tensor:
-    return mlp.project(activations.gated(_joined(weights, x), None, kind))
+    return mlp.project(activations.activation(hidden, None, local(mlp.expand.bias), kind, False))
 
 
 def _qkv(attention: Any, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor | None, int]:
     """The projection, the bias whose gradient is left to the next kernel, and the heads."""
-    layer = attention.qkv
-    joined = weights.linear(x, None if layer.bias is None else layer.bias.detach())
-    return joined, layer.bias, layer.in_features // attention.head_size
+    bias = local(attention.qkv.bias)
+    joined = weights.linear(x, None if bias is None else bias.detach())
+    return joined, bias, joined.shape[-1] // 3 // attention.head_size
 
 
 def _split_heads(attention: Any, weights: Weights, x: Tensor) -> tuple[Tensor, ...]:
@@ -219,8 +218,14 @@ def _attend(attention: Any, weights: Weights, x: Tensor) -> Tensor:
 def _rope_and_attend(
     attention: Any, weights: Weights, x: Tensor, cos: Tensor, sin: Tensor
 ) -> Tensor:
-    count = attention.query.out_features // attention.head_size
-    return attention.project(rope_and_attend(_joined(weights, x), cos, sin, count))
+    joined = weights(x)
+    return attention.project(rope_and_attend(joined, cos, sin, _query_heads(attention, joined)))
+
+
+def _query_heads(attention: Any, joined: Tensor) -> int:
+    """Of this rank."""
+    queries, keys = attention.query.out_features, attention.key.out_features
+    return joined.shape[-1] * queries // (queries + 2 * keys) // attention.head_size
 
 
 def _both_halves(angles: Tensor) -> Tensor:
@@ -234,6 +239,15 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
 def _qkv_rope(
     attention: Any, weights: Weights, x: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, ...]:
-    joined, size = _joined(weights, x), attention.head_size
-    count = attention.query.out_features // size
-    return heads.split_and_rope(joined, _both_halves(cos), _both_halves(sin), count, size)
+    joined, size = weights(x), attention.head_size
+    count = _query_heads(attention, joined)
+    if not attention.normalises:
+        return heads.split_and_rope(joined, _both_halves(cos), _both_halves(sin), count, size)
+    q, k, v = heads.split_heads(joined, None, count, size)
+    # Each is copied once, with its tokens first, so that the projection need not be kept.
+    q, k, v = (own.transpose(1, 2).contiguous() for own in (q, k, v))
+    q, k = (
+        attention.query_rms(q).to(v.dtype).transpose(1, 2),
+        attention.key_rms(k).to(v.dtype).transpose(1, 2),
+    )
+    return *_rope(q, k, cos, sin), v.transpose(1, 2)

@@ -1,8 +1,9 @@
 """Puts the project's kernels into the models of Transformers whose code they are known to match."""
 
+import functools
 import sys
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -10,53 +11,124 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..parallel.fp8 import convertible
 from ..workloads.kernels.activations import swiglu
+from ..workloads.kernels.internals import has_hooks
+from ..workloads.kernels.launching import computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy
 from ..workloads.kernels.norms import rms_norm
 from ..workloads.kernels.rotary import rope
 from .patches import Patch
+from .triton_layers import Weights, gated_mlp, in_fp8, run_with, use_fp8
 
 LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
 # These do nothing to their logits between the head and the loss.
 PLAIN_LOSS = (*LIKE_LLAMA, "gpt2")
 IGNORED = -100
+KERNELS = ("norm", "activation", "rope", "loss", "linear")
 
 
-def apply(model: Any, kernels: Collection[str], undo: list[Patch]) -> Counter[str]:
+def patch_transformers(model: nn.Module, *, fp8: bool = False) -> nn.Module:
+    """Puts the kernels into a Llama, Mistral, Qwen2 or Qwen3 of Transformers, and returns it.
+
+    In training mode and with `labels`, its output then has a loss and no logits.
+    """
+    if _family(model) not in LIKE_LLAMA:
+        raise ValueError(
+            f"The kernels fit Transformers' {', '.join(LIKE_LLAMA)}, and not "
+            f"{type(model).__name__}. Patch the model before anything wraps it."
+        )
+    if "forward" in vars(model):
+        raise ValueError("The model's forward is already patched.")
+    if fp8:
+        use_fp8(convertible(model))
+    inner, labelled = model.forward, [False]
+    replaced = apply(model, KERNELS, [], lambda: labelled[0])
+
+    # Trainer reads the signature.
+    @functools.wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        labelled[0] = fused = model.training and kwargs.get("labels") is not None
+        output = inner(*args, **kwargs)
+        labelled[0] = False
+        if fused and isinstance(output, tuple):
+            return output[0], None, *output[2:]
+        return type(output)(**{**output, "logits": None}) if fused else output
+
+    if replaced["loss"]:
+        vars(model)["forward"] = forward
+    return model
+
+
+def apply(
+    model: Any,
+    kernels: Collection[str],
+    undo: list[Patch],
+    fuses_loss: Callable[[], bool] = lambda: True,
+) -> Counter[str]:
     """Returns how many places each kind of kernel has taken. `undo` gets what outlives `model`."""
-    replaced, source = Counter[str](), type(model).__module__
-    kind = model.config.model_type if source.startswith("transformers.models.") else None
-    for module in model.modules() if kind in LIKE_LLAMA else ():
-        name = type(module).__name__
+    replaced, kind = Counter[str](), _family(model)
+    for path, module in model.named_modules() if kind in LIKE_LLAMA else ():
+        name, inner = type(module).__name__, "layers." in path
         if "norm" in kernels and name.endswith("RMSNorm"):
-            module.forward = partial(_norm, module)
+            module.forward = partial(_norm, module, inner)
             replaced["norm"] += 1
         if "activation" in kernels and name.endswith("MLP") and model.config.hidden_act == "silu":
-            module.forward = partial(_mlp, module)
+            module.forward = partial(_mlp, module, "linear" in kernels)
             replaced["activation"] += 1
+        if "linear" in kernels and inner and type(module) is nn.Linear and not in_fp8(module):
+            run_with(module, partial(Weights([module])))
+            replaced["linear"] += 1
     if "rope" in kernels and kind in LIKE_LLAMA:
-        code: Any = sys.modules[source]
+        code: Any = sys.modules[type(model).__module__]
         undo.append(Patch(code, "apply_rotary_pos_emb", code.apply_rotary_pos_emb, rope))
         code.apply_rotary_pos_emb = rope
         replaced["rope"] = model.config.num_hidden_layers
     head = getattr(model, "lm_head", None)
     if "loss" in kernels and kind in PLAIN_LOSS and type(head) is nn.Linear:
-        vars(head)["forward"] = lambda x: x
-        model.loss_function = partial(_loss, head)
+        plain, plain_loss = head.forward, model.loss_function
+        vars(head)["forward"] = lambda x: x if fuses_loss() else plain(x)
+        model.loss_function = lambda *args, **named: (
+            _loss(model.lm_head, *args, **named) if fuses_loss() else plain_loss(*args, **named)
+        )
         replaced["loss"] = 1
     return replaced
 
 
-def _norm(norm: Any, x: Tensor) -> Tensor:
+def _family(model: Any) -> str | None:
+    theirs = type(model).__module__.startswith("transformers.models.")
+    return model.config.model_type if theirs else None
+
+
+def _norm(norm: Any, inner: bool, x: Tensor) -> Tensor:
+    """Within a layer a matmul follows, so the result is cast for it here."""
     dtype = torch.promote_types(x.dtype, norm.weight.dtype)
+    dtype = computed_in(x) if inner and dtype == torch.float32 != computed_in(x) else dtype
     return rms_norm(x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
 
 
-def _mlp(mlp: Any, x: Tensor) -> Tensor:
-    return mlp.down_proj(swiglu(mlp.gate_proj(x), mlp.up_proj(x)))
+def _mlp(mlp: Any, joins: bool, x: Tensor) -> Tensor:
+    gate, up = mlp.gate_proj, mlp.up_proj
+    # An adapter, or a hook that gathers the weight, may have come after the patch.
+    plain = all(type(own) is nn.Linear and not has_hooks(own) for own in (gate, up, mlp.down_proj))
+    if plain and (joins or in_fp8(gate, up)):
+        return gated_mlp(Weights([gate, up]), mlp.down_proj, "silu", x)
+    return mlp.down_proj(swiglu(gate(x), up(x)))
 
 
-def _loss(head: Any, logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
+def _loss(
+    head: Any, logits: Tensor, labels: Tensor, *_: Any, num_items_in_batch: Any = None,
+    ignore_index: int = IGNORED, shift_labels: Tensor | None = None, **__: Any,
+) -> Tensor:  # fmt: skip
     """`logits` are the head's inputs, since it has handed them on untouched."""
-    following = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
-    return linear_cross_entropy(logits, head.weight, following, bias=head.bias)
+    if type(head) is not nn.Linear:
+        raise TypeError(f"The fused loss needs a plain lm_head, and not {type(head).__name__}.")
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    loss = linear_cross_entropy(
+        logits, head.weight, shift_labels.to(logits.device), bias=head.bias,
+        ignore_index=ignore_index, reduction="mean" if num_items_in_batch is None else "sum",
+    )  # fmt: skip
+    if num_items_in_batch is None:
+        return loss
+    return loss / torch.as_tensor(num_items_in_batch).to(loss.device)

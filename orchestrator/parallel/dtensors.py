@@ -34,8 +34,15 @@ class LocalView:
 
 
 def compute_locally(layer: nn.Module) -> None:
+    """An executor's kernel that `takes_shards` stays in the layer."""
     forward: Any = type(layer).forward
-    layer.forward = lambda *args: forward(LocalView(layer), *args)
+    if not getattr(layer, "takes_shards", False):
+        layer.forward = lambda *args: forward(LocalView(layer), *args)
+
+
+def local(weight: Any) -> Any:
+    """This rank's part of a weight that tensor parallelism has split, with its gradient."""
+    return torch_internals.local_weight(weight) if isinstance(weight, DTensor) else weight
 
 
 def own_part(tensor: Tensor) -> Tensor:
@@ -55,16 +62,23 @@ def by_mesh(tensors: Iterable[T]) -> list[list[T]]:
 def clip_gradients(
     weights: Sequence[Tensor], limit: float, stages: DeviceMesh | None, counted_elsewhere: Any
 ) -> None:
-    """By the norm of the whole model, of which each rank along `stages` has other weights."""
     groups = by_mesh(weights)
     if len(groups) == 1 and stages is None:
         torch.nn.utils.clip_grad_norm_(weights, limit)
         return
+    norm = gradient_norm(weights, stages, counted_elsewhere)
+    for group in groups:
+        torch.nn.utils.clip_grads_with_norm_(group, limit, norm)
+
+
+def gradient_norm(
+    weights: Sequence[Tensor], stages: DeviceMesh | None, counted_elsewhere: Any
+) -> Tensor:
+    """Of the whole model, of which each rank along `stages` has other weights."""
     counted = (own.grad for own in weights if own.grad is not None and own is not counted_elsewhere)
     norms = map(torch.nn.utils.get_total_norm, by_mesh(counted))
     whole = [own.full_tensor() if isinstance(own, DTensor) else own for own in norms]
     square = sum((own.float().square() for own in whole), torch.zeros((), device=weights[0].device))
     if stages is not None:
         dist.all_reduce(square, group=stages.get_group())
-    for group in groups:
-        torch.nn.utils.clip_grads_with_norm_(group, limit, square.sqrt())
+    return square.sqrt()

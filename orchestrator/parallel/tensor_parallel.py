@@ -83,10 +83,13 @@ class _Splitter:
 
     def rows(self, layer: Any) -> None:
         self._place(layer, Shard(1), Replicate())
-        multiply = type(layer).forward
+        own, plain = layer.forward, type(layer).forward
 
-        def forward(x: Tensor) -> Tensor:
-            y = self._summed(multiply(LocalView(layer, with_bias=False), x), 1)
+        def forward(x: Tensor, **known: Tensor) -> Tensor:
+            if getattr(layer, "takes_shards", False):
+                y = self._summed(own(x, with_bias=False, **known), 1)
+            else:
+                y = self._summed(plain(LocalView(layer, with_bias=False), x), 1)
             return y if layer.bias is None else y + local_weight(layer.bias).to(y.dtype)
 
         layer.forward = forward

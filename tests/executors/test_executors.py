@@ -158,7 +158,7 @@ def test_fp8_keeps_the_weights_and_leaves_heads_and_odd_sizes():
         ("executor=flaggems executor.tune_matmuls=true", "away from FlagGems"),
         ("executor=liger strategy=tp world_size=2", "takes no DTensors"),
         ("executor=liger strategy=fsdp strategy.wrap=size", "without calling it"),
-        ("executor=triton strategy=tp world_size=2", "takes no DTensors"),
+        ("executor=triton executor.kernels=[loss] strategy=tp world_size=2", "whole vocabulary"),
         ("executor=triton device=cpu", "TRITON_INTERPRET=1"),
         ("executor=triton executor.kernels=[loss] phase=backward", "gradients in forward"),
         ("executor=triton executor.kernels=[optimizer] optimizer=sgd", "the fused adamw"),

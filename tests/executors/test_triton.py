@@ -3,16 +3,20 @@
 import gc
 import json
 import os
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.benchmarks.model.build import build_model
 from orchestrator.benchmarks.model.parallelise import parallelise
 from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.errors import RequestError
+from orchestrator.executors.registry import executor_of
 from orchestrator.executors.triton_builtin import Fuser
 from orchestrator.parallel.activation_checkpoint import apply_checkpointing
 from orchestrator.parallel.mesh import emulated_world
@@ -34,6 +38,7 @@ GPT2_64 = GPT2 | {"model.layers": 1, "model.width": 64, "model.heads": 1}
 LLAMA_64 = LLAMA | {"model.layers": 1, "model.width": 128}
 HF = {"model": "hf", "model.id": str(ROOT / "conf/suite/smoke_files/config.json")}
 ALL = {"norm", "activation", "rope", "loss", "linear"}
+WITH_TORCHAO = replace(machine(1), versions=machine(1).versions | {"torchao": "1"})
 
 
 def run_rows(product, device, *rows, **settings):
@@ -64,7 +69,7 @@ def test_on_one_rank(product, device):
     gpt2, llama, hf, heads = replaced(records)
     assert gpt2 == {"norm": 5, "activation": 2, "loss": 1, "linear": 8}
     assert llama == {"norm": 5, "activation": 2, "rope": 2, "loss": 1, "linear": 8}
-    assert hf == {"norm": 5, "activation": 2, "rope": 2, "loss": 1}
+    assert hf == {"norm": 5, "activation": 2, "rope": 2, "loss": 1, "linear": 14}
     assert heads["rope"] == 1
     for record in records:
         assert record["interpreted"] == (device == "cpu")
@@ -87,6 +92,88 @@ def test_on_two_ranks(product, device):
     assert bool(records[2]["ranks"][0]["step_ms"]) == (device == "cuda")
 
 
+def test_under_tensor_and_expert_parallelism_and_on_gathered_weights(product, device):
+    qwen = LLAMA | {"model.layers": 1, "model.kv_heads": 2, "model.qk_norm": True}
+    experts = {"model.mlp": "moe", "model.experts": 4, "model.routing": "balanced"}
+    rows = (
+        GPT2 | {"model.layers": 1, "strategy": "tp"},
+        LLAMA | {"model.kv_heads": 2, "strategy": "tp", "grad_clip": 0.1},
+        qwen | {"strategy": "fsdp", "precision": "bf16-fsdp"},
+        qwen | experts | {"strategy": "mesh", "strategy.expert": 2},
+    )
+    records = run_rows(product, device, *rows, world_size=2)
+    expected = [ALL - {"rope", "loss"}, ALL - {"loss"}, ALL, ALL]
+    assert [set(stats) for stats in replaced(records)] == expected
+
+
+def trained(device, words, steps=3):
+    """The first gradients, the losses, and the passes, in this process."""
+    with emulated_world(0, 1, torch.device(device)) as world:
+        case = plan(words, WITH_TORCHAO).case.replace(device=device)
+        passes = Passes(parallelise(build_model(case, world), case, world), case)
+        step = make_step(passes, world)
+        passes.accumulate()
+        gradients = [weight.grad.float() for weight in passes.parallel.plain.parameters()]
+        passes.clear_gradients()
+        return gradients, [step.run().item() for _ in range(steps)], passes
+
+
+@pytest.mark.parametrize(
+    ("model", "more", "layers"),
+    [
+        (LLAMA, "", 14),
+        (LLAMA, "model.layers=1 model.qk_norm=true checkpointing=per_op", 7),
+        (LLAMA, "model.layers=1 executor.compile=true", 7),
+        (GPT2, "model.layers=1", 4),
+    ],
+)
+def test_fp8_is_as_close_to_bf16_as_torchaos(kernel_device, monkeypatch, model, more, layers):
+    if kernel_device == "cpu":
+        monkeypatch.setattr(torch, "compile", partial(compile_with, torch.compile, "aot_eager"))
+    words = " ".join(f"{key}={value}" for key, value in model.items())
+    words += f" {more} batch_size=2 seq_len=9 lr=0.01"
+    eager = words.replace("executor.compile=true", "")
+    true, losses, _ = trained(kernel_device, f"{eager} precision=bf16-mixed")
+    theirs, _, _ = trained(kernel_device, f"{eager} precision=fp8", steps=0)
+    ours, own_losses, passes = trained(kernel_device, f"{words} precision=fp8 executor=triton")
+    errors = [
+        (parameters_to_vector(own) - parameters_to_vector(true)).norm() for own in (ours, theirs)
+    ]
+    assert 0.5 * errors[1] < errors[0] < 1.3 * errors[1]
+    assert own_losses == pytest.approx(losses, rel=0.02) and losses[2] < 0.9 * losses[0]
+    assert passes.parallel.hooks.stats()["fp8"] == passes.parallel.stats["fp8_linears"] == layers
+    assert not [own for own in passes.parallel.plain.modules() if "Float8" in type(own).__name__]
+
+
+def compile_with(compile, chosen, *args, backend=None, **options):
+    return compile(*args, backend=chosen, **options | {"fullgraph": True})
+
+
+@pytest.mark.parametrize(
+    "words", ["precision.recipe=rowwise", "executor.fp8=false", "executor.kernels=[norm]"]
+)
+def test_torchao_keeps_what_the_own_fp8_layers_do_not_cover(words):
+    cases = [
+        plan(f"model=llama-tiny executor=triton precision=fp8 {w}", WITH_TORCHAO)
+        for w in ("", words)
+    ]
+    assert [executor_of(own.case).runs_fp8(own.case) for own in cases] == [True, False]
+
+
+def test_the_optimizer_clips_as_torch_does(kernel_device, monkeypatch):
+    monkeypatch.setattr(adamw, "LARGE", 512)
+    words = " ".join(f"{key}={value}" for key, value in LLAMA.items())
+    words += " model.layers=1 batch_size=1 seq_len=4 precision=fp32 grad_clip=0.01"
+    executors = ("eager", "triton executor.kernels=[optimizer]")
+    means = []
+    for executor in executors:
+        optimizer = trained(kernel_device, f"{words} executor={executor}", steps=1)[2].optimizer
+        weights = optimizer.param_groups[0]["params"]
+        means.append(parameters_to_vector(optimizer.state[own]["exp_avg"] for own in weights))
+    assert optimizer.taken > 0 and means[1].norm().item() == pytest.approx(0.1 * 0.01, rel=1e-3)
+    torch.testing.assert_close(means[1], means[0], rtol=1e-3, atol=1e-9)
+
+
 @pytest.mark.parametrize(
     ("model", "more", "count"),
     [
@@ -100,19 +187,8 @@ def test_training_with_copies_follows_eager(kernel_device, monkeypatch, model, m
     monkeypatch.setattr(adamw, "LARGE", 512)
     words = " ".join(f"{key}={value}" for key, value in model.items())
     words += f" {more} batch_size=2 seq_len=8 lr={0.32 / model['model.width']} precision=bf16-mixed"
-    runs = []
-    with emulated_world(0, 1, torch.device(kernel_device)) as world:
-        for executor in ("eager", "triton"):
-            case = plan(f"{words} executor={executor}", machine(1)).case.replace(
-                device=kernel_device
-            )
-            passes = Passes(parallelise(build_model(case, world), case, world), case)
-            step = make_step(passes, world)
-            passes.accumulate()
-            gradients = [weight.grad.float() for weight in passes.parallel.plain.parameters()]
-            passes.clear_gradients()
-            runs.append((gradients, [step.run().item() for _ in range(3)]))
-    (gradients, losses), (own_gradients, own_losses) = runs
+    gradients, losses, _ = trained(kernel_device, f"{words} executor=eager")
+    own_gradients, own_losses, passes = trained(kernel_device, f"{words} executor=triton")
     assert own_losses == pytest.approx(losses, rel=2e-3) and losses[2] < 0.9 * losses[0]
     for own, true in zip(own_gradients, gradients, strict=True):
         assert (own - true).norm() < 0.03 * true.norm()
@@ -131,7 +207,8 @@ def test_training_with_copies_follows_eager(kernel_device, monkeypatch, model, m
         ("model=gpt2 model.dropout=0.1", False),
         ("model=llama3-8b", False),
         ("model=llama3-1b model.rope_share=0.25", False),
-        ("model=llama3-1b precision=bf16", False),
+        ("model=llama3-1b precision=bf16", True),
+        ("model=llama3-1b model.qk_norm=true", False),
     ],
 )
 def test_attention_stays_torchs_where_the_kernel_does_not_fit(kernel_device, words, taken):
@@ -195,11 +272,21 @@ def test_with_the_rest_of_the_product(product, settings):
     records = run_rows(product, "cuda", GPT2 | wide, LLAMA | wide, warmup=3, steps=3, **settings)
     for record, stats in zip(records, replaced(records), strict=True):
         assert ("optimizer" in stats) == ("precision" not in settings)
-        unjoined = record is records[1] and settings.get("precision") == "bf16"
-        assert ("attention" in stats) == (is_faster(64, "cuda") and not unjoined)
+        assert ("attention" in stats) == is_faster(64, "cuda")
         assert ("copies" in stats) == (not {"precision", "strategy"} & set(settings))
         if "executor.compile" in settings and "strategy" not in settings:
             assert (record["summary"]["graphs"], record["summary"]["graph_breaks"]) == (1, 0)
+
+
+@pytest.mark.gpu
+def test_fp8_on_two_ranks_passes_the_check(product):
+    wide = LLAMA | {"model.width": 256, "model.heads": 2, "model.kv_heads": 2, "precision": "fp8"}
+    wide |= {"model.mlp_width": 512, "model.vocab_size": 8192, "grad_clip": 1}
+    gathered = {"strategy.param_dtype": "bfloat16", "strategy.reduce_dtype": "float32"}
+    rows = [wide | gathered | {"strategy": "fsdp"}, wide | {"strategy": "tp"}]
+    rows += [rows[0] | {"executor.cudagraphs": True}]
+    records = run_rows(product, "cuda", *rows, world_size=2, warmup=3, steps=2)
+    assert [stats["fp8"] for stats in replaced(records)] == [14] * 3
 
 
 @pytest.mark.parametrize(
@@ -212,6 +299,7 @@ def test_with_the_rest_of_the_product(product, settings):
         ("precision=fp32 strategy=fsdp strategy.param_dtype=bfloat16", {"copies"}),
         ("strategy=cp", {"attention", "copies"}),
         ("grad_clip=1", {"copies"}),
+        ("strategy=tp", {"loss", "copies"}),
         ("phase=forward", {"loss", "optimizer", "copies"}),
         ("strategy=fsdp strategy.wrap=size", {"loss", "linear", "attention", "copies"}),
     ],

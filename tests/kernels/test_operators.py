@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from orchestrator import kernels
 from orchestrator.executors import triton_builtin  # noqa: F401  It defines the other operators.
+from orchestrator.measure.flops import FlopCounter
 
 from ..product import ROOT, without_interpreter
 from .reference import assert_near, random, results
@@ -66,6 +67,18 @@ def test_one_graph_serves_every_length(kernel_device, mixed):
             assert_near(own, true.double(), roundings=4, dtype=BF16 if mixed else FP32)
 
 
+def test_the_dispatcher_is_passed_by_unless_something_watches(kernel_device):
+    x = random((2, 8), FP32, kernel_device).requires_grad_()
+    plain = kernels.swiglu(x)
+    with FlopCounter() as watching:
+        watched = kernels.swiglu(x)
+    assert torch.equal(plain, watched) and watching.unknown == {"orchestrator::activation"}
+    assert type(plain.grad_fn) is not type(watched.grad_fn)
+    (gradient,) = torch.autograd.grad(plain.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.sum().backward()
+
+
 def test_inductor_need_not_find_out_how_to_call_them(kernel_device):
     from torch._inductor import lowering
 
@@ -101,7 +114,13 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
             x, wide[0], None, target, -100, True, 0.0, 4, True, [True, True, False], None,
         ),
         ops.join_weights: ([wide[0], wide[1]], BF16),
-        ops.joined_linear: (x, make((6, 8)), [wide[0], wide[1]], None),
+        ops.joined_linear: (x, [make((6, 8)), make((2, 8))], gain),
+        ops.input_gradient: (x, [make((6, 5)), make((2, 5))]),
+        ops.weight_gradient: (x, x, FP32),
+        ops.gate_and_largest: (x, "silu"),
+        ops.gate_and_largest_backward: (make((2, 3, 4)), x, "silu"),
+        ops.fp8_largest: ([x, wide],),
+        ops.fp8_cast: ([x], wide.abs().max(), torch.float8_e5m2, True, True),
         ops.rope: (q, q[:, :1], angles, angles, False),
         ops.join_heads: (q, q, q, None, None, True),
         ops.turn_heads: (joined, halves, halves, 1),
@@ -110,7 +129,7 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
         ops.fp8_quantise: (x, 2, 4, False, True),
     }  # fmt: skip
     for operator, arguments in calls.items():
-        utils = ("test_schema", "test_faketensor")[operator is ops.fp8_quantise :]
+        utils = ("test_schema", "test_faketensor")[operator in (ops.fp8_quantise, ops.fp8_cast) :]
         outcome = torch.library.opcheck(operator, arguments, test_utils=utils)
         assert outcome == dict.fromkeys(utils, "SUCCESS")
 
@@ -241,9 +260,10 @@ with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
     kernels.swiglu(torch.ones(2))
 # Between them, these have every kernel.
 cases = ("gpt2 norm", "gpt2 gelu", "gpt2 loss", "rope", "fp8 by token", "adamw", "1b attention")
+cases += ("fp8 swiglu",)
 rows = [row for case in cases for row in report(case)]
 rows += compile_for_hopper("cross_entropy", loss)
-assert len({row.kernel for row in rows}) == 17
+assert len({row.kernel for row in rows}) == 19
 # ptxas may put two words aside to fit one more program.
 # Under its limit of registers, the keys' kernel spills nothing with Triton 3.6, and 14 with 3.9.
 most = lambda row: 64 if row.kernel == "attention_keys" else 8

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .internals import register_fake
+from .internals import operator
 from .launching import (
     LOG2_E,
     as_rows,
@@ -17,9 +17,11 @@ from .launching import (
     launch,
     loop_end,
     multiprocessors,
+    note_largest,
     read,
     require_floats,
     require_shape,
+    rounded,
     write,
 )
 from .sums import column_sums
@@ -55,7 +57,7 @@ def _value_and_slope(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.te
 @triton.jit
 def activation_forward_kernel(
     x: tl.tensor, x_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
-    out: tl.tensor, out_stride: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor, bias: tl.tensor, largest: tl.tensor,
     rows: tl.tensor, width: tl.tensor, across: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -70,6 +72,8 @@ def activation_forward_kernel(
     if value is not None:
         result *= read(value + row * value_stride + column, mask)
     write(out + row * out_stride + column, result, mask)
+    if largest is not None:
+        note_largest(largest, rounded(result, out.dtype.element_ty))
 
 
 @triton.jit
@@ -77,7 +81,7 @@ def activation_backward_kernel(
     d_out: tl.tensor, d_out_stride: tl.tensor,
     x: tl.tensor, x_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
     d_x: tl.tensor, d_x_stride: tl.tensor, d_value: tl.tensor, d_value_stride: tl.tensor,
-    bias: tl.tensor, parts: tl.tensor, parts_stride: tl.tensor,
+    bias: tl.tensor, parts: tl.tensor, parts_stride: tl.tensor, largest: tl.tensor,
     rows: tl.tensor, width: tl.tensor, across: tl.tensor, down: tl.tensor, rounds: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -100,6 +104,9 @@ def activation_backward_kernel(
             if value is not None:
                 slope *= read(value + row * value_stride + column, mask)
                 write(d_value + row * d_value_stride + column, gradient * result, mask)
+                if largest is not None:
+                    both = tl.abs(gradient) * tl.maximum(tl.abs(result), tl.abs(slope))
+                    note_largest(largest, rounded(both, d_x.dtype.element_ty))
             gradient *= slope
         write(d_x + row * d_x_stride + column, gradient, mask)
         total += gradient
@@ -128,18 +135,25 @@ def _output(x: Tensor, value: Tensor | None, bias: Any, kind: str, packed: bool)
     return x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + packed)), dtype=dtype)
 
 
-@torch.library.custom_op("orchestrator::activation", mutates_args=())
+@operator("activation", _output)
 def activation(
     x: Tensor, value: Tensor | None, bias: Tensor | None, kind: str, packed: bool
 ) -> Tensor:
     """`kind` is silu, gelu or gelu_tanh. A `packed` x has the value as its second half."""
+    return _activate(x, value, bias, kind, packed, None)
+
+
+def _activate(
+    x: Tensor, value: Tensor | None, bias: Tensor | None, kind: str, packed: bool,
+    largest: Tensor | None,
+) -> Tensor:  # fmt: skip
     out = _output(x, value, bias, kind, packed)
     matrices, rows, width = _matrices(*_halves(x, value, packed), out, by_column=bias is not None)
-    tile = tiles.elementwise(width)
+    tile = tiles.elementwise(width) if largest is None else tiles.with_largest(width)
     across = tiles.ceil_div(width, tile.columns)
     launch(
         activation_forward_kernel, across * tiles.ceil_div(rows, tile.rows),
-        *matrices, dense(bias), rows, width, across,
+        *matrices, dense(bias), largest, rows, width, across,
         KIND=kind, ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip
     return out
@@ -155,17 +169,18 @@ def bands(rows: int, width: int, device: torch.device) -> int:
 def pass_back(
     d_out: Tensor, d_x: Tensor, parts: Tensor | None, x: Tensor | None = None,
     value: Tensor | None = None, d_value: Tensor | None = None, bias: Tensor | None = None,
-    kind: str = "",
+    kind: str = "", largest: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fills `d_x` and `d_value`, and each row of `parts` with a share of d_x's column sums."""
     by_column = bias is not None or parts is not None
     matrices, rows, width = _matrices(d_out, x, value, d_x, d_value, by_column=by_column)
     tile = tiles.elementwise(width) if parts is None else tiles.elementwise_with_sums(width)
+    tile = tile if largest is None else tiles.with_largest(width)
     across = tiles.ceil_div(width, tile.columns)
     down = tiles.ceil_div(rows, tile.rows) if parts is None else len(parts)
     launch(
         activation_backward_kernel, across * down,
-        *matrices, dense(bias), parts, 0 if parts is None else parts.stride(0),
+        *matrices, dense(bias), parts, 0 if parts is None else parts.stride(0), largest,
         rows, width, across, down, tiles.ceil_div(rows, max(1, down) * tile.rows),
         KIND=kind, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
@@ -180,7 +195,7 @@ def _gradients(
     return d_x, d_value, d_bias
 
 
-@torch.library.custom_op("orchestrator::activation_backward", mutates_args=())
+@operator("activation_backward", _gradients)
 def _activation_backward(
     d_out: Tensor, x: Tensor, value: Tensor | None, bias: Tensor | None, kind: str, packed: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -205,9 +220,26 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return *(None if given is None else gradient for given, gradient in pairs), None, None
 
 
-register_fake(activation, _output)
-register_fake(_activation_backward, _gradients)
-activation.register_autograd(_backward, setup_context=_remember)
+activation.register_autograd(_backward, _remember)
+
+
+def _scalar(x: Tensor) -> Tensor:
+    return x.new_empty((), dtype=torch.float32)
+
+
+@operator("gate_and_largest", lambda x, kind: (_output(x, None, None, kind, True), _scalar(x)))
+def gate_and_largest(x: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """Of a packed `x`, with the result's largest magnitude. It has no gradient of its own."""
+    largest = _scalar(x).zero_()
+    return _activate(x, None, None, kind, True, largest), largest
+
+
+@operator("gate_and_largest_backward", lambda d_out, x, kind: (x.new_empty(x.shape), _scalar(x)))
+def gate_and_largest_backward(d_out: Tensor, x: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    d_x, largest = x.new_empty(x.shape), _scalar(x).zero_()
+    d_gate, d_value = _halves(d_x, None, True)
+    pass_back(d_out, d_gate, None, *_halves(x, None, True), d_value, None, kind, largest)
+    return d_x, largest
 
 
 def gated(gate: Tensor, value: Tensor | None, kind: str) -> Tensor:

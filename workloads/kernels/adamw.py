@@ -8,9 +8,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from . import tiles
+from .internals import shard_of
 from .launching import launch, read, write
 
 # Smaller ones are better off in torch's kernel, which takes many in one launch.
@@ -27,7 +27,7 @@ def _one_less_exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def adamw_kernel(
     weights: tl.tensor, gradients: tl.tensor, means: tl.tensor, squares: tl.tensor,
-    copies: tl.tensor, steps: tl.tensor, count: tl.tensor,
+    copies: tl.tensor, factor: tl.tensor, steps: tl.tensor, count: tl.tensor,
     lr: tl.tensor, kept: tl.tensor, eps: tl.tensor,
     rate_1: tl.tensor, rate_2: tl.tensor, log_beta_1: tl.tensor, log_beta_2: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -35,6 +35,8 @@ def adamw_kernel(
     at = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     mask = at < count
     weight, gradient = read(weights + at, mask), read(gradients + at, mask)
+    if factor is not None:
+        gradient *= tl.load(factor)
     mean, square = read(means + at, mask), read(squares + at, mask)
     step = tl.load(steps)
     mean += rate_1 * (gradient - mean)
@@ -48,13 +50,9 @@ def adamw_kernel(
         write(copies + at, weight, mask)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 def is_large(parameter: Tensor) -> bool:
     """Whether the kernel takes it, given a dense gradient."""
-    shard = _local(parameter)
+    shard = shard_of(parameter)
     return shard.dtype == torch.float32 and shard.numel() >= LARGE and shard.is_contiguous()
 
 
@@ -65,6 +63,11 @@ class AdamW(torch.optim.AdamW):
     taken = 0
     # For some large parameters, a dense tensor that gets their new values too.
     copies: Mapping[Tensor, Tensor] = {}
+    _factor: Tensor | None = None
+
+    def scale_gradients(self, factor: Tensor) -> None:
+        """For clipping. The next step multiplies the large ones as it reads them."""
+        self._factor = factor.float()
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -72,6 +75,9 @@ class AdamW(torch.optim.AdamW):
         own = {p: p.grad for p in groups if self._takes(p)}
         for parameter in own:
             parameter.grad = None
+        rest = [shard_of(p.grad) for p in groups if p.grad is not None]
+        if rest and self._factor is not None:
+            torch._foreach_mul_(rest, self._factor)
         super().step()
         for parameter, gradient in own.items():
             parameter.grad = gradient
@@ -85,20 +91,20 @@ class AdamW(torch.optim.AdamW):
             torch._foreach_add_([self.state[parameter]["step"] for parameter in own], 1)
         for parameter, gradient in own.items():
             self._update(parameter, gradient, groups[parameter])
-        self.taken = len(own)
+        self.taken, self._factor = len(own), None
 
     def _takes(self, parameter: Tensor) -> bool:
         if parameter.grad is None or parameter.numel() < LARGE or not is_large(parameter):
             return False
-        return not parameter.grad.is_sparse and _local(parameter.grad).is_contiguous()
+        return not parameter.grad.is_sparse and shard_of(parameter.grad).is_contiguous()
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state, lr, betas = self.state[parameter], float(group["lr"]), group["betas"]
-        shards = list(map(_local, (parameter, gradient, state["exp_avg"], state["exp_avg_sq"])))
+        shards = list(map(shard_of, (parameter, gradient, state["exp_avg"], state["exp_avg_sq"])))
         count, tile = shards[0].numel(), tiles.optimizer()
         launch(
             adamw_kernel, tiles.ceil_div(count, tile.columns),
-            *shards, self.copies.get(parameter), state["step"], count,
+            *shards, self.copies.get(parameter), self._factor, state["step"], count,
             lr, 1 - lr * group["weight_decay"], group["eps"],
             *(1 - beta for beta in betas), *map(math.log, betas),
             COLUMNS=tile.columns, num_warps=tile.warps,

@@ -14,7 +14,7 @@ from triton.language import tensor_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import tiles
-from .internals import register_fake
+from .internals import operator
 from .launching import INTERPRETED, LOG2_E, dense, launch, loop_end, multiprocessors, read, rounded
 from .sums import column_sums
 
@@ -220,7 +220,7 @@ def _like(joined: Tensor, *_: Any) -> Tensor:
     return joined.new_empty(joined.shape)
 
 
-@torch.library.custom_op("orchestrator::turn_heads", mutates_args=())
+@operator("turn_heads", _like)
 def _rope_heads(joined: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     """Apart from attention, so that selective checkpointing keeps that and repeats this."""
     (batch, length, width), rotated = joined.shape, _like(joined)
@@ -239,7 +239,7 @@ def _outputs(joined: Tensor, rotated: Any, bias: Any, cos: Any, sin: Any, heads:
     return joined.new_empty((batch, length, heads * SIZE.value)), log_sums
 
 
-@torch.library.custom_op("orchestrator::attention", mutates_args=())
+@operator("attention", _outputs)
 def _attention(
     joined: Tensor, rotated: Tensor, bias: Tensor | None, cos: Tensor | None, sin: Tensor | None,
     heads: int,
@@ -263,7 +263,7 @@ def _gradients(
     )
 
 
-@torch.library.custom_op("orchestrator::attention_backward", mutates_args=())
+@operator("attention_backward", _gradients)
 def _attention_backward(
     d_out: Tensor, rotated: Tensor, out: Tensor, log_sums: Tensor,
     cos: Tensor | None, sin: Tensor | None, summed: bool,
@@ -304,10 +304,7 @@ def _backward(ctx: Any, d_out: Tensor | None, _: Any) -> tuple[Tensor | None, ..
     return d_joined, None, sums if ctx.summed else None, None, None, None
 
 
-register_fake(_rope_heads, _like)
-register_fake(_attention, _outputs)
-register_fake(_attention_backward, _gradients)
-_attention.register_autograd(_backward, setup_context=_remember)
+_attention.register_autograd(_backward, _remember)
 
 
 def is_faster(head_size: int, device: str) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import tiles
-from .internals import register_fake
+from .internals import operator
 from .launching import as_rows, launch, require_floats, require_shape, strided
 from .softmax import (
     entropy_and_gradient_kernel,
@@ -64,7 +64,7 @@ def losses_and_gradient(
     )  # fmt: skip
 
 
-@torch.library.custom_op("orchestrator::cross_entropy", mutates_args=())
+@operator("cross_entropy", _outputs)
 def _cross_entropy(
     logits: Tensor, target: Tensor, ignore_index: int, reduction: str, smoothing: float,
     with_gradient: bool,
@@ -109,7 +109,7 @@ def _fill(
     return d_logits
 
 
-@torch.library.custom_op("orchestrator::cross_entropy_backward", mutates_args=())
+@operator("cross_entropy_backward", lambda d_loss, logits, *_: logits.new_empty(logits.shape))
 def _cross_entropy_backward(
     d_loss: Tensor, logits: Tensor, target: Tensor, statistics: Tensor, share: Tensor,
     ignore_index: int, smoothing: float,
@@ -136,9 +136,7 @@ def _backward(ctx: Any, d_loss: Tensor | None, *_: Any) -> tuple[Tensor | None, 
     return _cross_entropy_backward(d_loss, *saved), *[None] * 5
 
 
-register_fake(_cross_entropy, _outputs)
-register_fake(_cross_entropy_backward, lambda d_loss, logits, *_: logits.new_empty(logits.shape))
-_cross_entropy.register_autograd(_backward, setup_context=_remember)
+_cross_entropy.register_autograd(_backward, _remember)
 
 
 def require_targets(

@@ -1,5 +1,6 @@
 """Quantisation to FP8 (e4m3), with a scale for each token or block."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .internals import register_fake
+from .internals import operator
 from .launching import INTERPRETED, as_rows, launch, read, require_floats, write
 
 # A program holds all that shares a scale.
@@ -59,17 +60,22 @@ def _outputs(
     return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales
 
 
+@functools.cache
 def has_fp8(device: torch.device) -> bool:
     native = device.type == "cuda" and not INTERPRETED
     return not native or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-@torch.library.custom_op("orchestrator::fp8_quantise", mutates_args=())
+def require_fp8(device: torch.device) -> None:
+    if not has_fp8(device):
+        raise RuntimeError("FP8 needs an Ada GPU or a later one.")
+
+
+@operator("fp8_quantise", _outputs)
 def _fp8_quantise(
     x: Tensor, high: int, wide: int, power_of_two: bool, column_major: bool
 ) -> tuple[Tensor, Tensor]:
-    if not has_fp8(x.device):
-        raise RuntimeError("FP8 needs an Ada GPU or a later one.")
+    require_fp8(x.device)
     values, scales = _outputs(x, high, wide, power_of_two, column_major)
     if scales.numel() >= 2**31:
         raise ValueError(f"That is {scales.numel():,} scales, and the limit is 2^31.")
@@ -83,9 +89,6 @@ def _fp8_quantise(
         num_warps=tile.warps,
     )  # fmt: skip
     return values, scales
-
-
-register_fake(_fp8_quantise, _outputs)
 
 
 def fp8_quantise(

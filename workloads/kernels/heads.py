@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .activations import bands, pass_back
-from .internals import register_fake
+from .internals import operator
 from .rotary import apply_rope, rope_into, token_rows
 from .sums import column_sums
 
@@ -18,7 +18,7 @@ def _outputs(d_q: Tensor, d_k: Tensor, d_v: Tensor, cos: Any, sin: Any, summed: 
     return d_q.new_empty((batch, length, width)), sums
 
 
-@torch.library.custom_op("orchestrator::join_heads", mutates_args=())
+@operator("join_heads", _outputs)
 def _join_heads(
     d_q: Tensor, d_k: Tensor, d_v: Tensor, cos: Tensor | None, sin: Tensor | None, summed: bool
 ) -> tuple[Tensor, Tensor]:
@@ -33,9 +33,6 @@ def _join_heads(
     for gradient, place, own in zip((d_q, d_k, d_v), places, parts.split(widths, 1), strict=True):
         pass_back(token_rows(gradient), place, own if summed else None)
     return joined, column_sums(parts, sums)
-
-
-register_fake(_join_heads, _outputs)
 
 
 class _Split(torch.autograd.Function):

@@ -13,19 +13,77 @@ import torch
 Kernels = Callable[..., torch.Tensor]
 
 
-def register_fake(operator: Any, fake: Callable[..., Any]) -> None:
-    """Also tells Inductor, once it is at work, to call the operator as it is.
+class Operator:
+    """A custom operator where torch traces or intercepts it, and else a plain call.
 
-    Left to find that out, torch 2.11 spells out all that the operator's inputs were computed from,
-    for a log line. That takes twice as long with every layer, and so hours for a real model.
+    The dispatcher's way to Python and back costs the host more than a kernel's launch.
     """
 
-    def announced(*args: Any) -> Any:
-        if lowering := sys.modules.get("torch._inductor.lowering"):
-            lowering.FALLBACK_ALLOW_LIST.add(operator._qualname)
-        return fake(*args)
+    def __init__(self, name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        self._name, self._function, self._apply = f"orchestrator::{name}", function, None
+        self._operator = torch.library.custom_op(self._name, function, mutates_args=())
 
-    operator.register_fake(announced)
+        def announced(*args: Any) -> Any:
+            """Left to find out how to call it, Inductor of torch 2.11 spells out all that its
+            inputs were computed from, for a log line. That takes hours for a real model."""
+            if lowering := sys.modules.get("torch._inductor.lowering"):
+                lowering.FALLBACK_ALLOW_LIST.add(self._name)
+            return fake(*args)
+
+        self._operator.register_fake(announced)
+
+    def register_autograd(self, backward: Callable[..., Any], remember: Callable[..., Any]) -> None:
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = self._function(*args)
+            remember(ctx, args, output)
+            return output
+
+        self._operator.register_autograd(backward, setup_context=remember)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        name = self._name.partition("::")[2].title().replace("_", "")
+        self._apply = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_compiling() or not _is_plain(args[0]):
+            return self._operator(*args)
+        if self._apply is not None:
+            return self._apply(*args)
+        # The operator raises if a gradient is asked of it, where the function would give none.
+        learns = torch.is_grad_enabled() and any(getattr(a, "requires_grad", 0) for a in args)
+        return self._operator(*args) if learns else self._function(*args)
+
+
+def operator(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Operator]:
+    """`fake` takes the same arguments, and only allocates the outputs."""
+    return lambda function: Operator(name, function, fake)
+
+
+def _is_plain(first: Any) -> bool:
+    tensor = first[0] if type(first) is list else first
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and not tensor.is_meta
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+    )
+
+
+def shard_of(tensor: Any) -> torch.Tensor:
+    """A DTensor's local part, outside autograd and at no cost, or else the tensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def scaled_mm(
+    a: torch.Tensor, b: torch.Tensor, of_a: torch.Tensor, of_b: torch.Tensor, dtype: torch.dtype,
+    fast: bool,
+) -> torch.Tensor:  # fmt: skip
+    """(a * of_a) @ (b * of_b) in FP8. With `fast`, it accumulates with less precision."""
+    return torch._scaled_mm(a, b, of_a, of_b, out_dtype=dtype, use_fast_accum=fast)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def is_compiling() -> bool:

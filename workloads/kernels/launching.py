@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from contextlib import nullcontext
 from types import MappingProxyType
 from typing import Any
 
@@ -35,7 +36,8 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         )
     if programs:
         LAUNCHED[kernel.fn.__name__] += 1
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        current = device.type != "cuda" or device.index == torch.cuda.current_device()
+        with nullcontext() if current else torch.cuda.device(device):
             kernel[(programs,)](*args, **OPTIONS, **constants)
 
 
@@ -61,6 +63,8 @@ def multiprocessors(device: torch.device) -> int:
 
 def as_rows(tensor: Tensor) -> Tensor:
     """A matrix whose rows are dense. It is a copy only where no view will do."""
+    if tensor.ndim == 2:
+        return dense_last(tensor)
     return dense_last(tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1]))
 
 
@@ -112,6 +116,13 @@ def write(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def note_largest(largest: tl.tensor, values: tl.tensor) -> None:
+    """Raises a float32 to the largest magnitude. As bits they keep their order, and NaN wins."""
+    bits = tl.max(values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    tl.atomic_max(largest.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+
+
+@triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """From float32 to the nearest value of `dtype`.
 
@@ -126,6 +137,11 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
             # Adding a number 2^20 times as large leaves three bits of the fraction.
             large = (
                 tl.maximum((bits & 0x7F800000).to(tl.float32, bitcast=True), 2**-6) * 1.5 * 2**20
+            )
+            x = (x + large) - large
+        if dtype == tl.float8e5:
+            large = (
+                tl.maximum((bits & 0x7F800000).to(tl.float32, bitcast=True), 2**-14) * 1.5 * 2**21
             )
             x = (x + large) - large
     return x.to(dtype)

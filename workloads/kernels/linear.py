@@ -1,9 +1,11 @@
-"""Linear layers under autocast, without the passes that only cast and join.
+"""Linear layers that share an input, without the passes that only cast, join and add.
 
-Several layers on one input become one matmul, whose weights are joined as they are cast. The
-gradient of the weights comes out of its matmul in float32.
+Under autocast they become one matmul, whose weights are joined as they are cast, and the weights'
+gradient comes out of its matmul in float32. Weights that need no cast stay where they are: their
+matmuls write side by side, and add up the input's gradient. The weights' is one matmul either way.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .internals import register_fake
+from .internals import operator
 from .launching import LAUNCHED, as_rows, computed_in
+
+_capability = functools.cache(torch.cuda.get_device_capability)
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
@@ -20,7 +24,7 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     wider: dict[str, Any] = {}
     if out.dtype != a.dtype:
         # Only cuBLAS widens the result itself, from Ampere on.
-        if a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
+        if a.is_cuda and _capability(a.device) >= (8, 0):
             wider = {"out_dtype": out.dtype}
         else:
             a, b = a.to(out.dtype), b.to(out.dtype)
@@ -32,7 +36,7 @@ def _joined_like(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     return weights[0].new_empty((height, weights[0].shape[1]), dtype=dtype)
 
 
-@torch.library.custom_op("orchestrator::join_weights", mutates_args=())
+@operator("join_weights", _joined_like)
 def _join_weights(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     """Apart from the matmul, so that selective checkpointing keeps that and repeats this."""
     joined = _joined_like(weights, dtype)
@@ -41,49 +45,68 @@ def _join_weights(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     return joined
 
 
-def _output(x: Tensor, joined: Tensor, weights: Any, bias: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], joined.shape[0]))
+def _output(x: Tensor, parts: list[Tensor], bias: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], sum(part.shape[0] for part in parts)))
 
 
-@torch.library.custom_op("orchestrator::joined_linear", mutates_args=())
-def _joined_linear(x: Tensor, joined: Tensor, weights: list[Tensor], bias: Tensor | None) -> Tensor:
-    """`weights` are there only to receive the gradient of `joined`, in float32."""
+def _columns(x: Tensor, parts: list[Tensor]) -> Sequence[Tensor]:
+    return x.split([part.shape[0] for part in parts], -1) if len(parts) > 1 else [x]
+
+
+@operator("joined_linear", _output)
+def _joined_linear(x: Tensor, parts: list[Tensor], bias: Tensor | None) -> Tensor:
     LAUNCHED["joined_linear"] += 1
-    out = _output(x, joined, weights, bias)
-    if bias is None:
-        torch.mm(as_rows(x), joined.T, out=as_rows(out))
-    else:
-        torch.addmm(bias.to(x.dtype), as_rows(x), joined.T, out=as_rows(out))
+    out, rows = _output(x, parts, bias), as_rows(x)
+    biases: Sequence[Tensor | None] = [None] * len(parts)
+    biases = biases if bias is None else _columns(bias.to(x.dtype), parts)
+    for part, term, place in zip(parts, biases, _columns(as_rows(out), parts), strict=True):
+        if term is None:
+            torch.mm(rows, part.T, out=place)
+        else:
+            torch.addmm(term, rows, part.T, out=place)
     return out
 
 
-def _weight_like(d_out: Tensor, x: Tensor) -> Tensor:
-    return x.new_empty((d_out.shape[-1], x.shape[-1]), dtype=torch.float32)
+def _input_like(d_out: Tensor, parts: list[Tensor]) -> Tensor:
+    return d_out.new_empty((*d_out.shape[:-1], parts[0].shape[1]))
 
 
-@torch.library.custom_op("orchestrator::weight_gradient", mutates_args=())
-def _weight_gradient(d_out: Tensor, x: Tensor) -> Tensor:
-    return multiply(as_rows(d_out).T, as_rows(x), _weight_like(d_out, x))
+@operator("input_gradient", _input_like)
+def _input_gradient(d_out: Tensor, parts: list[Tensor]) -> Tensor:
+    d_x = _input_like(d_out, parts)
+    for number, own in enumerate(_columns(as_rows(d_out), parts)):
+        multiply(own, parts[number], as_rows(d_x), add=number > 0)
+    return d_x
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.sizes = [weight.shape[0] for weight in inputs[2]]
+def _weight_like(d_out: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((d_out.shape[-1], x.shape[-1]), dtype=dtype)
 
 
-def _backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
-    (x, joined), (of_x, _, of_weights, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
-    d_weights: Sequence[Tensor | None] = [None] * len(ctx.sizes)
-    if any(of_weights):
-        d_weights = _weight_gradient(d_out, x).split(ctx.sizes)
-    d_bias = d_out.flatten(0, -2).sum(0, dtype=torch.float32) if of_bias else None
-    return d_out @ joined if of_x else None, None, list(d_weights), d_bias
+@operator("weight_gradient", _weight_like)
+def _weight_gradient(d_out: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return multiply(as_rows(d_out).T, as_rows(x), _weight_like(d_out, x, dtype))
 
 
-register_fake(_join_weights, _joined_like)
-register_fake(_joined_linear, _output)
-register_fake(_weight_gradient, _weight_like)
-_joined_linear.register_autograd(_backward, setup_context=_remember)
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
+        parts = list(weights)
+        if weights[0].dtype != x.dtype:
+            parts = [_join_weights(parts, x.dtype)]
+        ctx.save_for_backward(x, *parts)
+        ctx.sizes = [weight.shape[0] for weight in weights]
+        ctx.dtype = x.dtype if weights[0].dtype == x.dtype else torch.float32
+        return _joined_linear(x, parts, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *parts), (of_x, of_bias, *of_weights) = ctx.saved_tensors, ctx.needs_input_grad
+        d_weights: Sequence[Tensor | None] = [None] * len(ctx.sizes)
+        if any(of_weights):
+            d_weights = _weight_gradient(d_out, x, ctx.dtype).split(ctx.sizes)
+        d_bias = d_out.flatten(0, -2).sum(0, dtype=torch.float32) if of_bias else None
+        return _input_gradient(d_out, parts) if of_x else None, d_bias, *d_weights
 
 
 def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -91,5 +114,4 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     dtype = computed_in(x)
     if len(weights) == 1 and weights[0].dtype == dtype:
         return F.linear(x, weights[0], bias)
-    joined = _join_weights([weight.detach() for weight in weights], dtype)
-    return _joined_linear(x.to(dtype), joined, list(weights), bias)
+    return _Linear.apply(x.to(dtype), bias, *weights)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import tiles
 from .entropy import losses_and_gradient, reduce, require_targets
-from .internals import register_fake
+from .internals import operator
 from .launching import as_rows, computed_in, launch, read, require_floats, require_shape, write
 from .linear import multiply
 
@@ -61,7 +61,7 @@ def _outputs(
     )
 
 
-@torch.library.custom_op("orchestrator::linear_cross_entropy", mutates_args=())
+@operator("linear_cross_entropy", _outputs)
 def _linear_cross_entropy(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, mean: bool,
     smoothing: float, chunk_tokens: int, fp32_accumulation: bool, wanted: list[bool],
@@ -137,8 +137,7 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     return gradient
 
 
-register_fake(_linear_cross_entropy, _outputs)
-_linear_cross_entropy.register_autograd(_backward, setup_context=_remember)
+_linear_cross_entropy.register_autograd(_backward, _remember)
 
 
 def linear_cross_entropy(

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .internals import register_fake
+from .internals import operator
 from .launching import (
     dense,
     launch,
@@ -125,7 +125,7 @@ def _outputs(
     return x.new_empty(x.shape, dtype=dtype), total, statistics
 
 
-@torch.library.custom_op("orchestrator::norm", mutates_args=())
+@operator("norm", _outputs)
 def _norm(
     x: Tensor, residual: Tensor | None, shift: Tensor | None,
     weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool, dtype: torch.dtype,
@@ -150,7 +150,7 @@ def _gradients(
     return x.new_empty(x.shape), d_copy, x.new_empty((sum(wanted), x.shape[-1]), dtype=sums_dtype)
 
 
-@torch.library.custom_op("orchestrator::norm_backward", mutates_args=())
+@operator("norm_backward", _gradients)
 def _norm_backward(
     d_out: Tensor, d_total: Tensor | None, x: Tensor, weight: Tensor | None, statistics: Tensor,
     copy_dtype: torch.dtype | None, wanted: list[bool], sums_dtype: torch.dtype,
@@ -200,9 +200,7 @@ def _backward(ctx: Any, d_out: Tensor | None, d_total: Tensor | None, _: Any) ->
     return *terms, d_shift, d_weight, d_bias, None, None, None
 
 
-register_fake(_norm, _outputs)
-register_fake(_norm_backward, _gradients)
-_norm.register_autograd(_backward, setup_context=_remember)
+_norm.register_autograd(_backward, _remember)
 
 
 def norm(

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .internals import register_fake
+from .internals import operator
 from .launching import dense_last, launch, read, require_floats, require_shape, write
 
 
@@ -100,7 +100,7 @@ def _outputs(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q_out, k_out
 
 
-@torch.library.custom_op("orchestrator::rope", mutates_args=())
+@operator("rope", _outputs)
 def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, back: bool) -> tuple[Tensor, Tensor]:
     """The angles are [..., tokens, 2, half]: those of each half of what is rotated."""
     q_out, k_out = _outputs(q, k)
@@ -117,8 +117,7 @@ def _backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
     return *apply_rope(d_q, d_k, *ctx.saved_tensors, not ctx.back), None, None, None
 
 
-register_fake(apply_rope, _outputs)
-apply_rope.register_autograd(_backward, setup_context=_remember)
+apply_rope.register_autograd(_backward, _remember)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

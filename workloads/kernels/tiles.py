@@ -113,6 +113,17 @@ def quantise(elements: int) -> Tile:
     return Tile(rows, elements, _warps(rows * elements, 32, least=4))
 
 
+def with_largest(width: int) -> Tile:
+    """Large, since every program ends in an atomic on one address."""
+    columns = _fitting(width, 2048)
+    return Tile(4096 // columns, columns, 8)
+
+
+def transposing() -> Tile:
+    """Both layouts are written in whole cache lines."""
+    return Tile(128, 128, 8)
+
+
 def optimizer() -> Tile:
     return Tile(1, 2048, 8)
 

@@ -16,7 +16,7 @@ from ...executors.registry import hooks_of
 from ...parallel import fp8, tensor_parallel
 from ...parallel.activation_checkpoint import apply_checkpointing
 from ...parallel.collectives import Group
-from ...parallel.dtensors import clip_gradients
+from ...parallel.dtensors import clip_gradients, gradient_norm
 from ...parallel.expert_parallel import ExpertLoad
 from ...parallel.materialise import materialise
 from ...parallel.mesh import Meshes, World
@@ -29,6 +29,8 @@ from .build import as_loss
 from .divide import divide, make_pipeline
 
 Timing = Callable[[], AbstractContextManager[Any]]
+# As in torch's clip_grad_norm_.
+CLIP_EPS = 1e-6
 NO_BLOCKS = "the model has no blocks. Name their class with model.blocks=ClassName"
 
 
@@ -72,11 +74,15 @@ class Parallel:
             if isinstance(unit, FSDPModule):
                 unit.reshard()
 
-    def clip(self, parameters: Sequence[Tensor], limit: float) -> None:
+    def clip(self, parameters: Sequence[Tensor], limit: float, optimizer: Any) -> None:
+        """An executor's optimizer may scale the gradients as it reads them."""
+        elsewhere = self.pipeline and self.pipeline.counted_elsewhere
         if isinstance(self.wrapper, FullyShardedDataParallel):
             self.wrapper.clip_grad_norm_(limit)
+        elif self.hooks.optimizer is not None and hasattr(optimizer, "scale_gradients"):
+            norm = gradient_norm(parameters, self.meshes.pipeline, elsewhere)
+            optimizer.scale_gradients((limit / (norm + CLIP_EPS)).clamp(max=1))
         else:
-            elsewhere = self.pipeline and self.pipeline.counted_elsewhere
             clip_gradients(parameters, limit, self.meshes.pipeline, elsewhere)
 
 

@@ -184,7 +184,7 @@ def _train(passes: Passes) -> Step:
         passes.announce("optimizer")
         if clip is not None:
             scaler.unscale_(optimizer)
-            passes.parallel.clip(parameters, clip)
+            passes.parallel.clip(parameters, clip, optimizer)
         scaler.step(optimizer)
         scaler.update()
         passes.parallel.after_update()

@@ -1,0 +1,77 @@
+"""`patch_transformers` in a user's own script."""
+
+import copy
+import inspect
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.nn.utils import parameters_to_vector
+
+from orchestrator import kernels
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+SIZES = {
+    "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2,
+    "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 64,
+}  # fmt: skip
+
+
+@pytest.fixture(params=["llama", "qwen3"])
+def model(request, kernel_device, monkeypatch):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(request.param, **SIZES)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(kernel_device)
+    code = sys.modules[type(model).__module__]
+    monkeypatch.setattr(code, "apply_rotary_pos_emb", code.apply_rotary_pos_emb)
+    return model
+
+
+def trained(model, **more):
+    tokens = torch.arange(10, device=model.device).view(2, 5) * 5
+    labels = tokens.masked_fill(tokens == 15, -100)
+    output = model.train()(input_ids=tokens, labels=labels, **more)
+    output.loss.backward()
+    return output, parameters_to_vector(p.grad for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize(("fp8", "tolerance"), [(False, 1e-4), (True, 0.2)])
+def test_it_trains_as_before_with_the_trainers_count_of_tokens(model, fp8, tolerance):
+    patched, count = copy.deepcopy(model), {"num_items_in_batch": torch.tensor(20)}
+    expected, true = trained(model, **count)
+    output, gradients = trained(kernels.patch_transformers(patched, fp8=fp8), **count)
+    assert output.loss.item() == pytest.approx(expected.loss.item(), rel=tolerance / 10)
+    assert tolerance / 1e4 < (gradients - true).norm() / true.norm() < tolerance
+    assert output.logits is None and output[0] is output.loss
+    assert inspect.signature(patched.forward) == inspect.signature(model.forward)
+    assert patched.state_dict().keys() == model.state_dict().keys()
+
+
+def test_evaluation_and_generation_keep_their_logits(model):
+    tokens = torch.arange(4, device=model.device)[None]
+    options = {"max_new_tokens": 3, "do_sample": False}
+    expected, words = model.eval()(tokens, labels=tokens), model.generate(tokens, **options)
+    output = kernels.patch_transformers(model)(tokens, labels=tokens)
+    torch.testing.assert_close((output.loss, output.logits), (expected.loss, expected.logits))
+    assert torch.equal(model.generate(tokens, **options), words)
+
+
+def test_adapters_that_come_later_are_trained(model):
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    patched = copy.deepcopy(model)
+    true = trained(adapted(model))[1]
+    gradients = trained(adapted(kernels.patch_transformers(patched)))[1]
+    assert (gradients - true).norm() < 1e-4 * true.norm()
+
+
+def test_other_models_and_a_second_patch_are_refused(model):
+    with pytest.raises(ValueError, match="and not Sequential"):
+        kernels.patch_transformers(torch.nn.Sequential(model))
+    with pytest.raises(ValueError, match="already patched"):
+        kernels.patch_transformers(kernels.patch_transformers(model))
