@@ -17,13 +17,14 @@ from .config import OperatorConfig
 OPERATOR_COLUMNS = ("op", "operator")
 # Columns that say nothing about the case.
 REMARK_COLUMNS = ("name", "label", "note", "notes", "comment", "comments", "description", "id", "#")
-# The first of these that a table has gives the dtype of the inputs.
-DTYPE_COLUMNS = ("dtype", "dtypes", "in_dtype", "input_dtype", "a_dtype", "data_type", "precision")
+DTYPE_COLUMNS = ("dtype", "dtypes")
 # What a tuner or a benchmark has written beside a shape, by a word of the column's name.
 _RESULT_COLUMN = re.compile(
     r"(^|[\W_])([mun\N{GREEK SMALL LETTER MU}]s|time|latency|[tg]?flops?|[tg]b(ps)?|bw|bandwidth"
     r"|speed.?up|err(or)?(ratio)?|split.?k|(kernel|sol).?(id|idx)|cu.?num|bias)($|[\W_])"
 )
+# A dimension can have such a name too.
+_ALSO_A_SIZE = re.compile(r"(n(um)?.)?time(.(steps?|len|length|dim|frames?))?|bias(.(size|dim))?")
 _TOTAL = re.compile(r"((grand|sub).?)?totals?:?|average|geo.?mean", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _GROUPED = re.compile(r"\d{1,3}(?:([,.' ])\d{3})(?:\1\d{3})*")
@@ -186,6 +187,8 @@ def _holds_results(at: int, header: list[str], dims: Sequence[str], rows: list[C
         return False
     fractions = (re.fullmatch(r"\d+[.,](\d?[1-9]|\d{4,})0?", c[at]) for _, c in rows if at < len(c))
     complete = len(wanted) > 1 and wanted <= set(header) and header[at] != "b"
+    if _ALSO_A_SIZE.fullmatch(header[at]):
+        return complete or any(fractions)
     return bool(_RESULT_COLUMN.search(header[at])) or (complete and any(fractions))
 
 

@@ -12,7 +12,6 @@ from ...errors import Infeasible, RequestError, nearest
 from ...settings.shapes import as_shape, show_shape
 from ...settings.user_code import op_parameters
 from ...settings.yaml_files import LOADER, as_yaml, cannot_read, check_limits, read_data
-from ...workloads.base import BACKWARD_PHASES
 from ...workloads.ops.base import Shape
 from ...workloads.ops.specs import FileOpSpec
 from ...workloads.userfiles import user_path
@@ -65,11 +64,8 @@ def _from_file(config: OperatorConfig, path: Path, notes: list[str]) -> tuple[li
     entries = read_entries(path, op.layout.names)
     own = [op.entry_name, op.name or op.family]
     backward = [f"{name}_backward" for name in own]
-    names = [*own, op.family, *op.layout.entries]
-    # FlagGems times the backward alone, so a call with both passes prefers the forward's shapes.
-    if config.phase in BACKWARD_PHASES:
-        at = 0 if config.phase == "backward" else len(own)
-        names[at:at] = backward
+    # FlagGems times the backward alone.
+    names = [*(backward if config.phase == "backward" else ()), *own, op.family, *op.layout.entries]
     name, entry = look_up(entries, names, path)
     source = str(path) if list(entries) == ["default"] else f"the entry {name} of {path}"
 

@@ -160,7 +160,8 @@ def test_the_flaggems_file():
     [
         ("softmax softmax_backward UnaryReductionBenchmark", "backward", "softmax_backward"),
         ("softmax softmax_backward", "forward_backward", "softmax"),
-        ("UnaryReductionBenchmark Softmax_Backward", "forward_backward", "Softmax_Backward"),
+        ("UnaryReductionBenchmark Softmax_Backward", "backward", "Softmax_Backward"),
+        ("Benchmark softmax_backward", "forward_backward", "Benchmark"),
         ("softmax_backward UnaryReductionBenchmark", "forward", "UnaryReductionBenchmark"),
         ("Benchmark softmax softmax_backward_out", "backward", "softmax"),
     ],
@@ -172,6 +173,21 @@ def test_a_backward_entry_is_for_the_backward(tmp_path, entries, phase, taken):
     assert [list(group.case.shape) for group in plan.groups] == sizes[taken]
     passed_over = "softmax_backward" in sizes and taken != "softmax_backward"
     assert ("The entry softmax_backward is for phase=backward." in plan.notes) == passed_over
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("batch,time,channels\n8,100,64\n", (8, 100, 64)),
+        ("batch,time_steps,channels,time\n8,100,64,1.5\n", (8, 100, 64)),
+        ("rows,cols,precision\n8,64,tf32\n", (8, 64)),
+        ("rows,cols,data_type\n8,64,fp16\n", (8, 64)),
+    ],
+)
+def test_a_table_gives_the_cases_that_it_gave_in_the_first_release(tmp_path, text, shape):
+    (tmp_path / "a.csv").write_text(text)
+    (group,) = planned(f"op=add device=cpu shapes_file={tmp_path / 'a.csv'}").groups
+    assert (group.case.shape, group.case.dtype) == (shape, "float32")
 
 
 TUNED = """\
