@@ -22,7 +22,12 @@ PREFIX = "ORCHESTRATOR_SECRET_"
 _FROM_THE_SHELL = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:\s*(\w+)\s*(?:,[^${}]*)?\}")
 _TYPED_REFERENCE = re.compile(rf"(?<!\\)(?={secrets.REFERENCE.pattern})")
 _TYPED_KEY = re.compile(r"script_args|(vars|env|model|optimizer(_args)?)(\..*)?")
-_has_secret_form = functools.lru_cache(maxsize=4096)(secrets.has_secret_form)
+_is_surely_secret = functools.lru_cache(maxsize=4096)(secrets.is_surely_secret)
+# The first release refused these in `env`, and ran any other secret, which therefore still runs.
+_REFUSED_NAME = re.compile(
+    "(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS)_?KEY)(_|$)", re.IGNORECASE
+)
+_REFUSED_VALUE = re.compile("://[^/]*:[^/]*@")
 Spec = TypeVar("Spec")
 
 
@@ -114,18 +119,19 @@ class Concealer:
         return value if text == show(value) else text
 
     def _variable(self, name: str, text: str) -> str:
-        def from_the_shell(_: str, value: str) -> str:
-            if not self._is_in_the_shell(value):
+        def reference(_: str, value: str) -> str:
+            refused = _REFUSED_NAME.search(name) or _REFUSED_VALUE.search(text)
+            if refused and not self._is_in_the_shell(value):
                 raise RequestError(
                     f"env.{name} looks like a secret, and `env` is saved with the results. Set it "
                     "in the shell, from which the workers inherit it, or write "
                     f"'env.{name}={secrets.reference('NAME')}' for the shell's variable NAME."
                 )
-            return secrets.reference(self._names[value])
+            return self._reference(name, value)
 
         if secrets.is_named_secret(name, text):
-            return from_the_shell(name, text)
-        return secrets.without_secrets(text, from_the_shell)
+            return reference(name, text)
+        return secrets.without_secrets(text, reference)
 
     def _is_in_the_shell(self, value: str) -> bool:
         """If so, its variable is known from now on."""
@@ -146,7 +152,7 @@ class Concealer:
         read = [own for own in self._interpolated if own in self._names]
         for text in _texts(value):
             named = secrets.REFERENCE.search(text) or any(own in text for own in read)
-            if named or _has_secret_form(text):
+            if named or _is_surely_secret(text):
                 raise RequestError(
                     f"{key} holds what looks like a secret, and is saved with the results. Leave "
                     "the secret in the shell's environment, which the workers inherit."

@@ -13,23 +13,29 @@ HIDDEN = "(hidden)"
 StandIn = Callable[[str, str], str]
 
 _VARIABLE = re.compile(
-    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|SIGNATURE|PRIVATE|TOKEN(?!S|IZ)"
-    r"|(API|ACCESS|AUTH)_?KEY|(^|_)(AUTH|AUTHORIZATION)(_|$)|(^|_)(KEY|PASS|PAT)$|_PWD$",
+    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|SIGNATURE|(?<!TIK)TOKEN(?!S|IZ)"
+    r"|(API|ACCESS|AUTH|PRIVATE)_?KEY|(^|_)(AUTH|AUTHORIZATION)(_|$)|(^|_)(KEY|PASS|PAT)$|_PWD$",
     re.IGNORECASE,
 )
+# Such a variable says something about a secret, as AUTH_USER does, and is none.
+_ABOUT = re.compile(r"_(DIR|PATH|FILE|SOCK|HOST|PORT|USER|(USER)?NAME|TYPE|MODE|METHOD)$", re.I)
 # A training script has many options about tokens and keys, so only an option's last word counts.
 _OPTION = re.compile(
     r"(secret|passw(or)?d|passphrase|credentials?|(api|access|auth)_?(key|token))$"
     r"|(^|_)(token|key|pwd|pat|auth|authorization|cookie)$|(db|sql|pg|redis|smtp|proxy)_?pass$",
     re.IGNORECASE,
 )
-_OF_THE_DATA = re.compile(
-    r"(^|_)(bos|eos|eot|pad|unk|sep|cls|class|mask|special|start|end|stop|next|per|image|video"
-    r"|audio|prompt|placeholder|initializer|label|text|input|output|target|source|data|sort|group"
-    r"|metric|loss|monitor|cache|model|state|dict|config|json|column|caption|split|task|id|index"
-    r"|question|answer|chat|messages?|response|feature)s?_(token|key)$",
+# Most keys and tokens are the model's or the data's, unless one of these words precedes them.
+_OF_A_SERVICE = re.compile(
+    r"(^|_)(api|access|auth|secret|private|licen[cs]e|session|refresh|bearer|client|login|ssh|hf"
+    r"|hub|huggingface|wandb|comet|neptune|mlflow|git|gh|github|gitlab|slack|openai|aws|s3|azure"
+    r"|ngc|encryption|signing)_(\w+_)?(key|token)$|^\+*_*token$",
     re.IGNORECASE,
 )
+_OF_A_HASH = re.compile(r"(^|_)(cache|hash|build|run|data|dataset|model|config)_key$", re.I)
+_RANDOM = re.compile(r"(?=[A-Za-z]{0,32}\d)(?=\d{0,32}[A-Za-z])[A-Za-z0-9]{16}|^[0-9a-f-]{36}$")
+# A key in base64 may start with a slash too.
+_PATH = re.compile(r"(~|\.\.?|/(Users|Volumes|[a-z][a-z0-9_.-]*))/")
 _PASSWORD = re.compile("secret|pass|pwd", re.IGNORECASE)
 _SWITCH = re.compile(r"|true|false|yes|no|on|off|none|null|auto|[01]|<.*>|\[[A-Z]+\]", re.I)
 _NUMBER = re.compile(r"-?\d{0,5}(\.\d+)?(e-?\d+)?")
@@ -37,7 +43,7 @@ _NUMBER = re.compile(r"-?\d{0,5}(\.\d+)?(e-?\d+)?")
 _EXPANDED = re.compile(r"\$\{|^\$[A-Z_(]|^`")
 _USER, _AT = r"(?:\$\{[\w.:]+\}|[\w.%+$-])", "@(?!sha256:)"
 # Lengths are bounded, since these also run over logs.
-_FORMS = tuple(
+_SURE_FORMS = tuple(
     map(
         re.compile,
         (
@@ -47,15 +53,17 @@ _FORMS = tuple(
             r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*(?:-----END [A-Z ]*-----)?)",
             r"\bBearer +(?P<secret>[\w.~+/=-]{6,})",
             # Before the @ of these schemes stands a user's or a container's name.
-            r"(?<!ssh)(?<!sftp)(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)"
+            r"(?<!ssh)(?<!sftp)(?<!docker)(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)"
             r"://(?P<secret>[^/\s:@]{1,512})(?::(?:x-oauth-basic)?)?@(?!sha256:)",
             rf"://{_USER}{{0,256}}:(?!\d+/)(?P<secret>[^\s@]{{1,512}}(?:@[^\s@/]{{1,64}})?){_AT}",
-            rf"(?<![^\s=,'\"]){_USER}{{1,64}}:(?P<secret>[^\s/]{{1,128}}){_AT}(?!\d+(?!\d|\.\d+\.))",
             r"(?i)[?&](?P<name>[\w-]{0,32}?(?:sig|signature|token|key|secret|pass|password|auth"
             r"|credential))=(?P<secret>[^&\s'\"#]+)",
         ),
     )
 )
+# Without a scheme before it, user:password@host can also be a name such as sweep:fsdp@h100.
+_LOGIN = rf"(?<![^\s=,'\"]){_USER}{{1,64}}:(?P<secret>[^\s/]{{1,128}}){_AT}(?!\d+(?!\d|\.\d+\.))"
+_FORMS = (*_SURE_FORMS, re.compile(_LOGIN))
 # NAME=VALUE, --NAME VALUE and "NAME": VALUE, inside a longer text.
 _NAMED = re.compile(
     r"(?<![\w.-])(?=(?P<name>--[\w.-]+(?= )|[\w.-]+(?==|[\"']:))(?:=| +|[\"']: *)"
@@ -70,40 +78,42 @@ def reference(name: str) -> str:
 
 def is_secret(name: str, value: str) -> bool:
     """Of an environment variable."""
-    return is_named_secret(name, value) or has_secret_form(value)
+    return is_named_secret(name, value) or any(_by_form(value))
 
 
 def is_named_secret(name: str, value: str) -> bool:
-    return bool(_VARIABLE.search(name)) and not _is_harmless(name, value)
+    named = _VARIABLE.search(name) and not _ABOUT.search(name)
+    return bool(named) and not _is_harmless(name, value, ("key",))
 
 
 def is_secret_option(name: str, value: str) -> bool:
     """Of a script's or a function's argument."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name)
-    named = _OPTION.search(name) and not _OF_THE_DATA.search(name)
-    return bool(named) and not _is_harmless(name, value)
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name)
+    named = _OPTION.search(name.replace(".", "_"))
+    # In trainer.logger.token, the last part is the argument's name.
+    own = "token" if name.endswith(".token") else name.replace(".", "_")
+    return bool(named) and not _is_harmless(own, value, ("key", "token"))
 
 
-def has_secret_form(text: str) -> bool:
-    return any(_by_form(text))
+def is_surely_secret(text: str) -> bool:
+    """By a form that nothing else has."""
+    return any(_by_form(text, _SURE_FORMS))
 
 
-def _is_harmless(name: str, value: str) -> bool:
+def _is_harmless(name: str, value: str, common: Collection[str]) -> bool:
+    """A name whose last word is one of `common` needs a service, or a value that looks random."""
+    doubtful = name.rpartition("_")[2].lower() in common and not _OF_A_SERVICE.search(name)
+    if doubtful and (_OF_A_HASH.search(name) or not _RANDOM.search(value)):
+        return True
     number = _NUMBER.fullmatch(value) and not _PASSWORD.search(name)
-    return bool(_SWITCH.fullmatch(value) or number or "${" in value or _is_path(value))
-
-
-def _is_path(value: str) -> bool:
-    """A key in base64 may start with a slash too."""
-    top = re.match(r"~/|\.\.?/|/[^/]+", value)
-    return top is not None and os.path.exists(os.path.expanduser(top[0]))  # noqa: PTH110, PTH111
+    return bool(_SWITCH.fullmatch(value) or number or "${" in value or _PATH.match(value))
 
 
 Span = tuple[int, int, str]
 
 
-def _by_form(text: str) -> Iterator[Span]:
-    for match in (match for form in _FORMS for match in form.finditer(text)):
+def _by_form(text: str, forms: Sequence[re.Pattern[str]] = _FORMS) -> Iterator[Span]:
+    for match in (match for form in forms for match in form.finditer(text)):
         if not _EXPANDED.search(match["secret"]) and not match["secret"].endswith(HIDDEN):
             yield *match.span("secret"), match.groupdict().get("name", "")
 

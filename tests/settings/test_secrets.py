@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,8 @@ def concealed(*words, multirun=False):
         ("script_args=[--hf_token,letmein]", "letmein", "--hf_token letmein"),
         ("script_args=[--wandb-key=letmein]", "letmein", "--wandb-key=letmein"),
         ("script_args=[+db.password=1234]", "1234", "+db.password=1234"),
+        ("script_args=[--my-key,0a1b2c3d4e5f6a7b]", "0a1b2c3d", "--my-key 0a1b2c3d4e5f6a7b"),
+        ("script_args=[logger.token=letmein]", "letmein", "logger.token=letmein"),
         ("script_args=[--authToken,letmein]", "letmein", "--authToken letmein"),
         ("\"script_args=--a 1 --password 'let me in'\"", "let me", "--a 1 --password 'let me in'"),
         (f"script_args=[{HUB}]", HUB, HUB),
@@ -190,7 +193,9 @@ def test_what_only_resembles_a_secret_stays_in_the_case():
         "--eos_token end --pad_token_id 0 --mask-token [MASK] --tokenizer gpt2 --max_tokens 4096 "
         "--label_key text --token_dropout 0.1 --use_auth_token true --token --password_file pw.txt "
         "--private_key /tmp/id --metric ndcg:top@10 --repo git@host:a/b --run sk-learn-baseline-"
-        "with-a-long-name --url http://host:80/a@b?author=me --first_pass greedy"
+        "with-a-long-name --url http://host:80/a@b?author=me --first_pass greedy "
+        "--checkpoint_key teacher --cond_stage_key txt --n_token 267735 --blank_token _ --key jpg "
+        "--weights_key model.layers.0.self_attn --cache_key 9f86d081884c7d659a2feaa0c55ad015"
     )
     request = concealed(f"script_args={line}")
     assert list(request.shared.script_args) == line.split() and not request.secrets
@@ -215,6 +220,22 @@ def test_a_setting_that_planning_needs_cannot_be_a_secret(word):
     with pytest.raises(RequestError, match=r"model\.\w+ holds what looks like a secret") as refusal:
         read_request(["model=hf", "model.id=gpt2", word])
     assert HUB not in str(refusal.value) and "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "value"),
+    [
+        ("model.id", "PRIVATE_MODEL", "acme/llama3-8b-sft"),
+        ("model.revision", "MODEL_KEY", "607a30d783dfa663caf39e06633721c8d4cfcd7e"),
+        ("out", "JIRA_KEY", "PERF-1234"),
+        ("launcher.account", "AUTH_USER", "alice123"),
+        ("launcher.job_name", "NAME", "sweep:fsdp@h100"),
+    ],
+)
+def test_planning_takes_what_only_resembles_a_secret(monkeypatch, key, name, value):
+    monkeypatch.setenv(name, value)
+    words = ["model=hf", "model.id=gpt2", "launcher=slurm", f"{key}=${{oc.env:{name}}}"]
+    assert attrgetter(key)(read_request(words).shared) == value
 
 
 def test_a_stored_run_with_a_secret_in_env_still_opens():
