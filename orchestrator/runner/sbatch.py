@@ -104,9 +104,9 @@ def options(slurm: Slurm, path: Path, numbers: Sequence[int], parts: int) -> lis
 
 
 def _for_shell(text: str) -> str:
-    """One word, in which the job's shell fills in the secrets and nothing else."""
+    """One word, in which the job's shell fills in the secrets, or ends for lack of one."""
     pieces = enumerate(REFERENCE.split(text))
-    return "".join(f'"${{{own}}}"' if at % 2 else shlex.quote(own) for at, own in pieces)
+    return "".join(f'"${{{own}?}}"' if at % 2 else shlex.quote(own) for at, own in pieces)
 
 
 def _for_sbatch(value: str) -> str:

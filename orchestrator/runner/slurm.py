@@ -98,6 +98,7 @@ def submit(run: Run) -> SlurmJob | None:
     try:
         # SBATCH_ variables override a script's options, and the command line overrides those.
         options = sbatch.options(slurm, run.path, numbers, parts)
+        options += _exporting(options, [n for n in variables_in(run.request) if n in os.environ])
         done = _call(["sbatch", "--parsable", *revealed(options), str(script)])
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"sbatch timed out. See squeue, and `resume {run.shown}`.") from None
@@ -116,6 +117,16 @@ def submit(run: Run) -> SlurmJob | None:
     array = f", an array of {len(numbers)}" if parts > 1 else ""
     run.listener.say(f"Submitted job {job.id}{array}, from {Path(run.shown, SCRIPT)}.")
     return job
+
+
+def _exporting(options: list[str], names: list[str]) -> list[str]:
+    """The option that lets the secrets' variables into a job which does not get all variables."""
+    given = [own.removeprefix("--export=") for own in options if own.startswith("--export=")]
+    listed = (given[-1] if given else os.getenv("SBATCH_EXPORT") or "ALL").split(",")
+    if not names or "ALL" in map(str.upper, listed):
+        return []
+    kept = [own for own in listed if own.upper() not in ("NONE", "NIL")]
+    return [f"--export={','.join([*kept, *names])}"]
 
 
 def follow(run: Run, job: SlurmJob | None) -> Outcome:
@@ -159,7 +170,10 @@ def _last_words(path: Path, job: SlurmJob) -> str:
     for log in sorted((path / folder.LOGS).glob(f"slurm-{job.id}[._]*")):
         lines = log.read_text(errors="replace").splitlines()
         telling = [line for line in lines if not line.startswith("srun:")]
-        if errors := [line for line in telling if "error" in line.lower()] or telling[-1:]:
+        if (
+            errors := [line for line in telling if "error" in line.lower()]
+            or (telling or lines)[-1:]
+        ):
             return f": {errors[0].strip().rstrip('.')}"
     return ""
 

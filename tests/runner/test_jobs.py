@@ -10,6 +10,7 @@ from orchestrator.launch.context import expand_hosts
 
 from ..parallel.test_equivalence import plain_training
 from ..product import PROBES, ROOT, TINY, records_in, wait_until
+from ..settings.test_secrets import TRAIN, all_text, seen
 
 pytestmark = pytest.mark.xdist_group("slurm")
 SUBMIT = ("launcher=slurm", "launcher.time=10:00")
@@ -96,6 +97,21 @@ def test_a_preempted_script_of_the_users_own_goes_on(slurm, product):
         (0, "ok", 2),
         (1, "ok", 2),
     ]
+
+
+def test_secrets_reach_a_job_that_exports_nothing_else_and_no_file(slurm, product):
+    (product.folder / "train.py").write_text(TRAIN)
+    arguments = "script_args=[--token,letmein,${secret:PLAIN}]"
+    setup = "launcher.setup=export NCCL_LOGIN=https://me:hunter2@host"
+    words = ("script=train.py", arguments, "steps=2", *SUBMIT, setup, "launcher.wait=true")
+    kept = ",".join(slurm.variables)
+    run = product.run(*words, f"launcher.sbatch_args=['--export={kept}']", PLAIN="open $esame")
+    assert run.status == 0, run.stderr
+    assert seen(product.folder) == [
+        ["--token", "letmein", "open $esame", "https://me:hunter2@host"]
+    ]
+    stored = all_text(run.out) + run.stdout + run.stderr
+    assert [own for own in ("letmein", "$esame", "hunter2") if own in stored] == []
 
 
 def test_what_slurm_refuses_leaves_no_folder(slurm, product):
