@@ -17,6 +17,7 @@ from .results.decode import gc_paused
 from .results.frames import TABLES, to_frame
 from .results.records import Outcome
 from .runner import execute
+from .settings.stored_secrets import with_secrets_hidden
 from .workloads.userfiles import user_path
 
 _MULTIRUN = ("-m", "--multirun")
@@ -65,7 +66,7 @@ def load(
         raise RequestError(f"There is no table '{table}'. {suggest(str(table), TABLES)}")
     place = user_path(path)
     with gc_paused():
-        frame = TABLES[table](journal.stream(place))
+        frame = TABLES[table](with_secrets_hidden(journal.stream(place)))
     return frame.assign(folder=str(place if place.is_dir() else place.parent))
 
 
@@ -81,6 +82,6 @@ def _words(overrides: Sequence[str]) -> list[str]:
 def _frame(outcome: Outcome) -> pd.DataFrame:
     if outcome.unfinished:
         warnings.warn(outcome.unfinished, stacklevel=3)
-    frame = to_frame(outcome.records).assign(folder=outcome.folder)
+    frame = to_frame(with_secrets_hidden(outcome.records)).assign(folder=outcome.folder)
     frame.attrs |= {"folder": outcome.folder, "search": outcome.search, "job": outcome.submitted}
     return frame

@@ -19,6 +19,7 @@ from ..results import journal
 from ..results.records import Result, SearchResult
 from ..results.stats import grouped
 from ..settings.parser import parse_settings, settings_of, show
+from ..settings.stored_secrets import with_secrets_hidden
 from ..workloads.userfiles import user_path
 from .unfinished import with_unfinished
 
@@ -81,6 +82,11 @@ def runs_in(path: Path) -> list[Path]:
 
 
 def read_records(path: Path) -> list[Result]:
+    """To be shown or exported."""
+    return list(with_secrets_hidden(stored_records(path)))
+
+
+def stored_records(path: Path) -> list[Result]:
     if (runs := runs_in(path)) != [path]:
         raise RequestError(f"{path} holds several runs. Name one, such as {runs[-1]}.")
     if not (records := journal.read(path)):

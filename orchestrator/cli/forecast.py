@@ -9,8 +9,9 @@ from ..display.text import printable
 from ..errors import RequestError
 from ..results import folder, journal
 from ..results.records import Outcome
+from ..settings.stored_secrets import with_secrets_hidden
 from ..workloads.base import setting
-from .command import PRINTING_FLAGS, Command, emit, read_options, read_records
+from .command import PRINTING_FLAGS, Command, emit, read_options, stored_records
 from .run import result_lines
 
 
@@ -31,14 +32,14 @@ def forecast(words: list[str], flags: argparse.Namespace) -> int:
         raise RequestError("forecast takes one run, as in: forecast runs/big network=h100_ib400")
     folder.check_free(options.out)
     composed = complete(compose(own, flags.config_dir, None))
-    network, stored = parse_group("network", composed["network"]), read_records(paths[0])
+    network, stored = parse_group("network", composed["network"]), stored_records(paths[0])
     emulated = [record for record in stored if record.emulated and record.status == "ok"]
     if not (emulated := [record for record in emulated if not record.interpreted]):
         raise RequestError(f"{paths[0]} has no emulation that ran. Make one with emulate=true.")
     tokens, price = options.train_tokens, options.gpu_hour_price
     again = (forecast_again(record, network, own, tokens, price) for record in emulated)
     # Cases that differed only in their network are now the same.
-    records = list({record.key: record for record in again}.values())
+    records = list(with_secrets_hidden({record.key: record for record in again}.values()))
     lines = result_lines(Outcome(folder=options.out or str(paths[0]), records=records))
     if options.out is not None:
         with folder.claim(options.out, folder.CONFIG, "# Forecast from stored results.\n") as path:

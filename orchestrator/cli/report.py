@@ -121,7 +121,11 @@ def export(words: list[str], flags: argparse.Namespace) -> int:
         return 0
     _check_target(target, [source])
     with warnings_shown(), gc_paused():
-        _write(target, exports.export(read_records(source), form, options.table))
+        if form == "markdown":
+            content = exports.as_markdown(read_cases(source)).encode()
+        else:
+            content = exports.export(read_records(source), form, options.table)
+        _write(target, content)
     return 0
 
 

@@ -23,6 +23,7 @@ from ..results.records import FAILURES, Outcome, Result
 from ..results.stats import grouped
 from ..runner import execute
 from ..runner.run import RunPart
+from ..settings.stored_secrets import with_secrets_hidden
 from ..workloads.userfiles import user_path
 from .command import Command, as_trials, complain, emit
 from .progress import Progress
@@ -97,7 +98,7 @@ def _report(outcome: Outcome) -> None:
 
 
 def result_lines(outcome: Outcome) -> list[str]:
-    records, search = outcome.records, outcome.search
+    records, search = list(with_secrets_hidden(outcome.records)), outcome.search
     cases = as_trials(cases_of(records), search)
     by_kind = grouped(cases, lambda case: case.kind)
     footer = [line for note in outcome.notes for line in wrapped("note: ", note)]

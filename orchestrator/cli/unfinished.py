@@ -1,6 +1,5 @@
 """What a stored run lacks of its plan. No config is parsed, so it works on any machine."""
 
-import json
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,11 +13,13 @@ from ..benchmarks.cases import CaseResults, Cases, PlannedCase, Unfinished
 from ..benchmarks.labels import labels
 from ..benchmarks.registry import kind_of
 from ..errors import RequestError
+from ..plan.saved import read_saved
 from ..results import folder, journal
 from ..results.case import Case
 from ..results.decode import migrate
 from ..results.plan import CaseGroup
 from ..results.records import Result
+from ..settings.stored_secrets import hidden_case
 
 
 def with_unfinished(cases: list[CaseResults], path: Path) -> list[CaseResults]:
@@ -35,10 +36,10 @@ def with_unfinished(cases: list[CaseResults], path: Path) -> list[CaseResults]:
 
 
 def _unfinished(cases: Cases, home: Path) -> Unfinished | None:
-    config = json.loads((home / folder.REQUEST).read_bytes())["points"][0]["config"]
+    config = read_saved(home / folder.REQUEST)["points"][0]["config"]
     if "search" in config and config["search"] is not None:
         return None if (home / folder.SEARCH).exists() else Unfinished()
-    plan = json.loads((home / folder.PLAN).read_bytes())
+    plan = read_saved(home / folder.PLAN)
     done, rounds = {case.id for case in cases}, defaultdict[str, set[int]](set)
     for record in (record for case in cases for record in case.records):
         rounds[_unit(record)].add(record.replicate)
@@ -53,7 +54,7 @@ def _unfinished(cases: Cases, home: Path) -> Unfinished | None:
         return None
     for case in absent:
         migrate(case)
-    names = labels([*(PlannedCase(kind_of(case), case) for case in absent), *cases])
+    names = labels([*(PlannedCase(kind_of(c), hidden_case(c, set())) for c in absent), *cases])
     return Unfinished(len(names), names[: len(absent)], short, replicates)
 
 

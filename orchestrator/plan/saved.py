@@ -118,6 +118,12 @@ def with_own_shape_files(request: Request, path: Path) -> Request:
     return replace(request, points=tuple(points))
 
 
+def read_saved(file: Path) -> Any:
+    """A request or a plan as plain data, which needs none of the user's files."""
+    with _reading(file) as data:
+        return data
+
+
 @contextmanager
 def _reading(file: Path) -> Iterator[Any]:
     try:

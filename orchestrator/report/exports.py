@@ -13,12 +13,13 @@ from ..benchmarks.columns import headline_columns, metric_columns
 from ..benchmarks.labels import full_name, labels
 from ..benchmarks.registry import cases_of
 from ..display import markdown
-from ..display.text import joined, one_line, plural
+from ..display.text import abridged, joined, one_line, plural
 from ..results.frames import TABLES
 from ..results.records import Result
 
 # These have a row for each case, with its launches taken together.
 OF_WHOLE_CASES = ("markdown", "github")
+_MOST_ABSENT = 20
 # A spreadsheet takes a cell that starts so for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 # github-action-benchmark puts a name, as it is, between backticks in a Markdown table.
@@ -26,8 +27,9 @@ _IN_CODE = str.maketrans("`|", "'/")
 
 
 def export(records: Sequence[Result], form: str, table: str) -> bytes:
-    if form in OF_WHOLE_CASES:
-        return (_markdown if form == "markdown" else _github)(cases_of(records)).encode()
+    """For all formats but Markdown, which also needs the run's plan."""
+    if form == "github":
+        return _github(cases_of(records)).encode()
     return {"csv": _csv, "parquet": _parquet, "json": _json}[form](TABLES[table](records))
 
 
@@ -68,7 +70,7 @@ def _flat(frame: pd.DataFrame, guard: Callable[[str], str]) -> pd.DataFrame:
     return frame.assign(**{name: frame[name].astype(object).map(cell) for name in texts})
 
 
-def _markdown(cases: Cases) -> str:
+def as_markdown(cases: Cases) -> str:
     columns, rows, remarks = [*headline_columns(cases), *metric_columns(cases)], [], []
     for index, (name, case) in enumerate(zip(labels(cases), cases, strict=True)):
         cells = (markdown.text(column.text(index)) for column in columns)
@@ -79,6 +81,11 @@ def _markdown(cases: Cases) -> str:
     devices = ", ".join(map(markdown.code, dict.fromkeys(case.device for case in cases)))
     grid = markdown.table(["Case", "Status", *titles], rows, right=titles)
     title = f"{plural(len(cases), 'case')} on {devices}."
+    if lacking := cases[0].unfinished:
+        title += f" **INCOMPLETE.** {lacking.text}"
+        if lacking.absent:
+            names = [*map(markdown.code, lacking.absent)]
+            remarks.insert(0, f"- Without a result: {abridged(names, _MOST_ABSENT, ', ')}")
     return joined(title, grid, "\n".join(remarks), by="\n\n") + "\n"
 
 

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.cli.command import read_cases
 
 from ..released.support import RESULTS
-from ..stored import command, save
+from ..stored import command, lines_of, save
 
 
 @pytest.mark.parametrize("name", RESULTS)
@@ -39,3 +39,14 @@ def test_a_damaged_plan_is_a_warning(tmp_path, capsys, text):
     (run / "plan.json").write_text(text)
     said = command(capsys, "compare", run, run)
     assert said.status == 0 and "so the run may be incomplete" in said.err
+
+
+def test_markdown_says_what_an_incomplete_run_lacks(tmp_path, capsys):
+    run, page = shutil.copytree(RESULTS["sweep"], tmp_path / "run"), tmp_path / "a.md"
+    records = lines_of(run)
+    assert command(capsys, "export", run, page).status == 0 and "INCOMPLETE" not in page.read_text()
+    save(run, [own for own in records if own["id"] != records[0]["id"]])
+    assert command(capsys, "export", run, page).status == 0
+    planned = len({own["id"] for own in records})
+    assert f"**INCOMPLETE.** 1 of {planned} planned cases has no result." in page.read_text()
+    assert "\n- Without a result: `" in page.read_text()

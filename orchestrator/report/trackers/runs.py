@@ -15,7 +15,6 @@ from ...results.case import digest
 from ...results.metrics import METRICS
 from ...results.records import FAILURES, Result
 from ...settings.parser import show
-from ...settings.secrets import HIDDEN, is_named_secret, without_secrets
 
 Place = TypeVar("Place")
 PAGE = "report.html"
@@ -139,13 +138,13 @@ def _launch(case: CaseResults, record: Result, key: str) -> TrackerRun:
     }
     return TrackerRun(
         key=key,
-        name=one_line(_safe(joined(full_name(case), *case.marks, f"#{record.replicate}"))),
+        name=one_line(printable(joined(full_name(case), *case.marks, f"#{record.replicate}"))),
         started_s=_started_s(record),
         group=record.id,
         failed=record.status in FAILURES,
         skipped=record.status == "skipped",
         marks=[*map(str, case.marks)],
-        parameters={printable(name): _safe(own, name) for name, own in case.settings.items()},
+        parameters={printable(name): printable(own) for name, own in case.settings.items()},
         metrics={printable(prefix + name): own for name, own in numbers.items()},
         series={
             f"{prefix}steps/{name}": own
@@ -153,15 +152,10 @@ def _launch(case: CaseResults, record: Result, key: str) -> TrackerRun:
             for name in SERIES
             if (own := getattr(rank, name))
         },
-        tags={printable(name): _safe(show(own)) for name, own in tags.items() if own or own == 0},
+        tags={
+            printable(name): printable(show(own)) for name, own in tags.items() if own or own == 0
+        },
     )
-
-
-def _safe(text: str, key: str = "") -> str:
-    """The first release stored some secrets, which must not travel on."""
-    if key.startswith("env.") and is_named_secret(key.removeprefix("env."), text):
-        return HIDDEN
-    return printable(without_secrets(text, lambda *_: HIDDEN))
 
 
 def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
