@@ -116,6 +116,8 @@ class CaseResults(Described):
     won: Sequence[Winner] = ()
     # Of the whole run.
     unfinished: Unfinished | None = None
+    # The directory in which the run was started, if the case has files there.
+    home: str | None = None
 
     @property
     def id(self) -> str:
@@ -221,6 +223,12 @@ class CaseResults(Described):
         """None for what `bench` measured in its caller's process."""
         arguments = self.records[0].arguments
         return None if arguments is None else f"python -m orchestrator {shlex.join(arguments)}"
+
+    @property
+    def command_from_anywhere(self) -> str | None:
+        if self.command is None or self.home is None:
+            return self.command
+        return f"(cd {shlex.quote(self.home)} && {self.command})"
 
     def metric(self, gate: str) -> str:
         """The metric that stands for a gate in this case."""

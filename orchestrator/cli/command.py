@@ -21,6 +21,7 @@ from ..results.stats import grouped
 from ..settings.parser import parse_settings, settings_of, show
 from ..settings.stored_secrets import with_secrets_hidden
 from ..workloads.userfiles import user_path
+from .home import with_home
 from .unfinished import with_unfinished
 
 Options = TypeVar("Options")
@@ -96,7 +97,7 @@ def stored_records(path: Path) -> list[Result]:
 
 def read_cases(path: Path) -> list[CaseResults]:
     cases = with_unfinished(cases_of(read_records(path), str(path)), path)
-    return as_trials(cases, load_verdict(path))
+    return as_trials(with_home(cases), load_verdict(path))
 
 
 def as_trials(cases: list[CaseResults], search: SearchResult | None) -> list[CaseResults]:

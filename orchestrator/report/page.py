@@ -99,7 +99,7 @@ def _table(shown: ReportCases) -> dict[str, Any]:
             entry.status,
             [*entry.marks, *(["warning"] if entry.good and entry.warnings else [])],
             [_brief(column.cells[index]) for column in columns],
-            entry.command and printable(entry.command),
+            (command := entry.command_from_anywhere) and printable(command),
             entry.id,
             numbered(_facts(entry)),
             numbered(_remarks(entry)),
