@@ -29,6 +29,7 @@ def _needs(results: CaseResults, home: str) -> bool:
     local = str(case.workload_args.get("id") or "")
     if local and not Path(local).is_absolute() and os.path.exists(Path(home, local)):  # noqa: PTH110
         return True
-    paths = (results.typed.get(key, "/") for key in ("network.results", "shapes_file"))
-    dotted = "." in (case.optimizer or "") and not str(case.optimizer).startswith("torch.")
-    return dotted or any(not own.lstrip("['\"").startswith(("/", "~", "null")) for own in paths)
+    if "." in (optimizer := case.optimizer or "") and not optimizer.startswith("torch."):
+        return True
+    paths = results.typed.get("network.results", "null").strip("[]").split(",")
+    return any(not own.lstrip("'\" ").startswith(("/", "~", "null")) for own in paths)
