@@ -3,7 +3,7 @@
 The nested parts are TypedDicts, because users get them as the dicts in a frame's cells.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NotRequired, TypedDict
@@ -113,6 +113,7 @@ class RankResult(RankMetrics, Warned, frozen=True, kw_only=True):
     transports: list[str] | None = None
     gpu_processes: int | None = None
     pair_ms: dict[str, float] | None = None
+    wrong_values: bool | None = None
     own_ms: list[float] | None = None
     block_ms: float | None = None
     stage_extra_blocks: float | None = None
@@ -304,8 +305,7 @@ def lasting_faults(records: Sequence[Result]) -> list[Fault]:
     for launches in grouped(records, lambda record: record.id).values():
         name = launches[0].case.workload
         for record in (own for own in launches if own.status == "incorrect"):
-            host = str(record.ranks[record.failed_rank or 0].host)
-            found["values", host] = Fault(hosts=[host], text=f"{name} gave wrong values")
+            found |= {("values", *own["hosts"]): own for own in _wrong_values(record)}
         seen = [
             (at, own) for at, record in enumerate(launches) for own in record.summary.faults or ()
         ]
@@ -315,6 +315,15 @@ def lasting_faults(records: Sequence[Result]) -> list[Fault]:
                 key = name, str(launches[0].case.workload_args.get("span")), *hosts
                 found[key] = Fault(hosts=list(hosts), text="; ".join(texts))
     return list(found.values())
+
+
+def _wrong_values(record: Result) -> Iterator[Fault]:
+    """One rank's wrong values reach all of its group, which then shows no single node."""
+    wrong = [own for own in record.ranks if own.wrong_values]
+    for ranks in grouped(wrong, lambda own: own.group).values():
+        hosts = list(dict.fromkeys(str(own.host) for own in ranks))
+        spread = f" on {len(hosts)} nodes, any of which may be the cause" if hosts[1:] else ""
+        yield Fault(hosts=hosts, text=f"{record.case.workload} gave wrong values{spread}")
 
 
 def shares_device(ranks: Ranks) -> bool:

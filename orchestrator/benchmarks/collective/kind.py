@@ -23,7 +23,7 @@ from . import plan
 from .plan import CollectiveConfig, size_bytes
 from .report import best_bandwidths, bus_bandwidth, collective_table, link_matrix
 from .summary import collective_warnings, summarise_collective
-from .verdict import find_faults, verdict_lines
+from .verdict import comparison_warnings, find_faults, verdict_lines
 
 
 class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
@@ -64,7 +64,10 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
         faults = find_faults(case, ranks, summary, point.expected)
         summary = summary.replace(faults=faults, gated=point.gate or None)
         cores = report.environment["cores"]
-        return report.result(summary, collective_warnings(case, ranks, summary, cores))
+        warnings = [*collective_warnings(case, ranks, summary, cores)]
+        return report.result(
+            summary, [*warnings, *comparison_warnings(case, ranks, point.expected)]
+        )
 
     def settings(self, case: Case) -> dict[str, str]:
         size = {"size": amount(size_bytes(case)).replace(" ", "")} if size_bytes(case) else {}

@@ -47,7 +47,11 @@ def culprits(
     A node or a rank is to blame if it is slow with each of at least two partners.
     """
     for between, pairs in grouped(times, lambda own: node_of[own[0]] != node_of[own[1]]).items():
-        usual = statistics.median_low(times[own] for own in pairs)
+        # Of three members, a bad one is in two thirds of the pairs, and so sets the median.
+        members = {node_of[rank] if between else rank for own in pairs for rank in own}
+        usual = sorted(times[own] for own in pairs)[
+            (len(pairs) - 1) // (6 if len(members) == 3 else 2)
+        ]
         slow = {own for own in pairs if is_slow(times[own], usual, between)}
         left = set(slow)
         for scope, owner in (("node", node_of.__getitem__), ("rank", int)):

@@ -47,6 +47,8 @@ class CollectiveConfig(CommonConfig):
 # Their buffer has a part for each rank.
 _DIVIDED = ("all_gather", "reduce_scatter", "all_to_all")
 MAX_BYTES = 2**40
+# Below this, a collective measures latency more than bandwidth.
+LATENCY_BYTES = 2**24
 _SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)\s*(?:([kmg])(i?b)?|b)?", re.IGNORECASE)
 # For each kind of test, on a GPU and on the CPU. A matrix of 128 MiB in bfloat16 is 8192 wide.
 _DEFAULT_BYTES = {"matmul": ([2**27], [2**22]), "copy": ([2**30], [2**26])}
@@ -91,14 +93,16 @@ def plan_collective(
     old = allocation is not None and any(g.capability < (8, 0) for g in allocation.machine.gpus)
     dtypes = config.dtypes or ("float32" if cpu else "float16" if old else "bfloat16",)
     usual = _DEFAULT_BYTES.get(spec.kind if alone else spec.span, _LADDERS)[cpu]
+    speeds = {"intra": config.network.intra_gb_per_s, "inter": config.network.inter_gb_per_s}
+    expected = {link: speed for link, speed in speeds.items() if speed}
+    if expected and spec.span == "pairs":
+        usual = [max(*usual, LATENCY_BYTES)]
     cases = (
         template.replace(dtype=dtype, shape=(_elements(spec.kind, size, dtype, ranks),))
         for dtype in dtypes
         for size in sizes or (usual[-1:] if config.duration_s else usual)
     )
     groups = tuple({case.id: CaseGroup(case) for case in cases}.values())
-    speeds = {"intra": config.network.intra_gb_per_s, "inter": config.network.inter_gb_per_s}
-    expected = {link: speed for link, speed in speeds.items() if speed}
     return config, Point(groups=groups, shared_device=shared, expected=expected, gate=config.gate)
 
 

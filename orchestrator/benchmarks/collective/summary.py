@@ -15,12 +15,10 @@ from ...results.warnings import Notice, warning
 from ...workloads.collectives.specs import DEVICE_TESTS
 from ...workloads.formulas import bus_factor
 from ..warnings import hardware_warnings, rank_warnings
-from .plan import size_bytes
+from .plan import LATENCY_BYTES, size_bytes
 
 # How much longer than the others a group or a device may take. Ranks that share differ more.
 SLOW, SLOW_IF_SHARED = 0.10, 0.50
-# Below this, a collective measures latency more than bandwidth.
-LATENCY_BYTES = 2**24
 # Healthy GPUs reach 65% of their peak FLOP/s and 85% of their bandwidth, from these sizes on.
 LOW_SHARE = {"matmul": 0.5, "copy": 0.7}
 FULL_SPEED_BYTES = {"matmul": 2**27, "copy": 2**29}

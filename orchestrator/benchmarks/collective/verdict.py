@@ -9,15 +9,20 @@ from ...results.case import Case
 from ...results.metrics import Fault, Summary
 from ...results.records import Ranks, Result, lasting_faults, shares_device
 from ...results.stats import grouped
+from ...results.warnings import Notice, warning
 from ...workloads.collectives.specs import DEVICE_TESTS
 from ...workloads.formulas import bus_factor
 from .pairs import Culprit, Pair, culprits
-from .plan import size_bytes
-from .summary import LATENCY_BYTES, is_weak, slow_bar
+from .plan import LATENCY_BYTES, size_bytes
+from .summary import is_weak, slow_bar
 
 # Of the network's bandwidth. Two healthy H100s reach 70% of the bus bandwidth of eight.
 EXPECTED_SHARE = 0.6
 MOST_LISTED = 32
+_NO_VERDICT = (
+    "gate=true judged no node, since no test here can point to one. Use +suite=preflight or "
+    "collective.span=pairs."
+)
 
 
 def pair_times(ranks: Ranks) -> dict[Pair, float]:
@@ -57,9 +62,29 @@ def find_faults(
     ]
 
 
+def _why_not_compared(case: Case, ranks: Ranks) -> str | None:
+    """With the expected bandwidth."""
+    if shares_device(ranks):
+        return "ranks share a GPU"
+    return "sizes is below 16MiB" if size_bytes(case) < LATENCY_BYTES else None
+
+
+def comparison_warnings(
+    case: Case, ranks: Ranks, expected: Mapping[str, float]
+) -> Iterator[Notice]:
+    """For pairs that pass without the comparison that `network` asks for."""
+    if (
+        expected
+        and case.workload_args["span"] == "pairs"
+        and (why := _why_not_compared(case, ranks))
+    ):
+        text = f"The pairs were not compared with the expected bandwidth, since {why}."
+        yield warning("bandwidth_not_compared", text)
+
+
 def _of_pairs(case: Case, ranks: Ranks, expected: Mapping[str, float]) -> Iterator[Fault]:
     bar, hosts = slow_bar(case, ranks), [str(rank.host) for rank in ranks]
-    if size_bytes(case) < LATENCY_BYTES or shares_device(ranks):
+    if _why_not_compared(case, ranks):
         expected = {}
 
     def lacking(ms: float, between: bool) -> float | None:
@@ -86,12 +111,13 @@ def _what(own: Culprit, hosts: Sequence[str]) -> str:
 
 
 def verdict_lines(records: Sequence[Result]) -> list[str]:
-    """Nothing unless some test can point to a node."""
+    """No verdict unless some test can point to a node."""
     judged = [record for record in records if record.summary.faults is not None]
     hosts = list(dict.fromkeys(str(rank.host) for record in judged for rank in record.ranks))
     faults = lasting_faults(records)
     if not hosts:
-        return []
+        gated = any(record.summary.gated for record in records)
+        return wrapped("note: ", _NO_VERDICT) if gated else []
     of_nodes = grouped(
         [own for own in faults if len(own["hosts"]) == 1], lambda own: own["hosts"][0]
     )
@@ -101,10 +127,12 @@ def verdict_lines(records: Sequence[Result]) -> list[str]:
         (host, "\n".join(f"FAIL: {own['text']}" for own in of_nodes.get(host, ())) or "PASS")
         for host in shown
     ]
-    rows += [("link", f"FAIL: {own['text']}") for own in faults if len(own["hosts"]) > 1]
+    links = [own for own in faults if len(own["hosts"]) > 1]
+    rows += [("fabric", f"FAIL: {own['text']}") for own in links]
     unfinished = sum(record.status not in ("ok", "skipped", "incorrect") for record in records)
     ending = joined(
         f"{len(hosts) - len(of_nodes)} of {plural(len(hosts), 'node')} passed.",
+        links and "The fabric between the nodes failed.",
         unfinished and f"{plural(unfinished, 'test')} did not finish, and judged none.",
     )
     # Never folded, so that it can be copied.

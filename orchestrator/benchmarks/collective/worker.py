@@ -65,7 +65,9 @@ def serve(channel: Channel) -> None:
         printed, read = _since(log, read)
         subgroup.transports.update(transports_in(printed))
         transports = sorted(subgroup.transports) or None
-        result = result.replace(group=subgroup.number, transports=transports)
+        result = result.replace(
+            group=subgroup.number, transports=transports, wrong_values=bool(mismatch)
+        )
         heartbeat.enter(Stage.GATHERING)
         if (found := world.gather((result, mismatch))) is not None:
             channel.send(RanksMeasured([rank for rank, _ in found]))

@@ -57,6 +57,7 @@ def test_two_nodes_of_two_ranks_with_a_slow_device_and_a_faulty_link(product, un
     assert run.status == 1 and wrong == found["broadcast", "world"][1]
     assert (wrong["status"], wrong["failed_rank"]) == ("incorrect", 3)
     assert wrong["reason"] == "Rank 3 had 1 wrong elements after the timed calls."
+    assert [rank["wrong_values"] for rank in wrong["ranks"]] == [False, False, False, True]
     for kind, factor in FACTORS.items():
         record = found[kind, "world"][0]
         # Each rank's part is cut to a multiple of 16 bytes.

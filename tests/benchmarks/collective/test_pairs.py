@@ -8,11 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.benchmarks.collective.pairs import culprits, rounds, tournament
+from orchestrator.benchmarks.collective.plan import size_bytes
 from orchestrator.benchmarks.collective.summary import summarise_collective
-from orchestrator.benchmarks.collective.verdict import find_faults
+from orchestrator.benchmarks.collective.verdict import (
+    comparison_warnings,
+    find_faults,
+    verdict_lines,
+)
 from orchestrator.benchmarks.collective.worker import transports_in
 
 from ...cases import gpu_ranks
+from ...stored import decoded, planned
 from .test_collectives import cases, cluster, summarised
 
 
@@ -53,6 +59,47 @@ def test_three_bad_nodes_of_128_are_found_in_four_rounds(seed):
 )
 def test_the_smallest_cause_is_named(is_bad, expected):
     assert blamed(4, 4, None, is_bad) == expected
+
+
+@pytest.mark.parametrize("per_node", [1, 8])
+def test_one_bad_node_of_three_is_found(per_node):
+    def is_bad(*pair):
+        return {rank // per_node for rank in pair} in ({0, 1}, {1, 2})
+
+    assert blamed(3, per_node, None, is_bad) == [("node", (*range(per_node, 2 * per_node),), True)]
+
+
+def test_an_expected_bandwidth_is_compared_with_or_warned_of():
+    words = "collective=all_gather collective.span=pairs device=cpu network=h100_ib400"
+    (usual,), (small,) = (cases(f"{words} {more}", cluster(2, 1)) for more in ("", "sizes=[4MiB]"))
+    ranks = [own.replace(device_uuid=None) for own in gpu_ranks([1.0], [1.0])]
+    assert size_bytes(usual) == 2**24 and not [*comparison_warnings(usual, ranks, {"inter": 48})]
+    (notice,) = comparison_warnings(small, ranks, {"inter": 48})
+    assert notice.text.endswith("since sizes is below 16MiB.")
+
+
+def judged(words, wrong=(), **summary):
+    """The verdict on three nodes, of which those in `wrong` got wrong values."""
+    status = {"status": "incorrect", "failed_rank": min(wrong)} if wrong else {}
+    (record,) = planned(words, global_batch_size=1, summary=summary, record=status)
+    alone = "device" in words
+    record["ranks"] = [
+        record["ranks"][0]
+        | {"rank": n, "host": f"n{n}", "group": n if alone else 0, "wrong_values": n in wrong}
+        for n in range(3)
+    ]
+    return " ".join(" ".join(verdict_lines(decoded([record]))).split())
+
+
+def test_wrong_values_exclude_only_the_nodes_that_they_point_to():
+    assert judged("collective=device_copy", (0, 2), faults=[[]]).endswith("--exclude=n0,n2")
+    said = judged("collective=all_reduce collective.span=pairs", (0, 1, 2), faults=[[]])
+    assert "FAIL: all_reduce gave wrong values on 3 nodes" in said and "exclude" not in said
+
+
+def test_a_gate_that_judged_no_node_says_so():
+    assert "gate=true judged no node" in judged("collective=all_reduce", gated=True)
+    assert judged("collective=all_reduce") == ""
 
 
 @pytest.mark.parametrize(("gb_per_s", "failing"), [(40, []), (20, [["n0"], ["n1"], ["n2"]])])
