@@ -39,6 +39,8 @@ def unresolved_secrets(node: Any, key: str = "") -> Any:
         return [unresolved_secrets(own, key) for own in node]
     if not isinstance(node, str):
         return node
+    if "${secret:" in secrets.REFERENCE.sub("", node):
+        raise RequestError(f"In {key}, ${{secret:NAME}} takes the name of an environment variable.")
 
     def kept(match: re.Match[str]) -> str:
         name, before = match[1], node[: match.start()]

@@ -17,6 +17,7 @@ from ..results import folder
 from ..results.records import Outcome
 from ..settings.common import Launcher, Local, Nodes, Slurm
 from ..settings.env import exported
+from ..settings.secrets import refuse_unset, variables_in
 from . import sbatch, slurm
 from .run import JOB_WAIT_S, ReadOnlyFolder, Run, RunPart, held
 from .slurm import before_requeue, mark
@@ -40,6 +41,8 @@ def _execute(request: Request, listener: Listener) -> Outcome:
         return slurm.follow(run, job)
 
     def work(open_site: OpenSite) -> Outcome:
+        # Before the folder is taken, so that the same command can be run again.
+        refuse_unset(variables_in(request))
         if earlier := before_requeue(request):
             listener.say(f"This job was requeued, and goes on in {earlier}.")
             with held(earlier, RunPart(), JOB_WAIT_S, listener.warn):

@@ -92,6 +92,14 @@ def test_a_script_gets_its_secrets_which_resume_reads_from_the_environment(produ
     assert command(capsys, "resume", first.out).status == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"), [("UNSET", "export UNSET=VALUE"), ("a-b", "name of an environment variable")]
+)
+def test_a_run_that_lacks_a_secret_leaves_no_folder(capsys, name, cause):
+    said = command(capsys, "script=train.py", f"script_args=[${{secret:{name}}}]", "out=out")
+    assert said.status == 2 and cause in said.err and not Path("out").exists()
+
+
 def test_each_node_reads_and_hides_its_own_value(product):
     with socket.create_server(("127.0.0.1", 0)) as free:
         endpoint = f"launcher.rdzv_endpoint=127.0.0.1:{free.getsockname()[1]}"

@@ -74,7 +74,7 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
         return super().settings(case) | size
 
     def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
-        tables = map(collective_table, differing_in(cases, "size", "dtype"))
+        tables = (collective_table(own, cases) for own in differing_in(cases, "size", "dtype"))
         return paragraphs([*tables, verdict_lines([own for case in cases for own in case.records])])
 
     def rankings(self, cases: Cases) -> Iterable[Ranking]:

@@ -30,11 +30,12 @@ from .verdict import pair_gb_per_s, pair_times
 
 _SPANS = {"node": "within each node", "across": "between nodes", "pairs": "in pairs: the slowest"}
 _OVER_SIZES = ("size", "warmup", "steps")
+_NOT_IN_THE_HEADER = ("collective.rounds", "warmup", "steps", "duration_s", "seed")
 _MOST_LINES, _MOST_WRITTEN = 8, 8
 
 
-def collective_table(cases: Cases) -> list[str]:
-    """`cases` differ only in size and dtype."""
+def collective_table(cases: Cases, run: Cases) -> list[str]:
+    """`cases` differ only in size and dtype. `run` has those of the other tables too."""
     first, case = cases[0].first, cases[0].case
     own = case.workload_args
     title = joined(case.workload, _SPANS.get(own["span"]))
@@ -49,6 +50,10 @@ def collective_table(cases: Cases) -> list[str]:
     )
     lines = [*wrapped("test    ", title), *wrapped("ranks   ", ranks)]
     lines += wrapped("env     ", " ".join(f"{k}={v}" for k, v in (case.env or {}).items()))
+    alike = [each.settings for each in run if each.case.workload == case.workload]
+    alike = [each for each in alike if each["collective.span"] == own["span"]]
+    swept = (key for key in _NOT_IN_THE_HEADER if len({each.get(key) for each in alike}) > 1)
+    lines += wrapped("with    ", " ".join(f"{k}={cases[0].settings.get(k, 'null')}" for k in swept))
     for each in (own for own in cases if own.first.summary.burn_in_windows):
         lines += wrapped("burn-in ", burn_in_text(each.first))
     lines += ["", *(_devices if own["kind"] in DEVICE_TESTS else _sizes)(cases)]

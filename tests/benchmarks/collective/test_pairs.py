@@ -18,7 +18,7 @@ from orchestrator.benchmarks.collective.verdict import (
 from orchestrator.benchmarks.collective.worker import transports_in
 
 from ...cases import gpu_ranks
-from ...stored import decoded, planned
+from ...stored import decoded, planned, printed
 from .test_collectives import cases, cluster, summarised
 
 
@@ -95,6 +95,14 @@ def test_wrong_values_exclude_only_the_nodes_that_they_point_to():
     assert judged("collective=device_copy", (0, 2), faults=[[]]).endswith("--exclude=n0,n2")
     said = judged("collective=all_reduce collective.span=pairs", (0, 1, 2), faults=[[]])
     assert "FAIL: all_reduce gave wrong values on 3 nodes" in said and "exclude" not in said
+
+
+def test_the_tables_of_a_sweep_name_what_tells_them_apart():
+    sweep = (f"collective=all_reduce collective.span=pairs collective.rounds={n}" for n in (1, 2))
+    lines = printed([planned(words, global_batch_size=1)[0] for words in sweep]).splitlines()
+    assert [own for own in lines if own.startswith("with")] == [
+        f"with    collective.rounds={n}" for n in (1, 2)
+    ]
 
 
 def test_a_gate_that_judged_no_node_says_so():
