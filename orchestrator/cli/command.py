@@ -19,7 +19,9 @@ from ..results import journal
 from ..results.records import Result, SearchResult
 from ..results.stats import grouped
 from ..settings.parser import parse_settings, settings_of, show
+from ..settings.stored_secrets import with_secrets_hidden
 from ..workloads.userfiles import user_path
+from .home import with_home
 from .unfinished import with_unfinished
 
 Options = TypeVar("Options")
@@ -81,6 +83,11 @@ def runs_in(path: Path) -> list[Path]:
 
 
 def read_records(path: Path) -> list[Result]:
+    """To be shown or exported."""
+    return list(with_secrets_hidden(stored_records(path)))
+
+
+def stored_records(path: Path) -> list[Result]:
     if (runs := runs_in(path)) != [path]:
         raise RequestError(f"{path} holds several runs. Name one, such as {runs[-1]}.")
     if not (records := journal.read(path)):
@@ -90,7 +97,7 @@ def read_records(path: Path) -> list[Result]:
 
 def read_cases(path: Path) -> list[CaseResults]:
     cases = with_unfinished(cases_of(read_records(path), str(path)), path)
-    return as_trials(cases, load_verdict(path))
+    return as_trials(with_home(cases), load_verdict(path))
 
 
 def as_trials(cases: list[CaseResults], search: SearchResult | None) -> list[CaseResults]:

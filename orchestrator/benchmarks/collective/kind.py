@@ -23,7 +23,7 @@ from . import plan
 from .plan import CollectiveConfig, size_bytes
 from .report import best_bandwidths, bus_bandwidth, collective_table, link_matrix
 from .summary import collective_warnings, summarise_collective
-from .verdict import find_faults, verdict_lines
+from .verdict import comparison_warnings, find_faults, verdict_lines
 
 
 class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
@@ -64,14 +64,17 @@ class CollectiveBenchmark(BenchmarkKind[CollectiveConfig]):
         faults = find_faults(case, ranks, summary, point.expected)
         summary = summary.replace(faults=faults, gated=point.gate or None)
         cores = report.environment["cores"]
-        return report.result(summary, collective_warnings(case, ranks, summary, cores))
+        warnings = [*collective_warnings(case, ranks, summary, cores)]
+        return report.result(
+            summary, [*warnings, *comparison_warnings(case, ranks, point.expected)]
+        )
 
     def settings(self, case: Case) -> dict[str, str]:
         size = {"size": amount(size_bytes(case)).replace(" ", "")} if size_bytes(case) else {}
         return super().settings(case) | size
 
     def table(self, cases: Cases, columns: Sequence[str] | None) -> list[str]:
-        tables = map(collective_table, differing_in(cases, "size", "dtype"))
+        tables = (collective_table(own, cases) for own in differing_in(cases, "size", "dtype"))
         return paragraphs([*tables, verdict_lines([own for case in cases for own in case.records])])
 
     def rankings(self, cases: Cases) -> Iterable[Ranking]:
