@@ -231,7 +231,9 @@ def _judge(change: Change, p: float, limits: Limits) -> Change:
         return replace(change, verdict=SAME, p=p)
     outside = ratio.log - ratio.half > top or ratio.log + ratio.half < bottom
     suspect = beyond and for_the_worse
-    return replace(change, p=p, suspect=suspect, wholly_beyond=suspect and outside)
+    # One launch on each side has no interval, only an assumed noise.
+    wholly_beyond = suspect and outside and change.interval is not None
+    return replace(change, p=p, suspect=suspect, wholly_beyond=wholly_beyond)
 
 
 def _together(

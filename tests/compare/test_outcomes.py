@@ -86,3 +86,11 @@ def test_energy_is_compared_for_the_same_work_and_fails_only_under_a_threshold(c
     assert compare(run(50), run(60), policy="thresholds: {energy: 10%}").status == 1
     (case,) = compare(run(50), run(60, global_batch_size=64)).cases
     assert (case["energy"]["verdict"], case["energy"]["ratio"]) == ("lower", pytest.approx(0.6))
+
+
+def test_passed_stays_true_as_released_where_there_is_no_interval(compare):
+    rest = [launches([100], seed=seed) for seed in range(1, 50)]
+    result = compare([launches([100]), *rest], [launches([120]), *rest])
+    assert (result.cases[0]["time"]["interval"], result.verdicts()[0]) == (None, "can't tell")
+    found = result.found
+    assert (result.status, found["outcome"], found["passed"]) == (0, "inconclusive", True)
