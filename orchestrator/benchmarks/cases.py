@@ -18,6 +18,8 @@ from ..results.records import FAILURES, Result, Winner, rank_name
 from ..results.stats import mean_interval
 from ..results.warnings import merge_launches
 from .base import BenchmarkKind
+from .labels import unset, value_in
+from .presets import preset_of
 
 
 class Mark(StrEnum):
@@ -62,6 +64,16 @@ class Described(ABC):
     def changed(self) -> dict[str, str]:
         """What was changed from a preset, which every name shows."""
         return self.kind.changed_settings(self.case, self.shown, self.typed)
+
+    def value_of(self, key: str) -> str:
+        """Of a setting as people read it, also of an option that is left out as a default."""
+        if (value := value_in(self.shown, key)) is not None:
+            return value
+        name = key.partition(".")[0]
+        if (group := self.kind.groups.get(name)) is None or name not in self.shown:
+            return unset(key)
+        preset = preset_of(name, self.shown[name], group.tag, group.specs)
+        return preset.defaults.get(key, unset(key))
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,9 +236,27 @@ class CaseResults(Described):
 
     def metric(self, gate: str) -> str:
         """The metric that stands for a gate in this case."""
-        chosen = {TIME.name: self.kind.time_metric, MEMORY.name: self.kind.memory_metric(self.case)}
-        (name,) = [chosen[gate]] if gate in chosen else GATED[gate]
+        if gate == TIME.name:
+            return self.kind.time_metric
+        if gate == MEMORY.name:
+            return self.kind.memory_metric(self.case)
+        (name,) = GATED[gate]
         return name
+
+    @cached_property
+    def with_a_value(self) -> dict[str, list[Result]]:
+        """For each gate, the good launches that have its metric, if there are any."""
+        found: dict[str, list[Result]] = {}
+        for gate in GATED:
+            name = self.metric(gate)
+            for record in self.good:
+                if (value := record.summary.value(name)) is not None and value >= 0:
+                    found.setdefault(gate, []).append(record)
+        return found
+
+    @property
+    def step_name(self) -> str:
+        return "request" if self.case.phase == "generate" else self.kind.step_name
 
     @cached_property
     def time(self) -> float:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ..display.text import abridged, amount, duration, joined, plural
-from .cases import CaseResults
+from .cases import CaseResults, Mark
 from .changes import Pair, work_of
-from .labels import DERIVED, SAMPLING, SWITCH_KEYS, among, differences
+from .labels import DERIVED, SAMPLING, among, differences
 
 # The settings that can move each part of a step. A name that ends in a dot stands for a group.
 _BATCH = ("batch_size", "grad_accum", "seq_len")
@@ -31,6 +31,8 @@ _MEMORY = {
 _LEAST_SHARE = 0.25
 # Past this multiple of the difference, other parts clearly offset it.
 _OFFSET = 1.1
+# More GPUs are the cause if, with perfect scaling, they would close this share of the gap.
+_BY_RANKS = 0.5
 _MOST_KEYS = 4
 
 
@@ -56,6 +58,7 @@ def why_slower(slow: CaseResults, fast: CaseResults) -> str | None:
     if causes and (communication or all(side.case.processes == 1 for side in sides)):
         worse, better = sum(own.worse for own in causes), sum(own.better for own in causes)
         causes.append(compute_cause(sides, slow.time - worse, fast.time - better))
+    causes = causes or list(_generation_parts(sides))
     if found := explained(sides, causes, slow.time, fast.time, "measured"):
         return found
     # Only models have parts, and settings that say how they are run.
@@ -73,16 +76,36 @@ def explained(
     (work, other_work), _ = work_of(sides)
     scale = work / other_work
     gap = slow_ms - fast_ms * scale
+    if gap <= 0:
+        return None
+    if (share := _share_of_gpus(sides)) and slow_ms * (1 - share) >= _BY_RANKS * gap:
+        slow, fast = (side.case.world_size for side in sides)
+        efficiency = f"{share * slow_ms / (fast_ms * scale):.0%}"
+        apart = basis == "measured" and sides.base.case.emulation
+        return (
+            f"The largest {basis} cause is the number of GPUs: {slow:,} against {fast:,}. Scaling "
+            f"efficiency between them is {efficiency}{' without communication' if apart else ''}."
+        )
     cause = max(causes, key=lambda own: own.worse - own.better * scale, default=None)
-    if cause is None or gap <= 0 or cause.worse - cause.better * scale < _LEAST_SHARE * gap:
+    if cause is None or cause.worse - cause.better * scale < _LEAST_SHARE * gap:
         return None
     times = f"{duration(cause.worse)} against {duration(cause.better * scale)}"
     times = joined(cause.timed and f"{cause.timed} takes", times)
-    per = "per step" if scale == 1 else "for the same number of samples"
+    per = f"per {sides.base.step_name}" if scale == 1 else "for the same number of samples"
     whole = f"and the whole gap is {duration(gap)}"
     if cause.worse - cause.better * scale > _OFFSET * gap:
         whole = f"which other parts reduce to a gap of {duration(gap)}"
     return _told(sides, cause, basis, f"{times} {per}, {whole}")
+
+
+def _share_of_gpus(sides: Pair) -> float | None:
+    """The slower side's GPUs over the faster one's. CPU ranks only divide the same cores."""
+    if any(side.case.device == "cpu" or Mark.SHARED_GPU in side.marks for side in sides):
+        return None
+    # Nothing says that a collective, or a script without counts, shares one job among its ranks.
+    if not all(side.case.global_batch_size or side.summary.samples_per_s for side in sides):
+        return None
+    return sides.base.case.world_size / sides.new.case.world_size
 
 
 def why_larger(large: CaseResults, small: CaseResults) -> str | None:
@@ -111,6 +134,8 @@ def compute_cause(sides: Pair, worse_ms: float, better_ms: float) -> Cause:
     elif _recomputes(sides):
         return Cause("recomputation", *_backward_ms(sides), _RECOMPUTATION, timed="backward")
     timed = "" if name == "compute" else "compute"
+    if not timed and [_host_ms(side) for side in sides].count(None) == 1:
+        name = "compute or host time"
     return Cause(name, max(0.0, worse_ms), max(0.0, better_ms), _KERNELS, timed=timed)
 
 
@@ -190,6 +215,14 @@ def _parts(sides: Pair) -> Iterator[Cause]:
         yield Cause("host time", worse, better, _HOST)
 
 
+def _generation_parts(sides: Pair) -> Iterator[Cause]:
+    one, other = (side.summary.ttft_ms for side in sides)
+    if one and other:
+        keys = (*_KERNELS, "new_tokens")
+        yield Cause("the prefill", one, other, keys)
+        yield Cause("decoding", sides.base.time - one, sides.new.time - other, keys)
+
+
 def _told(sides: Pair, cause: Cause, basis: str, values: str) -> str:
     keys = _differing(sides, cause.keys)
     return joined(
@@ -200,16 +233,18 @@ def _told(sides: Pair, cause: Cause, basis: str, values: str) -> str:
 
 
 def _differing(sides: Pair, candidates: Collection[str] | None) -> str:
-    """An option that two strategies both have is named, since their defaults may differ."""
+    """Beside two strategies, it names the options that were changed, or whose defaults differ."""
     one, other = (side.shown for side in sides)
     shared = [key for key in one if key in other and one[key] != other[key]]
-    keys = [
-        key for key in dict.fromkeys([*differences(one, other), *shared]) if key not in SAMPLING
-    ]
+    changed = [key for side in sides for key in side.changed]
+    values = {
+        key: (sides.base.value_of(key), sides.new.value_of(key))
+        for key in (*differences(one, other), *shared, *changed)
+    }
+    keys = [key for key, (a, b) in values.items() if a != b and key not in SAMPLING]
     keys = [key for key in keys if candidates is None or among(key, candidates)]
     typed = {key for side in sides for key in side.typed}
     # The others only follow from these.
     keys = [key for key in keys if key in typed or (key in shared and key not in DERIVED)] or keys
-    absent = {key: "false" if key in SWITCH_KEYS else "unset" for key in keys}
-    told = [f"{k}={one.get(k, absent[k])} against {other.get(k, absent[k])}" for k in keys]
+    told = [f"{key}={values[key][0]} against {values[key][1]}" for key in keys]
     return abridged(told, _MOST_KEYS)

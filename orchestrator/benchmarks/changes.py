@@ -119,10 +119,12 @@ def measure(
     pair: Pair, gate: str, in_rounds: bool = False, cost: Cost | None = None
 ) -> list[Change]:
     """Without verdicts. Compile time has one for each state of the cache that both sides saw."""
-    base, new = (_with_a_value(side, gate) for side in pair)
+    base, new = pair.base.with_a_value.get(gate, []), pair.new.with_a_value.get(gate, [])
+    if not (base or new):
+        return []
     name = pair.new.metric(gate)
     if cost or (key := METRICS[name].within) is None:
-        return [_measured(pair, gate, base, new, in_rounds, cost)] if base or new else []
+        return [_measured(pair, gate, base, new, in_rounds, cost)]
     one, other = (grouped(side, lambda r: r.summary.value(key)) for side in (base, new))
     noun = key.rpartition("_")[2]
     changes = [
@@ -135,11 +137,6 @@ def measure(
     before, after = (next(iter(side)) or "unused" for side in (one, other))
     values = base[0].summary.value(name), new[0].summary.value(name)
     return [Change(name, *values, (1, 1), remark=f"the {noun} was {before} and then {after}")]
-
-
-def _with_a_value(side: CaseResults, gate: str) -> list[Result]:
-    values = ((record, record.summary.value(side.metric(gate))) for record in side.good)
-    return [record for record, value in values if value is not None and value >= 0]
 
 
 def _measured(

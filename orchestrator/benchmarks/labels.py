@@ -14,7 +14,7 @@ from ..results.stats import grouped
 if TYPE_CHECKING:
     from .cases import CaseResults, Described
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ..results.case import EXTRAS, digest
 from ..settings.parser import show
@@ -30,6 +30,8 @@ DERIVED = (
     "collective.ranks", "collective.nodes", "network.id",
 )  # fmt: skip
 _FIRST = ("device", "world_size", "batch_size", "seq_len", "precision")
+# A name has these only where nothing else tells its cases apart.
+_INCIDENTAL = (*SAMPLING, *DERIVED, "seed", "emulate")
 _RENAMED = {
     "fp8_recipe": "precision.recipe",
     "fp8_all_gather": "precision.all_gather",
@@ -100,7 +102,10 @@ def _labels(
         kind = cases[indices[0]].kind
         given = [key for key in (group, *kind.label_keys) if not among(key, hidden)]
         names = [(*map(settings[at].get, given), *changed[at].items()) for at in indices]
-        telling = _telling([settings[index] for index in indices], names, given, hidden, typed)
+        # The options of a group are in a name already if they were changed from its preset.
+        chosen = [k for k in typed if k not in _INCIDENTAL and k.split(".")[0] not in kind.groups]
+        own_settings = [settings[index] for index in indices]
+        telling = _telling(own_settings, names, given, hidden, typed, {*_FIRST, *chosen})
         for index in indices:
             own = {**settings[index], **changed[index]}
             named = {"model.id", "model._target_"} & {*given} & own.keys()
@@ -143,15 +148,17 @@ def _spelled(
 
 def differences(one: Settings, other: Settings, apart_from: Collection[str] = ()) -> list[str]:
     """The keys that differ, without the options of a strategy or executor that differs itself."""
-    keys = [key for key in {**one, **other} if one.get(key) != other.get(key)]
+    keys = [key for key in {**one, **other} if value_in(one, key) != value_in(other, key)]
     # Switches mean the same under every executor.
     implied = [k for k in keys if "." in k and k.partition(".")[0] in keys and k not in SWITCH_KEYS]
     return [key for key in keys if key not in apart_from and key not in implied]
 
 
-def contrast(one: Settings, other: Settings, keys: Iterable[str]) -> list[str]:
-    """Each key with both its values."""
-    return [f"{k} ({one.get(k, unset(k))}, {other.get(k, unset(k))})" for k in keys]
+def value_in(settings: Settings, key: str) -> str | None:
+    """executor=cudagraphs stores no switch, and captures its step all the same."""
+    if key == "executor.cudagraphs" and settings.get("executor") == "cudagraphs":
+        return "true"
+    return settings.get(key)
 
 
 def unset(key: str) -> str:
@@ -165,8 +172,12 @@ def _telling(
     given: Sequence[str],
     hidden: Collection[str],
     typed: Collection[str],
+    weighty: Collection[str],
 ) -> list[str]:
-    """The keys to add to `names`, which come from the `given` keys. Typed ones are preferred."""
+    """The keys to add to `names`, which come from the `given` keys. Typed ones are preferred.
+
+    One of `weighty` is added whenever it varies, or a reader would credit its effect to another.
+    """
     present = dict.fromkeys(key for own in cases for key in own)
     late = {*SAMPLING, *(key for key in DERIVED if key not in typed)}
     order = sorted(present, key=lambda key: (key in late, key not in _FIRST, key not in typed))
@@ -174,11 +185,10 @@ def _telling(
     for key in order:
         if key in given or among(key, hidden):
             continue
-        # A size is shown whenever it varies, as no rate can be read without it.
-        sized = key in _FIRST and len({own.get(key) for own in cases}) > 1
-        if sized or count < len(cases):
+        needed = key in weighty and len({own.get(key) for own in cases}) > 1
+        if needed or count < len(cases):
             longer = [(*name, own.get(key)) for name, own in zip(names, cases, strict=True)]
-            if sized or len(set(longer)) > count:
+            if needed or len(set(longer)) > count:
                 names, count = longer, len(set(longer))
                 keys.append(key)
     return keys

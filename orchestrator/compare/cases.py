@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..benchmarks.causes import why_larger, why_slower
 from ..benchmarks.changes import Change, Limits, Pair, judge_all
-from ..benchmarks.labels import SAMPLING, contrast, differences
+from ..benchmarks.labels import SAMPLING, differences
 from ..display.text import abridged, duration, joined, number, plural
 from ..results.metrics import MEMORY, TIME
 from ..results.stats import grouped
@@ -130,7 +130,8 @@ def _warnings(pair: Pair, intended: Sequence[str]) -> Iterator[str]:
     )
     if keys:
         keys.sort(key=lambda key: key not in ("precision", "global_batch_size"))
-        yield f"The sides also differ in {abridged(contrast(base, new, keys), _MOST_KEYS)}."
+        both = [f"{key} ({pair.base.value_of(key)}, {pair.new.value_of(key)})" for key in keys]
+        yield f"The sides also differ in {abridged(both, _MOST_KEYS)}."
     if pair.base.id == pair.new.id:
         sizes = [{record.summary.parameters for record in side.good} - {None} for side in pair]
         if all(sizes) and sizes[0] != sizes[1]:
@@ -167,7 +168,7 @@ def payoff(pair: Pair, time: Change) -> str | None:
     if not (eager and alike and pair.base.device == pair.new.device):
         return None
     assert time.base is not None and time.new is not None
-    forward, unit = compiling[1], pair.new.kind.step_name
+    forward, unit = compiling[1], pair.new.step_name
     saved_ms = time.base - time.new if forward else time.new - time.base
     clear = time.better or time.worse
     if saved_ms <= 0:

@@ -160,3 +160,63 @@ def test_a_preset_as_it_is_has_no_changes_in_its_name():
 )
 def test_the_name_of_a_lone_case(words, name):
     assert labels(cases_of(decoded(planned(words)))) == [name]
+
+
+def test_a_name_has_each_typed_setting_that_varies_though_another_tells_it_apart():
+    sweep = ("seed=1", "seed=2 grad_accum=5 checkpointing=full", "seed=3 grad_accum=2 env.A=b")
+    cases = [case_of(f"batch_size=8 {words}") for words in sweep]
+    assert labels(cases) == [
+        "gpt2 eager grad_accum=1 checkpointing=none",
+        "gpt2 eager grad_accum=5 checkpointing=full",
+        "gpt2 eager grad_accum=2 checkpointing=none env.A=b",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("slow", "fast", "settings"),
+    [
+        ("executor=cudagraphs", "executor=compile executor.cudagraphs=true",
+         "executor=cudagraphs against compile"),
+        ("", "executor=compile executor.mode=reduce-overhead",
+         "executor=eager against compile, executor.mode=null against reduce-overhead"),
+        ("strategy=pp world_size=2 strategy.balance=cost", "strategy=pp world_size=2",
+         "strategy.balance=cost against blocks"),
+    ],
+)  # fmt: skip
+def test_the_settings_behind_a_gap_have_their_true_values(slow, fast, settings):
+    assert f"Settings: {settings}." in why_slower(case_of(slow, 150), case_of(fast))
+
+
+def test_twice_the_gpus_are_not_called_quicker_compute():
+    def job(ranks, ms, more=""):
+        words = f"strategy=ddp world_size={ranks} batch_size=8 {more}"
+        return case_of(words, ms, exposed_ms=ms - 100.0, compute_ms=100.0)
+
+    # A GPU takes 125 ms for the samples that took it 100.
+    assert why_slower(job(2, 100), job(4, 125)) == (
+        "The largest measured cause is the number of GPUs: 2 against 4. Scaling efficiency "
+        "between them is 80%."
+    )
+    assert "cause is exposed communication" in why_slower(job(4, 300), job(2, 100))
+    assert "GPUs" not in why_slower(job(2, 100, "device=cpu"), job(4, 125, "device=cpu"))
+
+
+def test_a_request_is_slower_for_its_prefill_or_its_decoding():
+    fast = case_of("phase=generate executor=cudagraphs", 100, ttft_ms=10.0)
+    assert why_slower(case_of("phase=generate", 150, ttft_ms=15.0), fast) == (
+        "The largest measured cause is decoding: 135.0 ms against 90.00 ms per request, and the "
+        "whole gap is 50.00 ms. Settings: executor=eager against cudagraphs."
+    )
+    assert "the prefill: 55.00 ms" in why_slower(case_of("phase=generate", 150, ttft_ms=55.0), fast)
+
+
+def test_host_time_that_only_one_side_measured_is_not_called_compute():
+    slow, fast = case_of("executor=triton", 150, gpu_busy_share=0.5, **PARTS), case_of("", **PARTS)
+    assert "cause is compute or host time: 140.0 ms against 90.00 ms" in why_slower(slow, fast)
+
+
+@pytest.mark.parametrize("words", ["", "strategy=fsdp emulate=true world_size=8"])
+def test_the_table_of_one_case_says_in_one_row_why_it_has_no_energy(words):
+    parts = PARTS | {"compute_ms": 100.0, "no_energy": "other processes used the GPU"}
+    lines = printed(planned(f"model=gpt2 {words}", summary=parts)).splitlines()
+    assert "energy      - (other processes used the GPU)" in lines

@@ -3,7 +3,7 @@
 from ...display.text import MISSING, joined, number, plural, size
 from ...results.records import Result
 from ..model.ranking import unit_of
-from ..model.table import Rows, breakdown_rows, peak_of, training_rows
+from ..model.table import Rows, breakdown_rows, energy_rows, peak_of, training_rows
 from .links import links_of
 
 LEGEND = "F forward, B backward, O optimizer, - exposed, . bubble"
@@ -19,6 +19,7 @@ def emulation_rows(record: Result) -> Rows:
         ran and f"of {ran} micro-batches, scaled to {record.case.grad_accum}",
     )
     yield "compute", f"{number(s.compute_ms)} ms per step without communication ({how})"
+    yield from energy_rows(record)
     yield from breakdown_rows(record)
     if emulation["network"] is None:
         needs = "needs a preset such as network=h100_ib400, or network.results=DIR"

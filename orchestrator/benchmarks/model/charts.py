@@ -15,7 +15,7 @@ from ...results.stats import grouped
 from ..cases import CaseResults, Cases, Mark
 from ..labels import SAMPLING, labels, without
 from ..ranking import ReportCases, error_bars_of, families, short_labels
-from .ranking import CONFIGURATION, rate_metric, step_of, unit_of
+from .ranking import CONFIGURATION, SHARED_CAVEAT, rate_metric, unit_of
 
 _MOST_LABELLED, _MOST_LINES = 10, 12
 _ANY_SIZE = ("world_size", "oversubscribe", "breakdown", "profile", "check", "device", *SAMPLING)
@@ -48,11 +48,12 @@ def trade_off(cases: Cases) -> Chart:
 
 def _trade_off(title: str, entries: Cases, field: str, styles: Styles) -> View:
     name, unit = dict(zip(entries, short_labels(entries), strict=True)), unit_of(field)
-    place = {e: ((e.memory or 0) / 2**30, e.summary.value(field)) for e in entries}
+    scale, size_unit = _size_unit(max(entry.memory or 0 for entry in entries))
+    place = {e: ((e.memory or 0) / scale, e.summary.value(field)) for e in entries}
     front: list[tuple[float, float]] = []
-    for gib, rate in sorted(place.values(), key=lambda at: (at[0], -at[1])):
+    for size, rate in sorted(place.values(), key=lambda at: (at[0], -at[1])):
         if not front or rate > front[-1][1]:
-            front.append((gib, rate))
+            front.append((size, rate))
     line = {"color": charts.GREY, "dash": "dot", "width": 1, "shape": "hv"}
     x, y = zip(*front, strict=True)
     traces = [points(x, y, [], mode="lines", line=line, showlegend=False, hoverinfo="skip")]
@@ -65,14 +66,20 @@ def _trade_off(title: str, entries: Cases, field: str, styles: Styles) -> View:
         traces.append(points(x, y, hover, mode="markers", **style, **error_bars_of(own, y)))
     where = "host" if entries[0].case.device == "cpu" else "GPU"
     layout = {
-        "xaxis": axis(f"Peak {where} memory of a rank, GiB", **charts.around(front[0][0])),
+        "xaxis": axis(f"Peak {where} memory of a rank, {size_unit}", **charts.around(front[0][0])),
         "yaxis": axis(
             f"{unit.capitalize()} of the whole job",
             rangemode="nonnegative",
             **charts.around(front[-1][1]),
         ),
     }
-    return View(title, traces, layout)
+    return View(
+        title, traces, layout, joined(Mark.SHARED_GPU in entries[0].marks and SHARED_CAVEAT)
+    )
+
+
+def _size_unit(largest_bytes: int) -> tuple[int, str]:
+    return (2**30, "GiB") if largest_bytes > 2**30 else (2**20, "MiB")
 
 
 def scaling(cases: Cases, rates: str = "{}_per_s") -> Chart:
@@ -227,7 +234,7 @@ def memory_breakdown(cases: Cases) -> Chart:
 
 def _memory(title: str, cases: Cases, names: Sequence[str]) -> View:
     largest = max(c.summary.value(name) or 0 for c in cases for name in _MEMORY_PARTS.values())
-    scale, unit = (2**30, "GiB") if largest > 2**30 else (2**20, "MiB")
+    scale, unit = _size_unit(largest)
 
     def column(field: str) -> tuple[list[float | None], list[str]]:
         values = [case.summary.value(field) for case in cases]
@@ -276,7 +283,7 @@ def energy(cases: Cases, groups: Callable[[Cases], Iterable[Rows]] = in_rows) ->
 def _energy(title: str, cases: Cases, names: Sequence[str], caption: str) -> View:
     traces, joules = (
         [metric_bars("energy", cases, "energy_j", 1, showlegend=False)],
-        f"Joules per {step_of(cases[0].case)}",
+        f"Joules per {cases[0].step_name}",
     )
     if not any(case.summary.tokens_per_j for case in cases):
         return stacked(title, names, traces, joules, caption)
@@ -372,7 +379,8 @@ def _heat_map(title: str, ranks: Ranks, straggler: int | None) -> View:
 
 
 def _one_rank(title: str, step_ms: Sequence[float]) -> View:
-    hover = ([f"step {step}: {duration(ms)}"] for step, ms in enumerate(step_ms))
-    trace = points(range(len(step_ms)), step_ms, hover, marker={"color": charts.COLOURS[0]})
+    hover = {"hovertemplate": "step %{x}: %{y:,.4r} ms<extra></extra>"}
+    rounded = [float(f"{ms:.6g}") for ms in step_ms]
+    trace = points(range(len(rounded)), rounded, [], marker={"color": charts.COLOURS[0]}, **hover)
     layout = {"height": 280, "xaxis": axis("Timed step", zeroline=False), "yaxis": axis("ms")}
     return View(title, [trace], layout, "It has one rank.")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ...display.text import duration, joined, number, plural
-from ...results.case import Case
 from ...results.metrics import BYTES, ENERGY, MEMORY, METRICS, TIME
 from ..cases import CaseResults, Cases, Mark
 from ..causes import why_larger, why_slower
@@ -22,6 +21,7 @@ _UNEQUAL = {
     "precision": "precision", "global_batch_size": "global batch", "world_size": "number of ranks",
 }  # fmt: skip
 _LATENCIES = ("ttft", "tpot")
+SHARED_CAVEAT = "The ranks shared one GPU, so their times say nothing about a real job's speed."
 
 
 def rank_models(cases: Cases, speed: Callable[[Names], Iterator[Headline]]) -> Iterator[Ranking]:
@@ -54,17 +54,13 @@ def _caveats(cases: Cases) -> Iterator[str]:
         words = joined(", ".join(others), last, by=" and ")
         yield f"These {len(cases)} cases differ in {words}."
     if Mark.SHARED_GPU in cases[0].marks:
-        yield "The ranks shared one GPU, so their times say nothing about a real job's speed."
+        yield SHARED_CAVEAT
 
 
 def rate_metric(cases: Iterable[CaseResults], pattern: str = "{}_per_s") -> str | None:
     """The throughput that all of them have."""
     names = [pattern.format(unit) for unit in ("tokens", "samples")]
     return next((name for name in names if all(c.summary.value(name) for c in cases)), None)
-
-
-def step_of(case: Case) -> str:
-    return "request" if case.phase == "generate" else "step"
 
 
 def unit_of(rate: str) -> str:
@@ -75,7 +71,7 @@ def fastest(names: Names) -> Iterator[Headline]:
     rate, found = rate_metric(names), standing(list(names), TIME.name)
     assert found is not None
     best, *others = found.order
-    unit = step_of(best.case)
+    unit = best.step_name
     step = f"{duration(best.time)} per {unit}"
 
     def value(case: CaseResults) -> float:
@@ -116,7 +112,7 @@ def _least_energy(names: Names) -> Iterator[Headline]:
     if (found := standing(list(names), ENERGY.name)) is None:
         return
     per_token = all(case.summary.tokens_per_j for case in found.order)
-    per = f"per {step_of(found.leader.case)}"
+    per = f"per {found.leader.step_name}"
     field, unit = ("tokens_per_j", "tokens/J") if per_token else ("energy_j", f"J {per}")
     title, best = "Least energy" if found.order[1:] else "Energy", found.leader.summary
     step = f"{best.text('energy_j')} {per}, at {best.text('power_w')} on all GPUs."

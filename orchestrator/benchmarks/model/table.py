@@ -16,7 +16,6 @@ from ...results.records import RankResult, Result, rank_name
 from ...settings.parser import changed, show
 from ...settings.shapes import show_shape
 from ..columns import MAX_RANK_ROWS, burn_in_text, ranks_on_device, shown_metrics
-from .ranking import step_of
 
 Rows = Iterator[tuple[str, str]]
 # With fewer timed steps, a null `straggler_rank` means unknown and not none.
@@ -62,7 +61,8 @@ def measured_rows(record: Result) -> Rows:
 def energy_rows(record: Result) -> Rows:
     if (s := record.summary).energy_j:
         per_token = s.tokens_per_j and f"{number(s.tokens_per_j)} tokens/J"
-        step = f"{s.text('energy_j')} per {step_of(record.case)} at {s.text('power_w')}"
+        step = f"{s.text('energy_j')} per {'request' if s.ttft_ms else 'step'}"
+        step += f" at {s.text('power_w')}"
         yield "energy", joined(step, per_token, by=", ")
     elif s.no_energy:
         yield "energy", f"{MISSING} ({s.no_energy})"
