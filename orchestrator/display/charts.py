@@ -6,6 +6,7 @@ import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from .text import joined, printable
@@ -65,6 +66,7 @@ def _light(view: View) -> View:
     return replace(view, data=traces, caption=joined(view.caption, note))
 
 
+@lru_cache(maxsize=4096)
 def literal(words: str, width: int = 0) -> str:
     """Plotly reads tags and templates in every text."""
     text = printable(words)

@@ -33,7 +33,10 @@ class Trouble:
     details: str = ""
 
 
-def gaps(shown: ReportCases) -> Iterator[Trouble]:
+def gaps(shown: ReportCases, empty: Sequence[str]) -> Iterator[Trouble]:
+    if empty:
+        who = plural(len(empty), "run has no results, and is", "runs have no results, and are")
+        yield Trouble(f"{who} left out: {abridged(empty, _MOST_ABSENT)}.", "")
     for first, *_ in shown.runs:
         if own := first.unfinished:
             where = len(shown.runs) > 1 and f"{shown.run_name[first.run]}:"

@@ -20,7 +20,10 @@ async function loadPlotly() {
 const { table, views } = JSON.parse(byId("data").textContent);
 const text = (at) => table.texts[at];
 table.rows = table.rows.map(([name, run, device, outcome, kind, status, marks, cells, command, id, facts, remarks, details]) => (
-  { name, run: text(run), device: text(device), outcome: text(outcome), kind, status, marks, cells, command, id, facts, remarks, details }
+  {
+    name, run: text(run), device: text(device), outcome: text(outcome), kind: text(kind), status: text(status),
+    marks, cells, command: text(command[0]) ?? null, id, facts, remarks, details,
+  }
 ));
 
 function make(tag, content, className) {
@@ -262,6 +265,12 @@ function stackPanels(layout) {
   layout.yaxis2.domain = [0, share];
 }
 
+function fitsIn(menu, words) {
+  const pen = Object.assign(make("canvas").getContext("2d"), { font: getComputedStyle(menu).font });
+  // The menu's padding and arrow take the rest.
+  return pen.measureText(words).width <= menu.clientWidth - 32;
+}
+
 async function draw(section) {
   // The palette's first blue is too dim on a dark page.
   const colours = { ink: themed("ink"), paper: themed("paper"), ...(dark.matches && { "#0072b2": "#2b8fd6" }) };
@@ -296,7 +305,7 @@ async function draw(section) {
   }
   section.querySelector(".own").textContent = view.caption;
   for (const name of section.querySelectorAll(".chosen")) {
-    Object.assign(name, { textContent: view.name, hidden: 9 * view.name.length < plot.parentNode.clientWidth - 40 });
+    Object.assign(name, { textContent: view.name, hidden: fitsIn(section.querySelector("select"), view.name) });
   }
   plot.style.maxWidth = layout.widest ? `${layout.widest}px` : "";
   plot.style.minHeight = plot.style.height = `${layout.height}px`;

@@ -31,7 +31,8 @@ from .trend import trend
 OPEN_FINDINGS, MOST_FINDINGS = 6, 200
 
 
-def render_page(runs: Sequence[Cases]) -> str:
+def render_page(runs: Sequence[Cases], empty: Sequence[str] = ()) -> str:
+    """`empty` names the runs that were asked for, and have no results."""
     shown = ReportCases(sorted(runs, key=_began))
     charts = _charts(shown)
     script = _asset("page.js")
@@ -42,9 +43,9 @@ def render_page(runs: Sequence[Cases]) -> str:
     environment.filters["printable"] = printable
     return environment.from_string(_asset("page.html")).render(
         title=runs[0][0].run if len(runs) == 1 else f"{len(runs)} runs",
-        about=_about(shown),
+        about=_about(shown, empty),
         runs=list(map(_run, shown.runs)),
-        gaps=list(findings.gaps(shown)),
+        gaps=list(findings.gaps(shown, empty)),
         rankings=findings.arranged(_rankings(shown), shown),
         failures=findings.failures(shown),
         warnings=findings.warnings(shown),
@@ -95,11 +96,11 @@ def _table(shown: ReportCases) -> dict[str, Any]:
         [
             printable(shown.label[entry]),
             *numbered([shown.run_name[entry.run], entry.device, entry.status_text]),
-            entry.kind.name,
-            entry.status,
+            *numbered([entry.kind.name, entry.status]),
             [*entry.marks, *(["warning"] if entry.good and entry.warnings else [])],
             [_brief(column.cells[index]) for column in columns],
-            entry.command and printable(entry.command),
+            # The variants of an operator share theirs.
+            numbered(filter(None, [entry.command])),
             entry.id,
             numbered(_facts(entry)),
             numbered(_remarks(entry)),
@@ -138,9 +139,9 @@ def _began(run: Cases) -> str:
     return min(record.started_at for entry in run for record in entry.records)
 
 
-def _about(shown: ReportCases) -> str:
+def _about(shown: ReportCases, empty: Sequence[str]) -> str:
     cases, devices = plural(len(shown.entries), "case"), ", ".join(shown.devices)
-    incomplete = any(run[0].unfinished for run in shown.runs) and "INCOMPLETE."
+    incomplete = (empty or any(run[0].unfinished for run in shown.runs)) and "INCOMPLETE."
     return joined(f"{cases} on {devices}: {findings.tally(shown)}.", incomplete)
 
 

@@ -178,3 +178,10 @@ def test_the_page_and_its_charts_follow_the_theme(report, tmp_path):
         before = [brightness("h2", "color"), *(brightness(own, "fill") for own in inks)]
         dark, light = (behind, before) if theme == "dark" else (before, behind)
         assert max(dark) < 50 and min(light) > 200
+
+
+def test_a_name_stands_below_its_menu_only_if_the_menu_cuts_it_off(report, tmp_path):
+    name = "i" * 130
+    run = save(tmp_path / "run", *(launches([1], workload=name, seed=seed) for seed in (0, 1)))
+    assert report(run).locator("#ranks .chosen").is_hidden()
+    assert words(report(run, width=420), "#ranks .chosen") == f"{name} eager seed=0"

@@ -3,10 +3,14 @@
 import json
 import shutil
 
+from orchestrator.benchmarks.registry import cases_of
+from orchestrator.report.page import render_page
+
 from ..stored import (
     CPU_RUN,
     around,
     command,
+    decoded,
     emulated,
     failing,
     launches,
@@ -237,8 +241,23 @@ def test_image_and_text_models_each_have_their_throughput(report, tmp_path):
 def test_ranks_that_shared_a_gpu_have_no_fastest(report, tmp_path):
     shared = {"record": {"shared_device": True}, "world_size": 2}
     jobs = (launches(around(ms), strategy=name, **shared) for name, ms in (("ddp", 1), ("fsdp", 9)))
-    (card,) = cards(report(save(tmp_path / "run", *jobs)))
+    (card,) = cards(page := report(save(tmp_path / "run", *jobs)))
     assert "FASTEST" not in card and "LEANEST" in card and "shared one GPU" in card
+    assert "say nothing about a real job's speed" in words(page, "#trade-off .caption")
+
+
+def test_a_variant_that_alone_has_every_shape_is_no_winner(report, tmp_path):
+    sizes = (("eager", 1), ("eager", 2), ("mine", 2))
+    cases = (launches([1], operator=True, variant=name, shape=[n]) for name, n in sizes)
+    (card,) = cards(report(save(tmp_path / "run", *cases)))
+    assert "TIME eager 1.000 ms Not ranked, for lack of some shapes: mine." in card
+    assert "FASTEST" not in card and "LEANEST" not in card
+
+
+def test_the_page_names_the_runs_that_it_leaves_out():
+    page = render_page([cases_of(decoded(launches([1])), "runs/a")], empty=["runs/<b>"])
+    assert "1 run has no results, and is left out: runs/&lt;b&gt;." in page
+    assert "1 ok. INCOMPLETE." in page
 
 
 def test_a_search_has_the_winner_that_the_search_found(report, tmp_path):

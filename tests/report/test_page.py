@@ -60,7 +60,9 @@ def test_the_best_variant_is_so_over_all_shapes(report, tmp_path):
         for at, ms in enumerate(own)
     )
     card = " ".join(report(save(tmp_path / "run", *cases)).inner_text("article").split())
-    assert "FASTEST good 2.00x eager" in card and "over 3 shapes, and best at 2." in card
+    assert (
+        "FASTEST good 2.00x eager" in card and "over 3 shapes, and the best at 2 of them." in card
+    )
     assert "LEANEST: NO WINNER eager, mine, good" in card
 
 

@@ -43,8 +43,8 @@ def rank_variants(cases: Cases) -> Iterator[Ranking]:
 
 def _cost(case: CaseResults, gate: Gate) -> Any:
     """None also for extra memory below zero, which `compare` has no verdict on."""
-    values = [record.summary.value(case.metric(gate.name)) for record in case.good]
-    return None if None in values or min(values) < 0 else case.summary.value(case.metric(gate.name))
+    known = len(case.with_a_value.get(gate.name, ())) == len(case.good)
+    return case.summary.value(case.metric(gate.name)) if known else None
 
 
 def _share(gate: Gate, both: Sequence[tuple[float, float]]) -> float:
@@ -77,8 +77,10 @@ def _best_variant(gate: Gate, shapes: Sequence[Variants], reference: str | None)
     cases = [own[variant] for own in shapes for variant in level if variant in own]
     values = (_cost(case, gate) for case in cases)
     shown = span(values, duration if gate == TIME else lambda size: f"+{BYTES.text(size)}")
-    if len(counts) == 1:
-        return Headline(gate.name.capitalize(), best, shown, "The only variant.", cases)
+    partial = [variant for variant in counts if variant not in whole]
+    unranked = partial and f"Not ranked, for lack of some shapes: {', '.join(partial)}."
+    if not rest:
+        return Headline(gate.name.capitalize(), best, shown, unranked or "The only variant.", cases)
     remarks = []
     if reference is not None and reference in rest and (gate == TIME or reference not in level):
         remarks.append(f"{shown}.")
@@ -89,14 +91,13 @@ def _best_variant(gate: Gate, shapes: Sequence[Variants], reference: str | None)
             for own in shapes
         )
         how = f"By the {'geometric mean' if gate == TIME else 'sum'} over {len(shapes):,} shapes"
-        remarks.append(f"{how}." if level[1:] else f"{how}, and best at {wins:,}.")
+        remarks.append(f"{how}." if level[1:] else f"{how}, and the best at {wins:,} of them.")
     if level[1:]:
         lone = gate == TIME and any(len(case.good) == 1 for case in cases)
         remarks.append(undecided(len(level), lone))
-    if partial := [variant for variant in counts if variant not in whole]:
-        remarks.append(f"Not ranked, for lack of some shapes: {', '.join(partial)}.")
     title = "Fastest" if gate == TIME else "Leanest"
-    return Headline(title, ", ".join(level), shown, " ".join(remarks), cases, tied=len(level) > 1)
+    remark = joined(*remarks, unranked)
+    return Headline(title, ", ".join(level), shown, remark, cases, tied=len(level) > 1)
 
 
 def _over_the_reference(gate: Gate, shares: Sequence[float], reference: str) -> str:
