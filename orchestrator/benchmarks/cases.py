@@ -186,7 +186,9 @@ class CaseResults(Described):
     @property
     def uncertainty(self) -> float | None:
         """As a factor either way, so that it holds for a rate as for a time."""
-        half = mean_interval(list(map(math.log, self.times))) if all(self.times) else None
+        if len(self.times) < 2 or not all(self.times):
+            return None
+        half = mean_interval(list(map(math.log, self.times)))
         return None if half is None else math.exp(min(half, 20))
 
     @cached_property

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..results import stats
@@ -149,7 +150,7 @@ def _measured(
 ) -> Change:
     field, other_field = (side.metric(gate) for side in pair)
     per_step = gate in (TIME.name, ENERGY.name) and not cost
-    together = _together(base, new, in_rounds)
+    together = _together(base, new, in_rounds) if new[1:] else []
     if paired := len(together) > 1:
         base, new = ([both[side] for both in together] for side in (0, 1))
     (work, other_work), remark = work_of(pair) if per_step else ((1, 1), None)
@@ -162,22 +163,22 @@ def _measured(
     before, after = (middle(values) if values else None for values in (one, other))
     counts = len(one), len(other)
     of_part = work != other_work
-    change = Change(other_field, before, after, counts, shift=shift, remark=remark, of_part=of_part)
+    change = partial(Change, other_field, before, after, counts, shift=shift, of_part=of_part)
     if not (one and other):
-        return replace(change, remark="only one side has this metric")
+        return change(remark="only one side has this metric")
     if field != other_field:
-        return replace(change, remark="one is the host's memory and one the GPU's")
+        return change(remark="one is the host's memory and one the GPU's")
     one, other = ([value + shift for value in values] for values in (one, other))
     assumed = math.hypot(*(_assumed(pair[side], gate) / counts[side] ** 0.5 for side in (0, 1)))
     if counts == (1, 1):
-        return replace(change, ratio=stats.of_one_each(one[0], other[0], assumed))
+        return change(stats.of_one_each(one[0], other[0], assumed), remark=remark)
     tick = TICK_MS / base[0].summary.value(field) if gate == TIME.name and not shift else 0.0
     least = max(LEAST_DEVIATION, tick) if assumed else 0.0
     method = stats.of_launches if not paired else stats.of_rounds if in_rounds else stats.of_pairs
     ratio = method(one, other, least)
     if assumed and max(counts) < 3 and ratio.basis != "rounds":
         ratio = stats.with_assumed(ratio, assumed)
-    return replace(change, ratio=ratio)
+    return change(ratio, remark=remark)
 
 
 def work_of(pair: Pair) -> tuple[tuple[float, float], str | None]:

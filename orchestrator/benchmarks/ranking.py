@@ -65,8 +65,11 @@ def families(entries: Cases, varying: Collection[str]) -> dict[str, list[CaseRes
     Those with several cases come first.
     """
 
+    keys = {key for entry in entries for key in entry.settings}
+    fixed = {key for key in keys if not among(key, varying)}
+
     def shared(entry: CaseResults) -> tuple[object, ...]:
-        rest = (item for item in entry.settings.items() if not among(item[0], varying))
+        rest = [item for item in entry.settings.items() if item[0] in fixed]
         return entry.device, entry.marks, *rest
 
     groups = sorted(grouped(entries, shared).values(), key=lambda group: len(group) == 1)

@@ -119,8 +119,8 @@ def _table(shown: ReportCases) -> dict[str, Any]:
 
 def _facts(entry: CaseResults) -> Iterator[str]:
     """What the filter finds by key=value."""
-    yield f"workload={entry.case.workload}"
-    yield from (f"{key}={value}" for key, value in (entry.shown | entry.changed).items())
+    settings = {"workload": entry.case.workload} | entry.shown | entry.changed
+    return map("=".join, settings.items())
 
 
 def _brief(cell: Cell) -> Any:

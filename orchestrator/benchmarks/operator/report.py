@@ -146,10 +146,9 @@ def _latency(title: str, entries: Cases, styles: Styles) -> View:
         times = [entry.time * scale for entry in own]
         style = styles.of(variant, 8 if len(own) < 50 else 4, legendgroup=str(len(traces)))
         gains = [entry.summary.speedup for entry in own]
-        traces += [
-            points(x, times, hover, **style, **error_bars_of(own, times)),
-            points(x, gains, hover, **style, xaxis="x2", yaxis="y2", showlegend=False),
-        ]
+        line = points(x, times, hover, **style)
+        traces.append(line | error_bars_of(own, times))
+        traces.append(line | {"y": gains, "showlegend": False, **charts.SECOND})
     layout = {
         "xaxis": log_axis(size, domain=[0, 0.45]),
         "yaxis": log_axis(what),
