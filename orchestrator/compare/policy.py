@@ -27,7 +27,8 @@ _MATCH_KEYS = (
     *WORKLOADS, "workload", "id", "strategy", "executor", "variant", "phase", "device", "shape",
     "size", "dtype", "precision", "world_size", "batch_size", "global_batch_size", "seq_len",
     "grad_accum", "checkpointing", "optimizer", "optimizer_impl", "lr", "grad_clip", "warmup",
-    "steps", "seed", "timer", "emulate", "env", "checkpoint_every",
+    "steps", "seed", "timer", "emulate", "env", "checkpoint_every", "new_tokens", "duration_s",
+    "script_args",
 )  # fmt: skip
 _GATES = {gate.name: (gate, metric.unit) for metric in METRICS.values() if (gate := metric.gate)}
 

@@ -94,3 +94,10 @@ def test_passed_stays_true_as_released_where_there_is_no_interval(compare):
     assert (result.cases[0]["time"]["interval"], result.verdicts()[0]) == (None, "can't tell")
     found = result.found
     assert (result.status, found["outcome"], found["passed"]) == (0, "inconclusive", True)
+
+
+@pytest.mark.parametrize("key", ["new_tokens", "duration_s"])
+def test_a_rule_can_match_the_length_of_a_request_or_a_burn_in(compare, key):
+    base, new = ([launches(around(ms), **{key: n}) for n in (8, 16)] for ms in (100, 200))
+    result = compare(base, new, policy=f"cases: [{{match: {{{key}: 8}}, quarantine: true}}]")
+    assert [case["regressed"] for case in result.cases] == [False, True]

@@ -83,6 +83,7 @@ def test_forecasts_get_the_caveats_of_measurements_and_no_winner_if_they_overlap
     cases = [emulated(NETWORK, 120.0), emulated(large, 130.0)]
     (card,) = cards(report(save(tmp_path / "apart", *cases)))
     assert "FASTEST FORECAST fsdp eager world_size=32 252,062 tokens/s Not measured." in card
+    assert "Not measured. On network=h100_ib400. It leads the next by over 10%." in card
     assert card.endswith("These 2 cases differ in global batch and number of ranks.")
     (card,) = cards(
         report(save(tmp_path / "close", *cases, emulated(f"{large} precision=bf16", 125.0)))

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from ...display.text import duration, joined, plural, span
 from ...results.metrics import METRICS, Summary
-from ..cases import CaseResults
+from ..cases import CaseResults, Cases
 from ..causes import BUBBLE_KEYS, COMMUNICATION_KEYS, Cause, compute_cause, explained, traffic
 from ..changes import Pair
 from ..model.ranking import rate_metric, unit_of
 from ..ranking import Headline, Names, headline
-from ..standings import forecast_standing
+from ..standings import FORECAST_MARGIN, forecast_standing
 from .replay import BUBBLE, CONTENTION, JITTER
 
 EXPOSED = "exposed communication"
@@ -63,9 +63,10 @@ def fastest_forecast(names: Names) -> Iterator[Headline]:
     too_large, without = len(forecast) - len(fitting), len(names) - len(forecast)
     remark = joined(
         "Not measured.",
-        len(names) == 1
-        and f"For {best.case.world_size:,} ranks on network={best.shown['network']}.",
-        own.remark or (others and "No other forecast overlaps it."),
+        len({case.shown["network.id"] for case in ranked}) == 1
+        and f"{f'For {best.case.world_size:,} ranks on' if len(names) == 1 else 'On'} "
+        f"network={best.shown['network']}.",
+        own.remark or (others and _lead(ranked)),
         too_large and f"{plural(too_large, 'case does', 'cases do')} not fit in the memory.",
         without and f"{plural(without, 'case has', 'cases have')} no network, and so no forecast.",
     )
@@ -79,6 +80,13 @@ def fastest_forecast(names: Names) -> Iterator[Headline]:
         if beaten and why
         else "",
     )
+
+
+def _lead(cases: Cases) -> str:
+    """Estimates are told apart by a margin, though their ranges may well overlap."""
+    if all(case.summary.forecast_step_ms for case in cases):
+        return f"It leads the next by over {FORECAST_MARGIN:.0%}."
+    return "No other forecast overlaps it."
 
 
 def _without_forecast(names: Names) -> Headline:
