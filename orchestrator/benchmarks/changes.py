@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..results import stats
@@ -119,10 +120,12 @@ def measure(
     pair: Pair, gate: str, in_rounds: bool = False, cost: Cost | None = None
 ) -> list[Change]:
     """Without verdicts. Compile time has one for each state of the cache that both sides saw."""
-    base, new = (_with_a_value(side, gate) for side in pair)
+    base, new = pair.base.with_a_value.get(gate, []), pair.new.with_a_value.get(gate, [])
+    if not (base or new):
+        return []
     name = pair.new.metric(gate)
     if cost or (key := METRICS[name].within) is None:
-        return [_measured(pair, gate, base, new, in_rounds, cost)] if base or new else []
+        return [_measured(pair, gate, base, new, in_rounds, cost)]
     one, other = (grouped(side, lambda r: r.summary.value(key)) for side in (base, new))
     noun = key.rpartition("_")[2]
     changes = [
@@ -137,11 +140,6 @@ def measure(
     return [Change(name, *values, (1, 1), remark=f"the {noun} was {before} and then {after}")]
 
 
-def _with_a_value(side: CaseResults, gate: str) -> list[Result]:
-    values = ((record, record.summary.value(side.metric(gate))) for record in side.good)
-    return [record for record, value in values if value is not None and value >= 0]
-
-
 def _measured(
     pair: Pair,
     gate: str,
@@ -152,7 +150,7 @@ def _measured(
 ) -> Change:
     field, other_field = (side.metric(gate) for side in pair)
     per_step = gate in (TIME.name, ENERGY.name) and not cost
-    together = _together(base, new, in_rounds)
+    together = _together(base, new, in_rounds) if new[1:] else []
     if paired := len(together) > 1:
         base, new = ([both[side] for both in together] for side in (0, 1))
     (work, other_work), remark = work_of(pair) if per_step else ((1, 1), None)
@@ -165,22 +163,22 @@ def _measured(
     before, after = (middle(values) if values else None for values in (one, other))
     counts = len(one), len(other)
     of_part = work != other_work
-    change = Change(other_field, before, after, counts, shift=shift, remark=remark, of_part=of_part)
+    change = partial(Change, other_field, before, after, counts, shift=shift, of_part=of_part)
     if not (one and other):
-        return replace(change, remark="only one side has this metric")
+        return change(remark="only one side has this metric")
     if field != other_field:
-        return replace(change, remark="one is the host's memory and one the GPU's")
+        return change(remark="one is the host's memory and one the GPU's")
     one, other = ([value + shift for value in values] for values in (one, other))
     assumed = math.hypot(*(_assumed(pair[side], gate) / counts[side] ** 0.5 for side in (0, 1)))
     if counts == (1, 1):
-        return replace(change, ratio=stats.of_one_each(one[0], other[0], assumed))
+        return change(stats.of_one_each(one[0], other[0], assumed), remark=remark)
     tick = TICK_MS / base[0].summary.value(field) if gate == TIME.name and not shift else 0.0
     least = max(LEAST_DEVIATION, tick) if assumed else 0.0
     method = stats.of_launches if not paired else stats.of_rounds if in_rounds else stats.of_pairs
     ratio = method(one, other, least)
     if assumed and max(counts) < 3 and ratio.basis != "rounds":
         ratio = stats.with_assumed(ratio, assumed)
-    return replace(change, ratio=ratio)
+    return change(ratio, remark=remark)
 
 
 def work_of(pair: Pair) -> tuple[tuple[float, float], str | None]:
@@ -231,7 +229,9 @@ def _judge(change: Change, p: float, limits: Limits) -> Change:
         return replace(change, verdict=SAME, p=p)
     outside = ratio.log - ratio.half > top or ratio.log + ratio.half < bottom
     suspect = beyond and for_the_worse
-    return replace(change, p=p, suspect=suspect, wholly_beyond=suspect and outside)
+    # One launch on each side has no interval, only an assumed noise.
+    wholly_beyond = suspect and outside and change.interval is not None
+    return replace(change, p=p, suspect=suspect, wholly_beyond=wholly_beyond)
 
 
 def _together(

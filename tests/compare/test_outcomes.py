@@ -86,3 +86,18 @@ def test_energy_is_compared_for_the_same_work_and_fails_only_under_a_threshold(c
     assert compare(run(50), run(60), policy="thresholds: {energy: 10%}").status == 1
     (case,) = compare(run(50), run(60, global_batch_size=64)).cases
     assert (case["energy"]["verdict"], case["energy"]["ratio"]) == ("lower", pytest.approx(0.6))
+
+
+def test_passed_stays_true_as_released_where_there_is_no_interval(compare):
+    rest = [launches([100], seed=seed) for seed in range(1, 50)]
+    result = compare([launches([100]), *rest], [launches([120]), *rest])
+    assert (result.cases[0]["time"]["interval"], result.verdicts()[0]) == (None, "can't tell")
+    found = result.found
+    assert (result.status, found["outcome"], found["passed"]) == (0, "inconclusive", True)
+
+
+@pytest.mark.parametrize("key", ["new_tokens", "duration_s"])
+def test_a_rule_can_match_the_length_of_a_request_or_a_burn_in(compare, key):
+    base, new = ([launches(around(ms), **{key: n}) for n in (8, 16)] for ms in (100, 200))
+    result = compare(base, new, policy=f"cases: [{{match: {{{key}: 8}}, quarantine: true}}]")
+    assert [case["regressed"] for case in result.cases] == [False, True]
