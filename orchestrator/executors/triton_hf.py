@@ -16,7 +16,7 @@ from ..workloads.kernels.activations import swiglu
 from ..workloads.kernels.internals import has_hooks
 from ..workloads.kernels.launching import computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy
-from ..workloads.kernels.norms import rms_norm
+from ..workloads.kernels.norms import add_rms_norm, rms_norm
 from ..workloads.kernels.rotary import rope
 from .patches import Patch
 from .triton_layers import Weights, gated_mlp, in_fp8, run_with, use_fp8
@@ -73,6 +73,8 @@ def apply(
         if "norm" in kernels and name.endswith("RMSNorm"):
             module.forward = partial(_norm, module, inner)
             replaced["norm"] += 1
+        if "norm" in kernels and name.endswith("DecoderLayer") and "forward" not in vars(module):
+            module.forward = partial(_layer, module)
         if "activation" in kernels and name.endswith("MLP") and model.config.hidden_act == "silu":
             module.forward = partial(_mlp, module, "linear" in kernels)
             replaced["activation"] += 1
@@ -100,11 +102,26 @@ def _family(model: Any) -> str | None:
     return model.config.model_type if theirs else None
 
 
-def _norm(norm: Any, inner: bool, x: Tensor) -> Tensor:
+def _norm(norm: Any, inner: bool, x: Tensor, branch: Tensor | None = None) -> Any:
     """Within a layer a matmul follows, so the result is cast for it here."""
     dtype = torch.promote_types(x.dtype, norm.weight.dtype)
     dtype = computed_in(x) if inner and dtype == torch.float32 != computed_in(x) else dtype
-    return rms_norm(x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
+    if branch is None:
+        return rms_norm(x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
+    return add_rms_norm(branch, x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
+
+
+def _layer(layer: Any, hidden_states: Tensor, *args: Any, **named: Any) -> Tensor:
+    """Its second norm adds the attention's output to the residual stream."""
+    norm = layer.post_attention_layernorm
+    ours = getattr(norm.forward, "func", None) is _norm and not has_hooks(norm)
+    # Transformers' checkpointing is part of the class's forward.
+    if args or layer.gradient_checkpointing or not ours:
+        return type(layer).forward(layer, hidden_states, *args, **named)
+    normal = layer.input_layernorm(hidden_states)
+    branch, _ = layer.self_attn(hidden_states=normal, **{"attention_mask": None} | named)
+    normal, stream = norm(hidden_states, branch)
+    return stream + layer.mlp(normal)
 
 
 def _mlp(mlp: Any, joins: bool, x: Tensor) -> Tensor:

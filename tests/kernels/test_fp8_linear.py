@@ -65,6 +65,19 @@ def test_the_gates_kernels_find_the_scales_that_a_pass_of_its_own_would(kernel_d
     assert all(map(torch.equal, results(fused, inputs)[0], results(apart, inputs)[0]))
 
 
+@pytest.mark.parametrize("tokens", [32, 21])
+def test_the_operands_have_the_layouts_that_cublas_takes(tokens):
+    """The CPU's FP8 matmul takes any. On the meta device, torch holds it to CUDA's rules."""
+    shapes = (tokens, 32), (48, 32), (48, 32), (32, 48)
+    inputs = [torch.empty(own, dtype=BF16, device="meta", requires_grad=True) for own in shapes]
+    hidden, largest = fp8.fp8_gated(*inputs[:3], "silu")
+    fp8.fp8_linear(hidden, inputs[3:], None, largest).sum().backward()
+    assert [own.grad.shape for own in inputs] == list(shapes)
+    square, one = inputs[0].new_empty((16, 16), dtype=fp8.FORWARD), largest
+    with pytest.raises(RuntimeError, match="col_major"):
+        fp8.scaled_mm(square, square, one, one, BF16, fast=False)
+
+
 def test_zeros_stay_zeros_and_nan_is_not_hidden(kernel_device):
     x, weight = (random(own, BF16, kernel_device) for own in ((4, 16), (16, 16)))
     assert not fp8.fp8_linear(0 * x, [weight], None).any()

@@ -11,6 +11,7 @@ import transformers
 from torch.nn.utils import parameters_to_vector
 
 from orchestrator import kernels
+from orchestrator.executors import triton_hf
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 SIZES = {
@@ -47,6 +48,28 @@ def test_it_trains_as_before_with_the_trainers_count_of_tokens(model, fp8, toler
     assert output.logits is None and output[0] is output.loss
     assert inspect.signature(patched.forward) == inspect.signature(model.forward)
     assert patched.state_dict().keys() == model.state_dict().keys()
+
+
+def test_a_layers_residual_add_is_fused_unless_a_hook_watches_the_norm(model, monkeypatch):
+    true, fused, seen = trained(copy.deepcopy(model))[1], [], []
+    monkeypatch.setattr(
+        triton_hf, "add_rms_norm", lambda *a, **k: fused.append(1) or kernels.add_rms_norm(*a, **k)
+    )
+    gradients = trained(kernels.patch_transformers(model))[1]
+    assert (gradients - true).norm() < 1e-4 * true.norm() and len(fused) == 1
+    model.model.layers[0].post_attention_layernorm.register_forward_hook(
+        lambda _, inputs, output: seen.append((len(inputs), output.shape))
+    )
+    trained(model)
+    assert len(fused) == 1 and seen == [(1, (2, 5, 32))]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_transformers_checkpointing_still_recomputes(model):
+    true, calls = trained(copy.deepcopy(model))[1], []
+    kernels.patch_transformers(model).gradient_checkpointing_enable()
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert (trained(model)[1] - true).norm() < 1e-4 * true.norm() and len(calls) == 2
 
 
 def test_evaluation_and_generation_keep_their_logits(model):
