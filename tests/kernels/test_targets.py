@@ -1,4 +1,4 @@
-"""The cases of scripts/benchmarks/kernel_targets.py, and its verdicts on made-up metrics."""
+"""The cases of the kernels' benchmark scripts, and their verdicts on made-up metrics."""
 
 import json
 import math
@@ -16,16 +16,19 @@ from ..cases import machine
 from ..product import ROOT
 
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/benchmarks/kernel_targets.py")))
+sharded = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/benchmarks/sharded_training.py")))
+
+
+def planned(folder, cases, **versions):
+    (folder / "s.yaml").write_text(json.dumps({"include": list(cases)}))
+    request = read_request([f"suite={folder / 's.yaml'}", "device=cuda"], [], multirun=False)
+    gpu = machine(1, versions={"triton": "3.6", "liger": "0.8"} | versions)
+    return [group for point in plan_points(request, Allocation.of(gpu)) for group in point.groups]
 
 
 @pytest.mark.parametrize(("table", "count"), [("loss", 20), ("memory", 215), ("models", 10)])
 def test_a_gpu_with_liger_would_run_every_case(tmp_path, table, count):
-    (tmp_path / "s.yaml").write_text(json.dumps({"include": list(script.TABLES[table][0]())}))
-    request = read_request([f"suite={tmp_path / 's.yaml'}", "device=cuda"], [], multirun=False)
-    points = plan_points(
-        request, Allocation.of(machine(1, versions={"triton": "3.6", "liger": "0.8"}))
-    )
-    groups = [group for point in points for group in point.groups]
+    groups = planned(tmp_path, script.TABLES[table][0]())
     assert sum(len(group.cases()) for group in groups) == count
     assert not any(group.skipped for group in groups)
 
@@ -78,3 +81,39 @@ def test_a_model_is_held_against_plain_compile_at_every_step():
     _, targets = script.model_report(pd.DataFrame(launches))
     assert [target.figure for target in targets[:3]] == pytest.approx([1.2, 1, 0.05])
     assert [t.verdict for t in targets] == ["met", "MISSED", "MISSED", *["NOT MEASURED"] * 3]
+
+
+@pytest.mark.parametrize("table", sharded.RACES)
+def test_each_executor_of_a_sharded_table_is_planned_and_found_again(tmp_path, table):
+    cases = sharded.race_cases(table, sharded.EXECUTORS, tmp_path)
+    groups = planned(tmp_path, cases, torchao="1", transformers="5", thunder="0.2")
+    assert not any(group.skipped for group in groups[:3])
+    frame = pd.DataFrame(
+        {"executor": case.executor, "executor_args": case.executor_args or {}}
+        for group in groups
+        for case in group.cases()
+    )
+    found = [list(sharded.launches_of(frame, name).index) for name in sharded.EXECUTORS]
+    assert found == [[number] for number in range(len(cases))]
+
+
+def test_the_baseline_is_the_faster_way_to_compile_that_passed_its_check():
+    def figures(status):
+        rows = [("compile", {}, "ok", 120, 8), ("compile", {"scope": "block"}, status, 110, 10)]
+        columns = ["executor", "executor_args", "status", "compute_ms", "peak_allocated_bytes"]
+        frame = pd.DataFrame([*rows, ("triton", {}, "ok", 100, 9)], columns=columns)
+        return [(own.figure, own.verdict) for own in sharded.race_report("fp8", frame)[1]]
+
+    assert figures("ok") == [(1.1, "MISSED"), (0.9, "met")]
+    assert figures("incorrect") == [(1.2, "met"), (1.125, "MISSED")]
+
+
+def test_fp8s_loss_is_held_against_torchaos_gap_and_the_spread_of_seeds(tmp_path):
+    assert not any(group.skipped for group in planned(tmp_path, sharded.loss_cases(), torchao="1"))
+    rows = [
+        settings | {"seed": seed, "ranks": [{"warmup_losses": [9.0] + [loss + gap] * 20}]}
+        for settings, gap in zip(sharded.TRAININGS.values(), (0, -0.1, 0.7), strict=True)
+        for seed, loss in enumerate((1.0, 1.2, 1.4))
+    ]
+    (target,) = sharded.loss_report(pd.DataFrame(rows))[1]
+    assert (target.figure, target.verdict) == (pytest.approx(1.5), "MISSED")
