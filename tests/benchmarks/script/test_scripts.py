@@ -30,11 +30,13 @@ def sweep(product, points, *words, **options):
 
 @pytest.mark.alone
 def test_known_sleeps_are_found_in_their_parts(product):
-    sleeps = "--forward 20 --backward 30 --optimizer 40 --other 10"
-    points = [f"--load 50 {sleeps}", f"--load 200 --workers 1 --accumulate 2 {sleeps}"]
+    # Long, since each part also has about a millisecond of real work, and more on a busy core.
+    sleeps = "--forward 70 --backward 90 --optimizer 110 --other 80"
+    points = [f"--load 200 {sleeps}", f"--load 450 --workers 1 --accumulate 2 {sleeps}"]
     _, (plain, prefetched) = sweep(product, points, "warmup=3", "steps=6")
-    # A worker delivers two batches in 400 ms, and 150 ms of that overlap with the rest of the step.
-    for record, expected in ((plain, (50, 20, 30, 40, 10)), (prefetched, (250, 40, 60, 40, 10))):
+    # A worker delivers two batches in 900 ms, and 510 ms of that overlap with the rest of the step.
+    known = ((200, 70, 90, 110, 80), (390, 140, 180, 110, 80))
+    for record, expected in zip((plain, prefetched), known, strict=True):
         (rank,) = record["ranks"]
         parts = ("forward", "backward", "optimizer", "other")
         for name, ms in zip(
