@@ -148,7 +148,7 @@ def _backward(
     return d_x, *d_weights
 
 
-class _Linear(torch.autograd.Function):
+class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, largest: Tensor | None, learns: bool, *weights: Tensor
@@ -199,7 +199,7 @@ def fp8_linear(
 ) -> Tensor:
     """`F.linear` with the weights one after the other. `largest` is that of `x`, if it is known."""
     rows = x.to(computed_in(x)).flatten(0, -2)
-    out = _Linear.apply(rows, largest, _learn(weights), *weights).unflatten(0, x.shape[:-1])
+    out = _Fp8Linear.apply(rows, largest, _learn(weights), *weights).unflatten(0, x.shape[:-1])
     return out if bias is None else out + bias.to(out.dtype)
 
 

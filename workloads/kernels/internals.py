@@ -13,7 +13,7 @@ import torch
 Kernels = Callable[..., torch.Tensor]
 
 
-class Operator:
+class KernelOp:
     """A custom operator where torch traces or intercepts it, and else a plain call.
 
     The dispatcher's way to Python and back costs the host more than a kernel's launch.
@@ -53,9 +53,9 @@ class Operator:
         return self._operator(*args) if learns else self._function(*args)
 
 
-def operator(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Operator]:
+def operator(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], KernelOp]:
     """`fake` takes the same arguments, and only allocates the outputs."""
-    return lambda function: Operator(name, function, fake)
+    return lambda function: KernelOp(name, function, fake)
 
 
 def _is_plain(first: Any) -> bool:
