@@ -9,6 +9,9 @@ from .support import RESULTS, copy_files, copy_run, records_of, released
 
 MACHINES = released("machines")
 COMMANDS = [(machine, line) for machine, lines in released("ids").items() for line in lines]
+# executor=triton under tensor parallelism, which b73ba7a skipped. The id of a skipped point is that
+# of its unresolved settings, so the case that now runs has another.
+NOW_POSSIBLE = {"3d1d8330c631a30b": "0f0cf606e7cbb8aa"}
 
 
 def ids_by_status(line, machine):
@@ -24,6 +27,9 @@ def test_a_command_plans_the_released_ids(machine, line):
     copy_run("sweep")
     old = released("ids")[machine][line]
     expected = {status: set(old.get(status, "").split()) for status in ("planned", "skipped")}
+    for skipped in expected["skipped"] & NOW_POSSIBLE.keys():
+        expected["skipped"].remove(skipped)
+        expected["planned"].add(NOW_POSSIBLE[skipped])
     found = ids_by_status(line, machine)
     # A suite may gain tests, and keeps those that it had.
     if "suite=preflight" in line:
