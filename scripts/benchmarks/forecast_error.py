@@ -2,6 +2,7 @@
 
     python scripts/benchmarks/forecast_error.py
 
+Most of their compute is sleeps too, since a shared core's speed varies by more than the error.
 gloo's own time is what a run without delays takes beyond the forecast for a network without any.
 The table has the round with the median error. Exit status 1 means that there a forecast, with
 gloo's time added, is off by more than 10%.
@@ -23,9 +24,9 @@ from orchestrator.results import journal
 from orchestrator.results.records import Result
 from orchestrator.settings.network import Network
 
-GB_PER_S, LATENCY_US, SEQ_LEN, TOLERANCE = 0.05, 5000, 128, 0.1
+GB_PER_S, LATENCY_US, BLOCK_MS, SEQ_LEN, TOLERANCE = 0.0125, 5000, 20, 64, 0.1
 ROUNDS = 3
-_DDP: dict[str, object] = {"strategy.bucket_cap_mb": 1}
+_DDP: dict[str, object] = {"strategy.bucket_cap_mb": 0.25}
 LAYOUTS: Mapping[str, dict[str, object]] = {
     "ddp": _DDP | {"strategy": "ddp"},
     "zero1": _DDP | {"strategy": "zero1"},
@@ -43,9 +44,9 @@ LAYOUTS: Mapping[str, dict[str, object]] = {
 # On the CPU, only DDP's all-reduces and a pipeline's sends can overlap with compute.
 MANNERS = {"blocks": list(LAYOUTS), "overlaps": ["ddp", "zero1"]}
 MODEL = (
-    "model=llama-tiny", "model.width=256", "model.mlp_width=768", "model.layers=4",
-    "model.vocab_size=2048", "batch_size=4", "device=cpu", "world_size=2",
-    "env.OMP_NUM_THREADS=1", "warmup=2",
+    "model=llama-tiny", "model.width=128", "model.mlp_width=384", "model.layers=4",
+    "model.vocab_size=1024", "batch_size=4", "device=cpu", "world_size=2",
+    "env.OMP_NUM_THREADS=1", f"env.BLOCK_MS={BLOCK_MS}", "warmup=2",
 )  # fmt: skip
 
 
@@ -68,22 +69,22 @@ def compare(
     manners: Mapping[str, Sequence[str]], folder: Path, steps: int, seq_len: int = SEQ_LEN
 ) -> Iterator[Row]:
     """`manners` has the layouts to run with all-reduces that block, or that overlap."""
+    hooks = str(Path(__file__).with_name("slow_network"))
+    path = os.pathsep.join(filter(None, [hooks, os.getenv("PYTHONPATH")]))
 
     def run(name: str, chosen: Sequence[str], *words: str) -> dict[str, Result]:
         points = [LAYOUTS[own] | {"seed": seed} for seed, own in enumerate(chosen)]
         (suite := folder / f"{name}.json").write_text(json.dumps({"include": points}))
         sizes = (f"seq_len={seq_len}", f"steps={steps}", f"out={folder / name}")
-        frame = orchestrator.run([f"suite={suite}", *MODEL, *sizes, *words])
+        with patch.dict(os.environ, PYTHONPATH=path):
+            frame = orchestrator.run([f"suite={suite}", *MODEL, *sizes, *words])
         assert set(frame["status"]) == {"ok"}, list(frame["reason"])
         return {chosen[record.case.seed]: record for record in journal.read(folder / name)}
 
     layouts = list(dict.fromkeys(name for names in manners.values() for name in names))
     emulated, plain = run("emulated", layouts, "emulate=true"), run("undelayed", layouts)
-    path = filter(None, [str(Path(__file__).with_name("slow_network")), os.getenv("PYTHONPATH")])
-    variables = {"PYTHONPATH": os.pathsep.join(path)}
     for manner, chosen in manners.items():
-        with patch.dict(os.environ, variables):
-            reals = run(manner, chosen, f"env.SLOW_NETWORK={GB_PER_S} {LATENCY_US} {manner}")
+        reals = run(manner, chosen, f"env.SLOW_NETWORK={GB_PER_S} {LATENCY_US} {manner}")
         links: Any = {"intra_gb_per_s": GB_PER_S, "intra_latency_us": LATENCY_US}
         networks = (
             Network(**links, contention=float(manner == "blocks")),

@@ -3,6 +3,7 @@
 SLOW_NETWORK holds the bandwidth in GB/s, a hop's latency in microseconds, and `blocks` or
 `overlaps`, which says whether an all-reduce holds up its caller. The delays share no code
 with the forecast. After each step of the optimizer, a rank prints the sum of its delays.
+Each block of the model also sleeps for BLOCK_MS in forward, and twice that in backward.
 """
 
 import os
@@ -70,6 +71,21 @@ def install(gb_per_s: float, latency_us: float, overlaps: bool) -> Any:
     return library
 
 
+def slow_blocks(seconds: float) -> None:
+    from torch.nn.modules.module import register_module_forward_hook
+
+    from orchestrator.workloads.models.decoder import Block
+
+    def sleep(module: Any, _: Any, output: Any) -> None:
+        if isinstance(module, Block) and output.requires_grad:
+            time.sleep(seconds)
+            output.register_hook(lambda _: time.sleep(2 * seconds))
+
+    register_module_forward_hook(sleep)
+
+
+if "WORLD_SIZE" in os.environ and "BLOCK_MS" in os.environ:
+    slow_blocks(float(os.environ["BLOCK_MS"]) / 1e3)
 if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "SLOW_NETWORK" in os.environ:
     bandwidth, latency, manner = os.environ["SLOW_NETWORK"].split()
     LIBRARY = install(float(bandwidth), float(latency), manner == "overlaps")
