@@ -251,8 +251,9 @@ def test_bad_arguments_are_named(call, message):
 def test_they_compile_for_hopper_within_their_budgets_and_refuse_the_cpu():
     code = """
 import torch, pytest
+from unittest.mock import patch
 from orchestrator import kernels
-from orchestrator.workloads.kernels import tiles
+from orchestrator.workloads.kernels import fp8_linear, tiles
 from scripts.kernel_resources import compile_for_hopper, leaf, report
 
 loss = lambda: kernels.cross_entropy(leaf(64, 50304), torch.zeros(64).long(), reduction="none")
@@ -275,6 +276,12 @@ assert next(row for row in rows if row.kernel == "norm_backward").shared_bytes >
 resident = {(row.case, row.kernel): row.resident for row in rows}
 assert resident["gpt2 norm", "norm_backward"] >= tiles.norm_backward(768, 10).resident
 assert resident["gpt2 gelu", "activation_backward"] >= tiles.elementwise_with_sums(3072).resident
+# ptxas 12 may garble an FP8 transpose that shares its casts, which take pairs, with the rows.
+tile, wide = tiles.transposing(), leaf(16, 16, dtype=torch.float32).detach()
+with patch("scripts.kernel_resources._describe", lambda _, binary: binary.asm["ptx"]):
+    cast = lambda: fp8_linear._cast([wide], wide.max(), fp8_linear.FORWARD, True, True)
+    (ptx,) = compile_for_hopper("cast", cast)
+assert ptx.count("cvt.rn.satfinite.e4m3x2") == tile.rows * tile.columns // (32 * tile.warps)
 """
     done = subprocess.run(
         [sys.executable, "-c", code],

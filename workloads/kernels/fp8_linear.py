@@ -56,7 +56,9 @@ def fp8_cast_kernel(
         values = rounded(scaled, by_rows.dtype.element_ty)
         tl.store(by_rows + row * width + column, values, mask)
     if by_columns is not None:
-        values = rounded(scaled, by_columns.dtype.element_ty)
+        # The sum keeps this cast apart from the one above. If they are one, ptxas 12 may get every
+        # fourth byte of the transpose wrong: https://github.com/triton-lang/triton/issues/11111
+        values = rounded(scaled + 0.0, by_columns.dtype.element_ty)
         inside = (row < padded) & (column < width)
         tl.store(by_columns + column * column_stride + row, values, inside)
 
