@@ -4,9 +4,11 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from orchestrator import kernels
 from orchestrator.executors import triton_builtin  # noqa: F401  It defines the other operators.
@@ -77,6 +79,14 @@ def test_the_dispatcher_is_passed_by_unless_something_watches(kernel_device):
     (gradient,) = torch.autograd.grad(plain.sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         gradient.sum().backward()
+
+
+def test_a_pending_collective_and_numpys_numbers_are_taken_in_any_place(kernel_device):
+    x, y = (random((2, 8), FP32, kernel_device, seed=seed) for seed in range(2))
+    assert torch.equal(kernels.swiglu(x, AsyncCollectiveTensor(y)), kernels.swiglu(x, y))
+    assert torch.equal(kernels.rms_norm(x, eps=np.float32(0.5)), kernels.rms_norm(x, eps=0.5))
+    got, want = (kernels.fp8_quantise(x, block)[1] for block in (np.array([2, 4]), (2, 4)))
+    assert torch.equal(got, want)
 
 
 def test_inductor_need_not_find_out_how_to_call_them(kernel_device):

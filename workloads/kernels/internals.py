@@ -11,6 +11,8 @@ import torch
 
 # Takes an operator's name, such as "mm.out", and then its arguments.
 Kernels = Callable[..., torch.Tensor]
+# The dispatcher converts or unwraps all others. A kernel would take a wrapper for a null pointer.
+_PLAIN = {torch.Tensor, torch.nn.Parameter, torch.dtype, type(None), bool, int, float, str}
 
 
 class Operator:
@@ -44,7 +46,7 @@ class Operator:
         self._apply = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling() or not _is_plain(args[0]):
+        if torch.compiler.is_compiling() or not _are_plain(args):
             return self._operator(*args)
         if self._apply is not None:
             return self._apply(*args)
@@ -58,11 +60,11 @@ def operator(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any
     return lambda function: Operator(name, function, fake)
 
 
-def _is_plain(first: Any) -> bool:
-    tensor = first[0] if type(first) is list else first
+def _are_plain(args: tuple[Any, ...]) -> bool:
+    flat = [own for arg in args for own in (arg if type(arg) is list else (arg,))]
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and not tensor.is_meta
+        _PLAIN.issuperset(map(type, flat))
+        and not flat[0].is_meta
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
