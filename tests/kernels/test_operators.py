@@ -4,9 +4,11 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from orchestrator import kernels
 from orchestrator.executors import triton_builtin  # noqa: F401  It defines the other operators.
@@ -77,6 +79,14 @@ def test_the_dispatcher_is_passed_by_unless_something_watches(kernel_device):
     (gradient,) = torch.autograd.grad(plain.sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         gradient.sum().backward()
+
+
+def test_a_pending_collective_and_numpys_numbers_are_taken_in_any_place(kernel_device):
+    x, y = (random((2, 8), FP32, kernel_device, seed=seed) for seed in range(2))
+    assert torch.equal(kernels.swiglu(x, AsyncCollectiveTensor(y)), kernels.swiglu(x, y))
+    assert torch.equal(kernels.rms_norm(x, eps=np.float32(0.5)), kernels.rms_norm(x, eps=0.5))
+    got, want = (kernels.fp8_quantise(x, block)[1] for block in (np.array([2, 4]), (2, 4)))
+    assert torch.equal(got, want)
 
 
 def test_inductor_need_not_find_out_how_to_call_them(kernel_device):
@@ -251,8 +261,9 @@ def test_bad_arguments_are_named(call, message):
 def test_they_compile_for_hopper_within_their_budgets_and_refuse_the_cpu():
     code = """
 import torch, pytest
+from unittest.mock import patch
 from orchestrator import kernels
-from orchestrator.workloads.kernels import tiles
+from orchestrator.workloads.kernels import fp8_linear, tiles
 from scripts.kernel_resources import compile_for_hopper, leaf, report
 
 loss = lambda: kernels.cross_entropy(leaf(64, 50304), torch.zeros(64).long(), reduction="none")
@@ -275,6 +286,12 @@ assert next(row for row in rows if row.kernel == "norm_backward").shared_bytes >
 resident = {(row.case, row.kernel): row.resident for row in rows}
 assert resident["gpt2 norm", "norm_backward"] >= tiles.norm_backward(768, 10).resident
 assert resident["gpt2 gelu", "activation_backward"] >= tiles.elementwise_with_sums(3072).resident
+# ptxas 12 may garble an FP8 transpose that shares its casts, which take pairs, with the rows.
+tile, wide = tiles.transposing(), leaf(16, 16, dtype=torch.float32).detach()
+with patch("scripts.kernel_resources._describe", lambda _, binary: binary.asm["ptx"]):
+    cast = lambda: fp8_linear._cast([wide], wide.max(), fp8_linear.FORWARD, True, True)
+    (ptx,) = compile_for_hopper("cast", cast)
+assert ptx.count("cvt.rn.satfinite.e4m3x2") == tile.rows * tile.columns // (32 * tile.warps)
 """
     done = subprocess.run(
         [sys.executable, "-c", code],
