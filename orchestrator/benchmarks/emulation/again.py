@@ -28,14 +28,17 @@ def forecast_again(
         raise RequestError(f"train_tokens is for phase=train, not for phase={case.phase}.")
     training = {"train_tokens": tokens, "gpu_hour_price": price}
     words = [*words, *(f"{key}={own:.15g}" for key, own in training.items() if own)]
-    emulation = networks.describe(network, case.device, case.world_size, case.emulation)
+    named = any(word.lstrip("+").startswith("network=") for word in words)
+    anew = named or networks.is_described(type(network)()) or bool(network.results)
+    stored = None if anew else case.emulation
+    emulation = networks.describe(network, case.device, case.world_size, stored)
     if emulation["network"] is None:
         raise RequestError(
             "The emulation has no network. Add a preset, such as network=h100_ib400."
         )
-    case, anew = case.replace(emulation=emulation), networks.is_described(type(network)())
+    case = case.replace(emulation=emulation)
     dropped = tuple(word.lstrip("+").split("=")[0] + "=" for word in words)
-    dropped += ("network",) if anew or network.results else ()
+    dropped += ("network",) if anew else ()
     arguments = [own for own in record.arguments or () if not own.lstrip("+").startswith(dropped)]
     result = record.replace(
         id=case.id,

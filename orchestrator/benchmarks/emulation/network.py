@@ -27,13 +27,13 @@ def describe(
 ) -> dict[str, Any]:
     """A case's `emulation`. Its `network` is None if the user has described none.
 
-    A `stored` one holds where no preset and no results take its place.
+    A `stored` one takes the place of the preset.
     """
     preset = type(network)()
     typed = {key: own for key, own in vars(network).items() if own != getattr(preset, key)}
     found = _measured(network, device)
     links, per_node = _of_the_preset(preset), found.per_node
-    if stored is not None and not is_described(preset) and not network.results:
+    if stored is not None:
         per_node = stored["ranks_per_node"]
         links = links_of(stored) if stored["network"] else links
     elif network.results:

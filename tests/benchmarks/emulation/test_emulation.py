@@ -231,6 +231,20 @@ def test_a_stored_emulation_is_forecast_again_without_torch(stored, tmp_path):
     assert slower["id"] == plan(shlex.join(slower["arguments"])).case.id != same["id"]
 
 
+@pytest.mark.xdist_group("stored emulation")
+def test_a_network_of_your_own_keeps_nothing_of_the_stored_one(stored, tmp_path, capsys):
+    (tmp_path / "network").mkdir()
+    own = "defaults: [custom]\nintra_gb_per_s: 100\ninter_gb_per_s: 5\n"
+    (tmp_path / "network/mine.yaml").write_text(own)
+    words = "network=mine", "--config-dir", tmp_path, f"out={tmp_path / 'out'}"
+    assert command(capsys, "forecast", stored.out, *words).status == 0
+    assert records_in(tmp_path / "out")[0]["case"]["emulation"]["network"] == {
+        "intra": {"gb_per_s": 100, "latency_us": 0},
+        "inter": {"gb_per_s": 5, "latency_us": 0},
+        "curves": [],
+    }
+
+
 def test_a_released_emulation_gets_a_range_again(capsys):
     said = command(capsys, "forecast", RELEASED, "network.intra_gb_per_s=1")
     assert said.status == 0 and "without a timeline" in said.words
