@@ -1,6 +1,7 @@
 """A stored emulation, with the forecast for another network."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...errors import RequestError
 from ...results.metrics import METRICS
@@ -31,6 +32,11 @@ def forecast_again(
     named = any(word.lstrip("+").startswith("network=") for word in words)
     anew = named or networks.is_described(type(network)()) or bool(network.results)
     stored = None if anew else case.emulation
+    typed = (own.lstrip("+").partition("=")[0] for own in record.arguments or ())
+    if stored and stored["network"] and "network.node_gb_per_s" in typed:
+        # Only a preset's scales with network.inter_gb_per_s.
+        most = network.node_gb_per_s or stored["network"].get("node_gb_per_s")
+        network = replace(network, node_gb_per_s=most)
     emulation = networks.describe(network, case.device, case.world_size, stored)
     if emulation["network"] is None:
         raise RequestError(
@@ -49,7 +55,13 @@ def forecast_again(
         warnings=[],
         warning_codes=[],
     )
-    kept = (notice for notice in record.notices if notice.code not in OF_THE_NETWORK)
+    # What was said of the stored measurements holds as long as they do.
+    kept = (
+        notice
+        for notice in record.notices
+        if notice.code not in OF_THE_NETWORK
+        or (not anew and notice.text.startswith("network.results"))
+    )
     result = result.warned(*kept, *networks.warnings(network, case.device))
     return with_training_time(with_forecast(result, old.peak_tflops), tokens, price)
 

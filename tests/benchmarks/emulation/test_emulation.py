@@ -13,6 +13,7 @@ from ...cases import plan
 from ...conftest import DEVICES
 from ...product import MODELS, ROOT, Product, records_in
 from ...stored import codes_of, command
+from . import test_nccl_logs
 
 RELEASED = ROOT / "tests/released/data/runs/sweep"
 
@@ -243,6 +244,28 @@ def test_a_network_of_your_own_keeps_nothing_of_the_stored_one(stored, tmp_path,
         "inter": {"gb_per_s": 5, "latency_us": 0},
         "curves": [],
     }
+
+
+def forecast_in_turn(capsys, run, folder, *words):
+    """The record after each word, which is applied to the forecast before it."""
+    for at, word in enumerate(words):
+        assert command(capsys, "forecast", run, word, f"out={folder / str(at)}").status == 0
+        yield records_in(run := folder / str(at))[0]
+
+
+def test_the_warnings_of_measurements_stay_with_them(tmp_path, capsys):
+    small = test_nccl_logs.log(nodes=1).splitlines(keepends=True)[:-3]
+    (log := tmp_path / "small.txt").write_text("".join(small) + test_nccl_logs.log())
+    words = f"network.results={log}", "network.jitter=0", "network=h100_ib400"
+    records = forecast_in_turn(capsys, RELEASED, tmp_path, *words)
+    assert [codes_of(own).count("small_collectives") for own in records] == [1, 1, 0]
+
+
+def test_only_a_presets_nics_scale_with_the_port(tmp_path, capsys):
+    words = "network=h100_ib400", "network.inter_gb_per_s=24", "network.node_gb_per_s=100"
+    records = forecast_in_turn(capsys, RELEASED, tmp_path, *words, "network.inter_gb_per_s=48")
+    found = [own["case"]["emulation"]["network"]["node_gb_per_s"] for own in records]
+    assert found == [325, 162.5, 100, 100]
 
 
 def test_a_released_emulation_gets_a_range_again(capsys):
