@@ -45,7 +45,7 @@ def describe(
     per_node = network.ranks_per_node or per_node or RANKS_PER_NODE
     for name in _LINKS:
         own = [curve for curve in found.curves if (curve.nodes > 1) == (name == "inter")]
-        fitted: Any = _fit(own, links.intra) or getattr(links, name)
+        fitted: Any = _fit(own, links.intra, found.gpu is not None) or getattr(links, name)
         speed, latency = (typed.get(f"{name}_{key}") for key in ("gb_per_s", "latency_us"))
         links = _with_link(replace(links, **{name: fitted}), name, speed, latency)
     # What was measured would otherwise have the last word.
@@ -125,7 +125,7 @@ def warnings(network: Network, device: str) -> Iterator[Notice]:
         yield warning("network_of_other_devices", text)
 
 
-def _fit(curves: Sequence[Curve], intra: Link | None) -> Link | None:
+def _fit(curves: Sequence[Curve], intra: Link | None, logged: bool) -> Link | None:
     """The bandwidth of the largest size, and the latency that is left in the smallest."""
     rings = [curve for curve in curves if curve.kind in _RINGS]
     if not rings:
@@ -134,6 +134,9 @@ def _fit(curves: Sequence[Curve], intra: Link | None) -> Link | None:
     curve = min(rings, key=lambda c: (c.ranks > c.nodes > 1, -c.bytes[-1], _RINGS.index(c.kind)))
     ring = curve.kind != "send_recv"
     factor, rounds = bus_factor(curve.kind, curve.ranks), 1 + (curve.kind == "all_reduce")
+    if logged and curve.kind == "all_reduce" and curve.nodes == 2:
+        # NCCL takes a tree, in which each of two nodes sends the buffer only once.
+        factor = 1.0
     extra_ms, extra_bytes = curve.ms[-1] - curve.ms[0], curve.bytes[-1] - curve.bytes[0]
     # With sizes too close for a slope, all of the time is put down to bandwidth.
     sloped = extra_ms > curve.ms[0]

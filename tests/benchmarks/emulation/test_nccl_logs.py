@@ -95,6 +95,19 @@ def test_a_folder_a_list_and_a_preset_for_the_rest(tmp_path):
     assert (mixed.intra, mixed.inter) == (both.intra, links("network=a100_efa").inter)
 
 
+def on_a_preset(tmp_path, text):
+    (file := tmp_path / "out.txt").write_text(text)
+    words = "model=llama-tiny strategy=fsdp emulate=true world_size=64 network=h100_efa"
+    return links_of(plan(f"{words} network.results={file}", machine(1)).case.emulation)
+
+
+@pytest.mark.parametrize(("nodes", "sent"), [(2, 1), (4, 2 * 31 / 32)])
+def test_each_of_two_nodes_sends_an_all_reduce_only_once(tmp_path, nodes, sent):
+    # The log reduces 200 GB/s, through the eight ports of a node.
+    port = on_a_preset(tmp_path, log(nodes=nodes)).inter
+    assert port.gb_per_s == pytest.approx(sent * 200 / 8, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
