@@ -46,6 +46,9 @@ def describe(
     for name in _LINKS:
         own = [curve for curve in found.curves if (curve.nodes > 1) == (name == "inter")]
         fitted: Any = _fit(own, links.intra, found.gpu is not None) or getattr(links, name)
+        if own and fitted and not fitted.latency_us:
+            # The measurements leave no latency, as a tree's do when they are read as a ring.
+            fitted = replace(fitted, latency_us=getattr(preset, f"{name}_latency_us") or 0.0)
         speed, latency = (typed.get(f"{name}_{key}") for key in ("gb_per_s", "latency_us"))
         links = _with_link(replace(links, **{name: fitted}), name, speed, latency)
     # What was measured would otherwise have the last word.

@@ -108,6 +108,11 @@ def test_each_of_two_nodes_sends_an_all_reduce_only_once(tmp_path, nodes, sent):
     assert port.gb_per_s == pytest.approx(sent * 200 / 8, rel=1e-3)
 
 
+def test_a_log_that_shows_no_latency_leaves_the_presets(tmp_path):
+    # Its 50 us are less than the preset's hops within the nodes.
+    assert on_a_preset(tmp_path, log()).inter.latency_us == 60
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
