@@ -46,6 +46,15 @@ def test_three_bad_nodes_of_128_are_found_in_four_rounds(seed):
     assert sorted(found) == [("node", (node,), True) for node in sorted(bad)]
 
 
+@pytest.mark.parametrize("nodes", range(4, 14))
+def test_a_quarter_of_the_nodes_are_found_and_an_odd_number_takes_a_round_more(nodes):
+    count = nodes // 4
+    for bad in itertools.combinations(range(nodes), count):
+        for most in (count + 1 + nodes % 2, None):
+            found = blamed(nodes, 1, most, lambda *pair, bad=bad: {*bad} & {*pair})
+            assert sorted(found) == [("node", (node,), True) for node in bad]
+
+
 @pytest.mark.parametrize(
     ("is_bad", "expected"),
     [
