@@ -84,17 +84,17 @@ def plan_collective(
         raise RequestError("A preflight expects a preset's bandwidths or typed ones, not results.")
     if not alone and config.world_size == 1:
         raise Infeasible("A collective needs two ranks or more, not world_size=1.")
-    template, ranks, shared = blank_case(config), 1, False
+    template, ranks, shared, per_node = blank_case(config), 1, False, 1
     if allocation is not None:
         config = on_hardware(config, allocation)
         template, shared = _placed(config, allocation)
         ranks = template.workload_args["ranks"]
+        per_node = allocation.place(config.device == "cuda", template.world_size)[0].local_ranks
     cpu = config.device == "cpu"
     old = allocation is not None and any(g.capability < (8, 0) for g in allocation.machine.gpus)
     dtypes = config.dtypes or ("float32" if cpu else "float16" if old else "bfloat16",)
     usual = _DEFAULT_BYTES.get(spec.kind if alone else spec.span, _LADDERS)[cpu]
-    speeds = {"intra": config.network.intra_gb_per_s, "inter": config.network.inter_gb_per_s}
-    expected = {link: speed for link, speed in speeds.items() if speed}
+    expected = _expected(config.network, per_node)
     if expected and spec.span == "pairs":
         usual = [max(*usual, LATENCY_BYTES)]
     cases = (
@@ -104,6 +104,17 @@ def plan_collective(
     )
     groups = tuple({case.id: CaseGroup(case) for case in cases}.values())
     return config, Point(groups=groups, shared_device=shared, expected=expected, gate=config.gate)
+
+
+def _expected(network: Network, per_node: int) -> dict[str, float]:
+    """The ranks of a node all send at once, and so share its NICs."""
+    preset, port, node = type(network)(), network.inter_gb_per_s, network.node_gb_per_s
+    if port and node:
+        if node == preset.node_gb_per_s and preset.inter_gb_per_s:
+            node *= port / preset.inter_gb_per_s
+        port = min(port, node / per_node)
+    speeds = {"intra": network.intra_gb_per_s, "inter": port}
+    return {link: speed for link, speed in speeds.items() if speed}
 
 
 def blank_case(config: CollectiveConfig) -> Case:

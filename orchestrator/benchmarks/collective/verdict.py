@@ -97,7 +97,7 @@ def _of_pairs(case: Case, ranks: Ranks, expected: Mapping[str, float]) -> Iterat
     for own in culprits(pair_times(ranks), hosts, is_slow):
         wanted = lacking(own.ms, own.between_nodes)
         speed = f"{number(pair_gb_per_s(case, own.ms), 3)} GB/s"
-        against = f"where {wanted:g} are expected" if wanted else "less than the rest"
+        against = f"where {wanted:.4g} are expected" if wanted else "less than the rest"
         on = list(dict.fromkeys(hosts[rank] for rank in own.ranks))
         yield Fault(hosts=on, text=f"{_what(own, on)} {speed}, {against}")
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.benchmarks.collective.pairs import culprits, rounds, tournament
-from orchestrator.benchmarks.collective.plan import size_bytes
+from orchestrator.benchmarks.collective.plan import plan_collective, size_bytes
 from orchestrator.benchmarks.collective.summary import summarise_collective
 from orchestrator.benchmarks.collective.verdict import (
     comparison_warnings,
@@ -16,6 +16,7 @@ from orchestrator.benchmarks.collective.verdict import (
     verdict_lines,
 )
 from orchestrator.benchmarks.collective.worker import transports_in
+from orchestrator.plan.request import read_config
 
 from ...cases import gpu_ranks
 from ...stored import decoded, planned, printed
@@ -85,6 +86,22 @@ def test_an_expected_bandwidth_is_compared_with_or_warned_of():
     assert size_bytes(usual) == 2**24 and not [*comparison_warnings(usual, ranks, {"inter": 48})]
     (notice,) = comparison_warnings(small, ranks, {"inter": 48})
     assert notice.text.endswith("since sizes is below 16MiB.")
+
+
+@pytest.mark.parametrize(
+    ("network", "per_node", "gb_per_s"),
+    [
+        ("network=a100_efa", 1, 11.5),
+        ("network=a100_efa", 8, 46 / 8),
+        ("network=a100_efa network.inter_gb_per_s=23", 8, 92 / 8),
+        ("network.inter_gb_per_s=50 network.node_gb_per_s=100", 8, 12.5),
+        ("network.inter_gb_per_s=50", 8, 50),
+    ],
+)
+def test_the_pairs_of_two_nodes_are_expected_to_share_their_nics(network, per_node, gb_per_s):
+    config = read_config(f"collective=all_gather collective.span=pairs {network}".split())
+    point = plan_collective(config, cluster(2, per_node))[1]
+    assert point.expected["inter"] == pytest.approx(gb_per_s)
 
 
 def judged(words, wrong=(), **summary):
