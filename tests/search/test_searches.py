@@ -110,6 +110,11 @@ class StoredTrials(Trials):
         ms = self._step_ms(case, replicate)
         summary = {"samples_per_s": case.global_batch_size * 1e3 / ms}
         summary |= {"forecast_step_ms": ms, "forecast_tokens_per_s": 1e6 / ms, "compute_ms": ms}
+        summary |= {
+            "train_tokens": 864e6,
+            "forecast_days": ms / 100,
+            "forecast_gpu_hours": ms * 1.92,
+        }
         own = {"replicate": replicate, "arguments": self._points[case_id].arguments}
         return decoded(launches([ms], summary=summary, record=own, **to_plain(case)))[0]
 
@@ -134,6 +139,15 @@ def test_the_best_is_clear_only_if_it_can_be_told_from_the_others(more, second_m
     (winner,) = search(StoredTrials(f"{fixed} {more}", step_ms))["winners"]
     assert "checkpointing=none" in winner["arguments"] and tie in winner["finding"]
     assert ("No clear winner." in winner["finding"]) == bool(tie)
+
+
+def test_the_winners_forecast_is_that_of_all_its_new_launches():
+    words = "search=best strategy=ddp executor=eager batch_size=1 checkpointing=none"
+    words += " emulate=true world_size=8 network=h200_ib400"
+    trials = StoredTrials(words, lambda _, replicate: (10, 100, 200, 300)[replicate])
+    (winner,) = search(trials)["winners"]
+    assert "tokens/s 5,000," in winner["finding"]
+    assert "2.00 days for 864.0M tokens, 384 GPU-hours" in winner["finding"]
 
 
 @pytest.mark.parametrize(("slower", "titles"), [(1.03, ["largest"]), (2, ["largest", "fastest"])])
