@@ -55,7 +55,8 @@ def collective_table(cases: Cases, run: Cases) -> list[str]:
     swept = (key for key in _NOT_IN_THE_HEADER if len({each.get(key) for each in alike}) > 1)
     lines += wrapped("with    ", " ".join(f"{k}={cases[0].settings.get(k, 'null')}" for k in swept))
     for each in (own for own in cases if own.first.summary.burn_in_windows):
-        lines += wrapped("burn-in ", burn_in_text(each.first))
+        which = len(cases) > 1 and f"{amount(size_bytes(each.case))} {each.case.dtype}"
+        lines += wrapped("burn-in ", joined(which, burn_in_text(each.first), by=", "))
     lines += ["", *(_devices if own["kind"] in DEVICE_TESTS else _sizes)(cases)]
     for text in dict.fromkeys(text for each in cases for text in each.warnings):
         lines += wrapped("warning: ", text)

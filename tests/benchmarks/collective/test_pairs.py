@@ -131,6 +131,15 @@ def test_the_tables_of_a_sweep_name_what_tells_them_apart():
     ]
 
 
+def test_the_burn_ins_of_several_sizes_say_which_they_are():
+    sweep = (f"collective=all_reduce duration_s=60 sizes=[{n}MiB]" for n in (1, 2))
+    records = [
+        planned(own, global_batch_size=1, summary={"burn_in_windows": [20]}) for own in sweep
+    ]
+    rows = [own for own in printed([own[0] for own in records]).splitlines() if "burn-in" in own]
+    assert rows == [f"burn-in {n} MiB bfloat16, 60 s in 20 windows: 0 findings" for n in (1, 2)]
+
+
 def test_a_gate_that_judged_no_node_says_so():
     assert "gate=true judged no node" in judged("collective=all_reduce", gated=True)
     assert judged("collective=all_reduce") == ""
