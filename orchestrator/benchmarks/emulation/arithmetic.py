@@ -77,7 +77,8 @@ def rough_step_s(case: Case) -> float | None:
 
     def gathering_s(ranks: int, stride: int, size_bytes: float) -> float:
         shape = Shape("all_gather", ranks, min(ranks, -(-ranks * stride // per_node)))
-        return collective_ms(shape, size_bytes, links) / 1e3 if ranks > 1 else 0.0
+        groups = min(stride, per_node)
+        return collective_ms(shape, size_bytes, links, groups=groups) / 1e3 if ranks > 1 else 0.0
 
     blocks = model.layers / layout.pipeline
     stream = 2 * (case.batch_size or 0) * (case.seq_len or 0) * model.width / layout.context

@@ -57,11 +57,17 @@ _BEATS_A_RING = 1.1
 _LATENCY_FACTORS = [2 ** (n / 4) for n in range(-12, 21)]
 
 
-def collective_ms(shape: Shape, size_bytes: float, links: Links, nccl: bool = True) -> float:
-    """Without `nccl`, everything is a plain ring or a direct transfer."""
+def collective_ms(
+    shape: Shape, size_bytes: float, links: Links, nccl: bool = True, groups: int = 1
+) -> float:
+    """Without `nccl`, everything is a plain ring or a direct transfer.
+
+    So many `groups` do the same through the NICs of a node.
+    """
     shape = shape._replace(kind="send_recv") if shape.kind in PAIRWISE else shape
     if (curve := _nearest(shape, links)) is None:
-        return _fastest_us(_costs(shape, links, nccl), size_bytes) / 1e3
+        shared = replace(links, node_gb_per_s=links.node_gb_per_s and links.node_gb_per_s / groups)
+        return _fastest_us(_costs(shape, shared, nccl), size_bytes) / 1e3
     if shape == _shape_of(curve) and size_bytes >= curve.bytes[0]:
         return curve.at(size_bytes)
     modelled = fitted_ms(shape, size_bytes, curve, links, nccl)

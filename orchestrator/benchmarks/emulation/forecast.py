@@ -113,6 +113,13 @@ def _uses_nccl(case: Case, links: Links) -> bool:
     return case.device != "cpu" or links.gpu is not None
 
 
+def _message_ms(case: Case, links: Links, shape: Shape, size_bytes: int, stride: int) -> float:
+    """The ranks between a group's members have groups of their own, which send at the same time."""
+    assert case.emulation is not None
+    groups = min(abs(stride) or 1, case.emulation["ranks_per_node"])
+    return collective_ms(shape, size_bytes, links, _uses_nccl(case, links), groups)
+
+
 def _conditions(case: Case, links: Links) -> Conditions:
     assert case.emulation is not None
     per_node, nccl = case.emulation["ranks_per_node"], _uses_nccl(case, links)
@@ -120,9 +127,8 @@ def _conditions(case: Case, links: Links) -> Conditions:
 
     @cache
     def message_ms(own: Message) -> float:
-        return collective_ms(
-            Shape(own.kind, own.ranks, own.nodes(per_node)), own.bytes, links, nccl
-        )
+        shape = Shape(own.kind, own.ranks, own.nodes(per_node))
+        return _message_ms(case, links, shape, own.bytes, own.stride)
 
     @cache
     def label(own: Message) -> str:
@@ -168,9 +174,7 @@ def _lanes_ms(messages: Sequence[CollectiveCount], case: Case, links: Links) -> 
     for own in messages:
         lane = own["ranks"], own["stride"], own["kind"] in PAIRWISE and own["kind"]
         shape = Shape(own["kind"], own["ranks"], own["nodes"] or 1)
-        lanes[lane] += own["count"] * collective_ms(
-            shape, own["bytes"], links, _uses_nccl(case, links)
-        )
+        lanes[lane] += own["count"] * _message_ms(case, links, shape, own["bytes"], own["stride"])
     return list(lanes.values())
 
 

@@ -146,6 +146,18 @@ def test_the_range_runs_from_full_overlap_to_none(compute_ms, low, high):
     assert summary.forecast_mfu_high == pytest.approx(0.5 / low, rel=0.002)
 
 
+@pytest.mark.parametrize("tensor", [1, 2, 8])
+def test_groups_side_by_side_share_the_nics_of_a_node(tensor):
+    words = "world_size=16 network.intra_gb_per_s=400 network.inter_gb_per_s=50"
+    case = plan(f"{EMULATE} {words} network.node_gb_per_s=10", machine(1)).case
+    ranks = 16 // tensor
+    sent = [message("all_gather", ranks, 2, stride=tensor)]
+    summary = forecast(case, gpu_ranks([1.0], collectives=sent, compute_ms=1))
+    # Each of the groups has its part of the 10 GB/s.
+    ms = (ranks - 1) / ranks * 1e3 / (10 / tensor)
+    assert summary.forecast_communication_ms == pytest.approx(ms, rel=0.002)
+
+
 def test_gradients_that_are_reduced_once_do_not_fill_the_pipeline():
     words = "strategy=mesh strategy.pipeline=2 world_size=4 grad_accum=2 network.intra_gb_per_s=1"
     case = plan(f"{EMULATE} {words}", machine(1)).case
