@@ -58,7 +58,7 @@ Usage: python -m orchestrator forecast DIR [network=PRESET] [network.KEY=VALUE .
                                        [OPTION=VALUE ...]
 
 `describe custom` lists the network's keys. Those that are not given stay as
-they were, unless a preset or network.results replaces them.""",
+they were, unless network= or network.results replaces them.""",
     ForecastOptions,
     refuses=("config_name", "multirun", *PRINTING_FLAGS, "json"),
 )

@@ -56,12 +56,8 @@ def forecast_again(
         warning_codes=[],
     )
     # What was said of the stored measurements holds as long as they do.
-    kept = (
-        notice
-        for notice in record.notices
-        if notice.code not in OF_THE_NETWORK
-        or (not anew and notice.text.startswith("network.results"))
-    )
+    outdated = OF_THE_NETWORK + (networks.OF_THE_RESULTS if anew else ())
+    kept = (notice for notice in record.notices if notice.code not in outdated)
     result = result.warned(*kept, *networks.warnings(network, case.device))
     return with_training_time(with_forecast(result, old.peak_tflops), tokens, price)
 

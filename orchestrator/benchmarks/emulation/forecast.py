@@ -48,8 +48,7 @@ NO_TIMELINE = warning(
 )
 # The codes of the warnings that depend on the network.
 OF_THE_NETWORK = (
-    "no_timeline", "network_of_other_devices", "small_collectives", "does_not_fit",
-    "training_time_unknown",
+    "no_timeline", "network_of_other_devices", "does_not_fit", "training_time_unknown",
 )  # fmt: skip
 
 

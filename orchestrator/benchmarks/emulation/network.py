@@ -12,6 +12,8 @@ from .links import Curve, Link, Links, links_of
 from .measurements import RANKS_PER_NODE, UNKNOWN_GPU, Measured, measured
 
 FULL_SPEED_BYTES = 15 * 2**20
+# The codes of the warnings about network.results.
+OF_THE_RESULTS = ("small_collectives", "results_of_other_devices")
 # The kinds that say how fast a link is, the most telling first.
 _RINGS = ("all_gather", "reduce_scatter", "all_reduce", "send_recv")
 _LINKS = ("intra", "inter")
@@ -125,7 +127,7 @@ def warnings(network: Network, device: str) -> Iterator[Notice]:
         yield warning("small_collectives", text, largest_bytes=largest)
     if found.device not in (None, device) and found.gpu is None:
         text = f"network.results was measured on device={found.device}, and not on {device}."
-        yield warning("network_of_other_devices", text)
+        yield warning("results_of_other_devices", text)
 
 
 def _fit(curves: Sequence[Curve], intra: Link | None, logged: bool) -> Link | None:
