@@ -71,13 +71,13 @@ def _optimizer(parallel: Parallel, case: Case, updated: dict[Tensor, Tensor]) ->
     if name != "muon":
         return _made(parallel.hooks.optimizer or optimizer_class(name), weights, arguments | choice)
     hidden = {weight for weight in _hidden(parallel) if weight.ndim == 2}
-    if not (matrices := [own for own in weights if updated[own] in hidden]):
+    matrices = [own for own in weights if updated[own] in hidden]
+    if not matrices and parallel.pipeline is None:
         raise WorkloadError("The model has no trainable hidden matrices for Muon to update.")
-    muon = _made(torch.optim.Muon, matrices, arguments)
-    rest = [own for own in weights if updated[own] not in hidden]
-    return (
-        Together(muon, _made(torch.optim.AdamW, rest, {"lr": case.lr} | choice)) if rest else muon
-    )
+    parts = [_made(torch.optim.Muon, matrices, arguments)] if matrices else []
+    if rest := [own for own in weights if updated[own] not in hidden]:
+        parts.append(_made(torch.optim.AdamW, rest, {"lr": case.lr} | choice))
+    return Together(*parts) if len(parts) > 1 else parts[0]
 
 
 def optimizer_warnings(parallel: Parallel, case: Case) -> Iterator[Notice]:
@@ -95,8 +95,9 @@ def optimizer_warnings(parallel: Parallel, case: Case) -> Iterator[Notice]:
 
 
 def _hidden(parallel: Parallel) -> Iterator[nn.Parameter]:
-    """The weights of the blocks, or else all but embeddings."""
-    owners = [own for root in parallel.blocks or (parallel.module,) for own in root.modules()]
+    """The weights of the blocks, or else all but embeddings. A pipeline's end may have none."""
+    roots = parallel.blocks if parallel.blocks or parallel.pipeline else (parallel.module,)
+    owners = [own for root in roots for own in root.modules()]
     for own in dict.fromkeys(owners):
         if not isinstance(own, nn.Embedding):
             yield from own.parameters(recurse=False)

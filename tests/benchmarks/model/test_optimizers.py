@@ -55,6 +55,15 @@ def test_optimizers_and_precisions_under_strategies(product, device):
     assert "muon_partial" in codes_of(experts) and experts["summary"]["optimizer_bytes"] > 0
 
 
+def test_muon_leaves_the_head_to_adamw_on_a_stage_without_blocks(product):
+    each = TINY | {"model.vocab_size": 2048, "optimizer": "muon", "lr": 0.01}
+    each |= {"batch_size": 2, "grad_accum": 2}
+    staged = {"strategy": "pp", "strategy.balance": "cost", "world_size": 2}
+    single, split = suite(product, [each, each | staged], "cpu").records
+    assert [rank["stage_blocks"] for rank in split["ranks"]] == [[2], [0]]
+    assert split["summary"]["final_loss"] == pytest.approx(single["summary"]["final_loss"], 2e-3)
+
+
 def test_8_bit_adamw_holds_a_quarter_of_the_state(product, device):
     pytest.importorskip("torchao")
     (product.folder / "net.py").write_text(
