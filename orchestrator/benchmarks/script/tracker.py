@@ -268,6 +268,7 @@ class Tracker:
         self.taken += 1
         facts, batches, timed, part = self._facts, self._batches, self.timed, self._frames[-1].part
         facts.number, facts.skipped, counts = timed, not self._updated, batches.counts()
+        facts.evaluations += batches.evaluations()
         self._facts, self._batches, self._updated = StepRow(), StepBatches(), False
         if self._timeline is not None:
             facts.memory_bytes = self._memory_now()

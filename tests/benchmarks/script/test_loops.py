@@ -71,6 +71,22 @@ def test_four_calls_are_four_batches_one_or_unknown(tracked, loads, backwards, s
     assert ("batches_unknown" in rank["codes"]) == (samples is None)
 
 
+@pytest.mark.parametrize(("trains_in_eval_mode", "evaluations"), [(False, 1), (True, 0)])
+def test_an_evaluation_without_no_grad_is_no_training(tracked, trains_in_eval_mode, evaluations):
+    model = nn.Linear(4, 4)
+    optimizer, loader = sgd(model), DataLoader(torch.ones(64, 4), 16)
+
+    def step(number):
+        for batch in loader if evaluations and number == 8 else ():
+            model.eval()(batch)
+        model.train(not trains_in_eval_mode)(next(iter(loader))).mean().backward()
+        optimizer.step()
+
+    rank = tracked(step)
+    assert (rank["samples_per_step"], rank["flops_per_step"]) == (16, 2 * 16 * 32)
+    assert rank["pauses"].get("evaluation", {"count": 0})["count"] == evaluations
+
+
 def test_flops_cover_a_teacher_and_a_head_but_no_optimizer(tracked):
     teacher, student = nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
     optimizer = torch.optim.Muon(student.parameters())
