@@ -44,6 +44,10 @@ def growing():
     return Net(), (torch.ones(2, length).long() for length in range(1, 6))
 
 
+def sequence_first(batch_size, seq_len):
+    return Net(), (torch.ones(seq_len, batch_size).long() for _ in range(9))
+
+
 def sleeping():
     net = Net()
     net.register_forward_hook(lambda *_: time.sleep(0.01))

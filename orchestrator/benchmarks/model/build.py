@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...measure.exceptions import is_out_of_memory
-from ...measure.inputs import BatchCount, count_inputs
+from ...measure.inputs import BatchCount, count_inputs, first_tensor
 from ...parallel import precision
 from ...parallel.mesh import World
 from ...parallel.strategies import layout_of, strategy_of
@@ -67,7 +67,10 @@ def count_batch(model: Model, case: Case, batch: Batch) -> BatchCount:
         return BatchCount(rows, tokens, None, tokens)
     count = count_inputs(model.module, batch.args, batch.kwargs)
     # A loader's last batch may be short. One that seems too long does not have the batch first.
-    if (model.stream is None and case.file) or (rows and (count.samples or 0) > rows):
+    too_long = rows and (count.samples or 0) > rows
+    first = first_tensor(batch.args, batch.kwargs)
+    sequence_first = first is not None and first.shape[:2] == (length, rows)
+    if (model.stream is None and case.file) or too_long or sequence_first:
         count = count._replace(samples=rows)
     if stated := case.workload_args.get("tokens"):
         return count._replace(tokens=stated, positions=None)

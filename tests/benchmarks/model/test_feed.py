@@ -54,6 +54,15 @@ def test_a_loader_feeds_every_strategy_and_its_slow_rank_is_named(product):
     assert orchestrator.load(run.out, "samples")["data_wait_ms"].notna().all()
 
 
+def test_a_short_sequence_before_the_batch_is_not_taken_for_it(product):
+    each = from_file("sequence_first", batch_size=4, warmup=1, steps=2)
+    records = suite(product, [each | {"seq_len": length} for length in (2, 8)]).records
+    counts = [
+        (r["ranks"][0]["samples_per_step"], r["ranks"][0]["tokens_per_step"]) for r in records
+    ]
+    assert counts == [(4, 8), (4, 32)]
+
+
 def test_fresh_batches_are_the_same_under_every_layout(product):
     fresh = TINY | {"model.fresh_batches": True, "grad_accum": 2}
     points = [fresh | {"model.fresh_batches": False}, fresh]
