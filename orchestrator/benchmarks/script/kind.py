@@ -98,7 +98,8 @@ class ScriptBenchmark(BenchmarkKind[ScriptConfig]):
         lines = case_table(cases, but=("tflops_per_s", "compile_s"))
         for label, case in zip(labels(cases), cases, strict=True):
             if case.good:
-                lines += ["", *wrapped("", f"{label}: {' '.join(verdict(case.first))}")]
+                which = ", first launch" if len(case.good) > 1 else ""
+                lines += ["", *wrapped("", f"{label}{which}: {' '.join(verdict(case.first))}")]
         return lines
 
     def lone_table(self, case: CaseResults, columns: Sequence[str] | None) -> list[str]:

@@ -13,9 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orchestrator
+from orchestrator.benchmarks.registry import cases_of
 from orchestrator.benchmarks.script import batches
 from orchestrator.benchmarks.script.merge import RankLog, merged
 from orchestrator.benchmarks.script.timeline import LoopPart, Sampler, StepRow, Timeline
+from orchestrator.results import journal
 from orchestrator.results.records import RankResult
 
 from ...launch.test_nodes import torchrun
@@ -89,6 +91,15 @@ def test_an_exception_passes_and_secrets_stay_out(tmp_path, monkeypatch, device)
     assert whole["summary"]["tokens_per_s"] is whole["summary"]["data_wait_ms"] is None
     arguments = whole["case"]["workload_args"]["args"]
     assert "hf_" not in str(arguments) and arguments[-2:] == ["--pad_token", "5"]
+
+
+def test_the_verdict_of_several_launches_names_the_one_it_is_from(tmp_path):
+    for launches in (1, 2):
+        with orchestrator.track(tmp_path, warmup=1):
+            train(5, "cpu")
+        (case,) = cases = cases_of(journal.read(tmp_path))
+        text = " ".join(" ".join(case.kind.table(cases, None)).split())
+        assert (", first launch: Bound by" in text) == (launches == 2)
 
 
 def test_a_removed_folder_is_made_again_and_a_taken_one_gets_the_record_printed(tmp_path, capsys):
