@@ -198,6 +198,7 @@ def test_model_layers_shortens_both_stacks(tmp_path):
         ),
         (BERT, "model.task=seq2seq", "no model for seq2seq"),
         (BERT, "seq_len=600", "beyond the 512 positions"),
+        (BART, "seq_len=16 model.target_len=2000", "Add model.target_len=1024"),
         (BERT, "phase=generate", "generates nothing"),
         (WHISPER, "phase=generate seq_len=8 new_tokens=65", "new_tokens is 65, beyond the 64"),
         (GEMMA3, "model.task=image_text_to_text seq_len=4", "An image takes 4 tokens"),

@@ -63,7 +63,9 @@ class SyntheticInputs:
         return {"input_ids": ids, "labels": labels}
 
     def seq2seq(self, draw: Draw) -> Named:
-        targets = replace(draw, length=self._size("target_len") or draw.length)
+        if length := self._size("target_len"):
+            check_length(length, positions_of(self._text_config), self.spec.id, "model.target_len")
+        targets = replace(draw, length=length or draw.length)
         return {"input_ids": self._text(draw)} | self._targets(targets)
 
     def speech_to_text(self, draw: Draw) -> Named:

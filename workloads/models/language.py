@@ -12,9 +12,8 @@ def mean_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Ten
     return terms.float().mean()
 
 
-def check_length(seq_len: int, positions: int | None, name: str) -> None:
-    if positions is not None and seq_len > positions:
+def check_length(length: int, positions: int | None, name: str, key: str = "seq_len") -> None:
+    if positions is not None and length > positions:
         raise WorkloadError(
-            f"seq_len={seq_len} is beyond the {positions} positions of {name}. "
-            f"Add seq_len={positions}"
+            f"{key}={length} is beyond the {positions} positions of {name}. Add {key}={positions}"
         )
