@@ -80,7 +80,8 @@ def test_preflight_fails_the_host_with_a_slow_link_alone(product, tmp_path):
     devices = [r for r in run.records if r["case"]["workload"].startswith("device_")]
     bad = {"node3"}.union(*(own["hosts"] for r in devices for own in r["summary"]["faults"]))
     assert verdicts == {h.name: "FAIL" if h.name in bad else "PASS" for h in network.hosts}
-    assert run.status == 1 and run.stdout.count(f"sbatch --exclude={','.join(sorted(bad))}\n") == 1
+    (excluded,) = re.findall(r"sbatch --exclude=(\S+)", run.stdout)
+    assert run.status == 1 and sorted(excluded.split(",")) == sorted(bad)
     (pairs,) = (r for r in run.records if r["case"]["workload_args"]["span"] == "pairs")
     assert [own["hosts"] for own in pairs["summary"]["faults"]] == [["node3"]]
     # Half the buffer crosses the link.
