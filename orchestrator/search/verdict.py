@@ -177,7 +177,8 @@ def _best_of(finalists: Sequence[list[Trial]], settings: Best, trials: Trials, s
         found = standing(cases, gate.name, lambda record: values[record.key] ** -sign)
     assert found is not None
     launches = rivals[found.leader.id]
-    finding = _finding(settings, [values[trial.record.key] for trial in launches], launches)
+    figures = [values[trial.record.key] for trial in launches]
+    finding = _finding(settings, figures, launches[0], found.leader)
     if found.tied:
         names = abridged(short_labels([found.leader, *found.tied])[1:], _MOST_NAMED, "; ")
         how = "These launches cannot tell it from" if found.changes else "Its forecast overlaps"
@@ -214,12 +215,10 @@ def _ladder(trials: Trials, requested: RequestedPoint) -> Sequence[int | None]:
     return [batch for batch in sizes if batch // (batch & -batch) in (1, 3)]
 
 
-def _finding(settings: Best, values: Sequence[float], launches: Sequence[Trial]) -> str:
-    trial = launches[0]
+def _finding(settings: Best, values: Sequence[float], trial: Trial, case: CaseResults) -> str:
     mean, half, objective = statistics.fmean(values), mean_interval(values), settings.objective
     peak = f"with a peak of {size(trial.memory_bytes)}"
     if _is_forecast(settings, trial.point):
-        (case,) = cases_of(own.record for own in launches)
         summary, name = case.summary, f"forecast_{objective.removesuffix('_per_device')}"
         name = name if summary.forecast_step_ms else f"{name}_low"
         training = (

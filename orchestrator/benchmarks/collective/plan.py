@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ...errors import Infeasible, RequestError
-from ...launch.placement import Allocation
+from ...launch.placement import Allocation, RankPlacement
 from ...results.case import Case
 from ...results.plan import CaseGroup, Point
 from ...settings.case_options import stored_options
@@ -87,9 +87,9 @@ def plan_collective(
     template, ranks, shared, per_node = blank_case(config), 1, False, 1
     if allocation is not None:
         config = on_hardware(config, allocation)
-        template, shared = _placed(config, allocation)
+        template, first = _placed(config, allocation)
+        shared, per_node = first.shared_device, first.local_ranks
         ranks = template.workload_args["ranks"]
-        per_node = allocation.place(config.device == "cuda", template.world_size)[0].local_ranks
     cpu = config.device == "cpu"
     old = allocation is not None and any(g.capability < (8, 0) for g in allocation.machine.gpus)
     dtypes = config.dtypes or ("float32" if cpu else "float16" if old else "bfloat16",)
@@ -143,8 +143,8 @@ def on_hardware(config: CollectiveConfig, allocation: Allocation) -> CollectiveC
     return replace(config, device=device, world_size=ranks)
 
 
-def _placed(config: CollectiveConfig, allocation: Allocation) -> tuple[Case, bool]:
-    """The case with the `ranks` and `nodes` of one group, and whether ranks share a GPU."""
+def _placed(config: CollectiveConfig, allocation: Allocation) -> tuple[Case, RankPlacement]:
+    """The case with the `ranks` and `nodes` of one group, and where its first rank runs."""
     case, span = blank_case(config), config.collective.span
     placements = allocation.place(config.device == "cuda", case.world_size)
     allocation.refuse_oversubscription(config.device, case.world_size, config.oversubscribe)
@@ -162,7 +162,7 @@ def _placed(config: CollectiveConfig, allocation: Allocation) -> tuple[Case, boo
     elif ranks == 1:
         raise Infeasible(f"collective.span={span} needs two {lacking} or more, and there is one.")
     arguments = {**case.workload_args, "ranks": ranks, "nodes": nodes}
-    return case.replace(workload_args=arguments), placements[0].shared_device
+    return case.replace(workload_args=arguments), placements[0]
 
 
 def _elements(kind: str, size_bytes: int, dtype: str, ranks: int) -> int:

@@ -29,10 +29,9 @@ def forecast_again(
         raise RequestError(f"train_tokens is for phase=train, not for phase={case.phase}.")
     training = {"train_tokens": tokens, "gpu_hour_price": price}
     words = [*words, *(f"{key}={own:.15g}" for key, own in training.items() if own)]
-    named = any(word.lstrip("+").startswith("network=") for word in words)
-    anew = named or networks.is_described(type(network)()) or bool(network.results)
+    keys, typed = _keys(words), _keys(record.arguments or ())
+    anew = "network" in keys or networks.is_described(type(network)()) or bool(network.results)
     stored = None if anew else case.emulation
-    typed = (own.lstrip("+").partition("=")[0] for own in record.arguments or ())
     if stored and stored["network"] and "network.node_gb_per_s" in typed:
         # Only a preset's scales with network.inter_gb_per_s.
         most = network.node_gb_per_s or stored["network"].get("node_gb_per_s")
@@ -43,7 +42,7 @@ def forecast_again(
             "The emulation has no network. Add a preset, such as network=h100_ib400."
         )
     case = case.replace(emulation=emulation)
-    dropped = tuple(word.lstrip("+").split("=")[0] + "=" for word in words)
+    dropped = tuple(f"{key}=" for key in keys)
     dropped += ("network",) if anew else ()
     arguments = [own for own in record.arguments or () if not own.lstrip("+").startswith(dropped)]
     result = record.replace(
@@ -60,6 +59,10 @@ def forecast_again(
     kept = (notice for notice in record.notices if notice.code not in outdated)
     result = result.warned(*kept, *networks.warnings(network, case.device))
     return with_training_time(with_forecast(result, old.peak_tflops), tokens, price)
+
+
+def _keys(words: Sequence[str]) -> list[str]:
+    return [word.lstrip("+").partition("=")[0] for word in words]
 
 
 def _on_nodes_of(per_node: int, rank: RankResult) -> RankResult:
