@@ -3,6 +3,7 @@
 
 const PAGE = 50;
 const narrow = matchMedia("(max-width: 640px)");
+const tight = matchMedia("(max-width: 1100px)");
 const byId = (id) => document.getElementById(id);
 
 // As a script with an address, the library is parsed on another thread.
@@ -36,8 +37,8 @@ function make(tag, content, className) {
 
 const columns = [
   { title: "Case", text: true, key: (row) => row.name },
-  ...(table.severalRuns ? [{ title: "Run", text: true, key: (row) => row.run }] : []),
-  ...(table.severalDevices ? [{ title: "Device", text: true, key: (row) => row.device }] : []),
+  ...(table.severalRuns ? [{ title: "Run", text: true, wraps: true, key: (row) => row.run }] : []),
+  ...(table.severalDevices ? [{ title: "Device", text: true, wraps: true, key: (row) => row.device }] : []),
   { title: "Status", text: true, key: (row) => row.outcome },
   ...table.columns.map((column, at) => ({
     ...column,
@@ -146,6 +147,7 @@ function caseLine(row, shown) {
   line.append(name);
   for (const column of shown.slice(1)) {
     const cell = make("td", (column.show ?? column.key)(row), column.text ? "text" : "");
+    if (column.wraps) cell.classList.add("wraps");
     if (column.title === "Status" && row.status !== "ok") {
       cell.classList.add(row.status === "skipped" ? "skipped" : "failed");
     }
@@ -179,9 +181,9 @@ function showTable() {
   const page = rows.slice(state.start, state.start + PAGE);
   const filled = (column) => page.some((row) => column.key(row) !== undefined);
   const shown = columns.filter((column) => column.text || column === state.column || filled(column));
-  // On a phone, the time must be in sight beside the name.
+  // The time must be in sight, also where the columns of text fill the window.
   const time = shown.findIndex((column) => !column.text);
-  if (narrow.matches && time > 0) shown.splice(1, 0, ...shown.splice(time, 1));
+  if (tight.matches && time > 0) shown.splice(1, 0, ...shown.splice(time, 1));
   const titles = make("tr");
   titles.append(...shown.map(heading));
   byId("table").tHead.replaceChildren(titles);
@@ -204,7 +206,7 @@ function setUpTable() {
     showTable();
   };
   for (const id of ["filter", ...MENUS]) byId(id).oninput = () => from(0);
-  narrow.addEventListener("change", showTable);
+  tight.addEventListener("change", showTable);
   byId("previous").onclick = () => from(state.start - PAGE);
   byId("next").onclick = () => from(state.start + PAGE);
   showTable();

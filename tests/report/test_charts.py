@@ -159,8 +159,16 @@ def test_no_text_of_a_chart_is_cut_off_or_covered(report, new_kinds, width):
     assert page.locator("section.chart").count() == 16
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert page.evaluate(BADLY_PLACED) == []
-    time = page.locator("#table th:text-is('Time'), #table th:has(:text-is('Time'))")
-    assert time.bounding_box()["x"] + time.bounding_box()["width"] < width
+
+
+@pytest.mark.parametrize("width", [420, 700, 1101, 1280])
+def test_the_time_is_in_sight_beside_long_names_of_runs(report, tmp_path, width):
+    deep = save(tmp_path / ("experiments_" * 15) / "run", launches([1]))
+    page = report(deep, CPU_RUN, GPU_RUN, width=width)
+    assert any("experiments_" * 15 in name for name in column(page, "Run"))
+    time = page.locator("#table th:has(:text-is('Time'))").bounding_box()
+    frame = page.locator(".scroll:has(#table)").bounding_box()
+    assert time["x"] + time["width"] <= frame["x"] + frame["width"]
 
 
 def test_the_page_and_its_charts_follow_the_theme(report, tmp_path):
