@@ -301,3 +301,15 @@ assert ptx.count("cvt.rn.satfinite.e4m3x2") == tile.rows * tile.columns // (32 *
         text=True,
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_a_number_may_be_given_as_a_tensor(kernel_device):
+    x, target = torch.randn(4, 8, device=kernel_device), torch.arange(4, device=kernel_device)
+    loss = {"ignore_index": 1, "label_smoothing": 0.25}
+    for function, args, numbers in [
+        (kernels.rms_norm, [x], {"eps": 0.5}),
+        (kernels.cross_entropy, [x, target], loss),
+        (kernels.linear_cross_entropy, [x, x, target], loss | {"chunk_tokens": 2}),
+    ]:
+        tensors = {name: torch.tensor(number) for name, number in numbers.items()}
+        assert torch.equal(function(*args, **tensors), function(*args, **numbers))

@@ -171,4 +171,5 @@ def cross_entropy(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
     early = gradient_in_forward and reduction != "none" and not torch.compiler.is_compiling()
     early = early and logits.requires_grad and torch.is_grad_enabled()
-    return _cross_entropy(logits, target, ignore_index, reduction, label_smoothing, early)[0]
+    ignored, smoothing = int(ignore_index), float(label_smoothing)
+    return _cross_entropy(logits, target, ignored, reduction, smoothing, early)[0]

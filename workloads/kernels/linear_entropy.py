@@ -171,8 +171,8 @@ def linear_cross_entropy(
     learning = torch.is_grad_enabled()
     wanted = [learning and each is not None and each.requires_grad for each in (x, weight, bias)]
     return _linear_cross_entropy(
-        x, weight, bias, target, ignore_index, reduction == "mean", label_smoothing,
-        chunk_tokens or 0, fp32_accumulation or weight.dtype != x.dtype, wanted, None,
+        x, weight, bias, target, int(ignore_index), reduction == "mean", float(label_smoothing),
+        int(chunk_tokens or 0), fp32_accumulation or weight.dtype != x.dtype, wanted, None,
     )[0]  # fmt: skip
 
 

@@ -214,7 +214,7 @@ def norm(
     if not 0 < x.shape[-1] <= MAX_WIDTH:
         raise ValueError(f"A norm takes widths from 1 to {MAX_WIDTH}, not {x.shape[-1]}.")
     summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
     out, total, _ = _norm(x, residual, shift, weight, bias, eps, centred, dtype or summed)
     return out, x if residual is None else total
 
