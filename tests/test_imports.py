@@ -82,6 +82,7 @@ def test_private_modules_are_imported_in_few_files():
 
     assert users("torch") == {
         "torch_internals",
+        "parallel/coalesced_fsdp",
         "graphs/internals",
         "graphs/harness",
     }

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
-from ..parallel.strategies import Sharded, StrategySpec, strategy_of
+from ..parallel.strategies import Fsdp, Sharded, StrategySpec, strategy_of
 from ..results.case import Case
 from ..results.machine import Machine, asks_for_interpreter
 from ..results.warnings import Notice, warning
@@ -42,6 +43,9 @@ class Triton(KernelPatcher):
         None, "What to replace, where the model has it. null: all that the case allows."
     )
     fp8: bool = setting(True, "Under precision=fp8, use the project's FP8 layers, not torchao's.")
+    coalesce: bool = setting(
+        False, "Under FSDP, gather and reduce each weight in place, without a flat buffer."
+    )
 
     requires = ("triton",)
     shares_workers = True
@@ -65,6 +69,25 @@ class Triton(KernelPatcher):
         for kernel, why in excluded:
             if kernel in named:
                 yield f"Triton's {kernel} {why}. Leave {kernel} out of executor.kernels."
+        for why in self._coalescing_conflicts(config, strategy) if self.coalesce else ():
+            yield f"executor.coalesce=true {why}."
+
+    def _coalescing_conflicts(
+        self, config: TrainingConfig, strategy: StrategySpec
+    ) -> Iterator[str]:
+        layout = strategy.known_layout(config.world_size)
+        if not isinstance(strategy, Fsdp) or (layout and layout.shard * layout.context == 1):
+            yield "needs FSDP2 to shard the weights over several ranks"
+        excluded = {
+            "a pipeline": layout and layout.pipeline > 1,
+            "strategy.expert": layout and layout.expert > 1,
+            "strategy.cpu_offload": strategy.offloads,
+            "strategy.wrap=size": isinstance(strategy, Sharded) and strategy.wrap == "size",
+            "precision.all_gather": isinstance(config.precision, Fp8)
+            and config.precision.all_gather,
+            "executor.compile": self.compile,
+        }
+        yield from (f"does not go with {what}" for what, used in excluded.items() if used)
 
     def takes_tensor_parallelism(self, config: TrainingConfig) -> bool:
         return isinstance(config.model, TransformerSpec)
@@ -82,6 +105,7 @@ class Triton(KernelPatcher):
         yield from super().missing(config, machine)
 
     def hooks(self, case: Case) -> Hooks:
+        from ..parallel.coalesced_fsdp import coalesced
         from ..parallel.fp8 import convertible
         from ..workloads.kernels.adamw import AdamW
         from ..workloads.kernels.launching import LAUNCHED
@@ -92,9 +116,17 @@ class Triton(KernelPatcher):
 
         base, kernels, replaced = self.base_hooks(case), self.kernels or (), Counter[str]()
         undo, optimizers = list[Patch](), list[AdamW]()
-        before, fuser = LAUNCHED.copy(), Fuser(kernels, case)
+        before, fuser = LAUNCHED.copy(), Fuser(kernels, case, self.coalesce)
+        roots, gathered = list[Any](), Counter[str]()
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            collectives = coalesced(roots[0], gathered) if self.coalesce else nullcontext()
+            with undone_afterwards(undo), collectives:
+                yield
 
         def rewrite(model: Model) -> None:
+            roots.append(model.module)
             if self.runs_fp8(case):
                 use_fp8(layers := convertible(model.module))
                 replaced["fp8"] = len(layers)
@@ -102,7 +134,7 @@ class Triton(KernelPatcher):
             # The loss takes the logits away, which a user's own file may be there to return.
             own = [name for name in kernels if name != "loss" or not case.is_own_model]
             replaced.update(triton_hf.apply(model.module, own, undo))
-            if not replaced and "optimizer" not in kernels:
+            if not (replaced or self.coalesce or "optimizer" in kernels):
                 among = ", ".join(kernels)
                 raise WorkloadError(f"Triton has nothing to replace in this model: {among}")
             if base.rewrite is not None:
@@ -119,17 +151,19 @@ class Triton(KernelPatcher):
         def stats() -> dict[str, int]:
             places = replaced + Counter(optimizer=sum(each.taken for each in optimizers))
             launched = set(LAUNCHED - before)
-            return {kind: count for kind, count in places.items() if LAUNCH_NAMES[kind] & launched}
+            ran = {kind: count for kind, count in places.items() if LAUNCH_NAMES[kind] & launched}
+            return ran | ({"coalesced": len(gathered)} if gathered else {})
 
         def warnings() -> list[Notice]:
             idle = "No kernel of executor=triton ran, so this measured torch's own kernels."
-            return base.warnings() + ([] if stats() else [warning("executor_idle", idle)])
+            ran = stats().keys() & LAUNCH_NAMES
+            return base.warnings() + ([] if ran else [warning("executor_idle", idle)])
 
         return replace(
             base,
             rewrite=rewrite,
             optimizer=optimizer if "optimizer" in kernels else None,
-            context=lambda: undone_afterwards(undo),
+            context=context,
             builds_kernels=True,
             stats=stats,
             warnings=warnings,

@@ -28,13 +28,13 @@ Stream = Tensor | tuple[Tensor, Tensor, Tensor | None]
 
 
 class Fuser:
-    def __init__(self, kernels: Collection[str], case: Case) -> None:
+    def __init__(self, kernels: Collection[str], case: Case, coalesces: bool = False) -> None:
         self._kernels, self._replaced = kernels, Counter[str]()
         self._device = "cuda" if case.device == "cuda" else "cpu"
         strategy = strategy_of(case)
         casts = PRECISIONS[case.precision].autocast and not strategy.gathered_dtype
-        # A layer by itself gains only where its weight is cast.
-        self._casts = "linear" in kernels and bool(casts)
+        # A layer by itself gains only where its weight or its gradient is cast.
+        self._casts = "linear" in kernels and bool(casts or coalesces)
         # Under tensor parallelism, a bias is added once the ranks' outputs are summed.
         self._moves_biases = "linear" in kernels and layout_of(case).tensor == 1
         # A checkpoint would keep both terms, and a stage of a pipeline hands on one tensor.

@@ -4,7 +4,8 @@
         [--executors triton compile by-block] [--replicates 3]
 
 Each table is one run of the product in FOLDER, and a run that is there already is resumed. Llama 3
-8B is emulated as 1 of 8 ranks, without communication. The baseline is the faster way to compile.
+8B is emulated as 1 of 8 ranks, without communication. The baseline is the faster way to compile,
+and it is held against the faster of executor=triton with and without executor.coalesce.
 Exit status 1 means that a target was missed, or was not measured.
 """
 
@@ -29,13 +30,15 @@ EXECUTORS: dict[str, Settings] = {
     "compile": {"executor": "compile"},
     "by-block": {"executor": "compile", "executor.scope": "block"},
     "triton": {"executor": "triton"},
+    "coalesced": {"executor": "triton", "executor.coalesce": True},
     "liger": {"executor": "liger"},
     "thunder": {"executor": "thunderfx"},
-} | {
+}
+EXECUTORS |= {
     f"thunder-{name}": {"executor": "thunderfx", "executor.executors": [name, "sdpa"]}
     for name in ("cudnn", "nvfuser", "apex", "transformer_engine")
 }
-BASELINES = ("compile", "by-block")
+BASELINES, OURS = ("compile", "by-block"), ("triton", "coalesced")
 GATHERED = {"strategy.param_dtype": "bfloat16", "strategy.reduce_dtype": "float32"}
 LLAMA = {"model": "llama3-8b", "emulate": True, "world_size": 8, "grad_clip": 1}
 LLAMA |= {"batch_size": 1, "seq_len": 8192, "warmup": 2, "steps": 5}
@@ -76,13 +79,16 @@ def race_cases(name: str, executors: Sequence[str], folder: Path) -> list[Settin
     if settings["model"] == "hf":
         (config := folder / "qwen3-1.7b.json").write_text(json.dumps(QWEN3))
         settings["model.id"] = str(config)
-    return [settings | EXECUTORS[own] for own in executors]
+    gathers = settings["world_size"] != 1
+    return [settings | EXECUTORS[own] for own in executors if gathers or own != "coalesced"]
 
 
 def launches_of(frame: pd.DataFrame, name: str) -> pd.DataFrame:
-    def way(options: Settings, prefix: str = "") -> tuple[bool, list[str]]:
-        thunders = list(options.get(f"{prefix}executors") or ())
-        return options.get(f"{prefix}scope") == "block", thunders
+    def way(options: Settings, prefix: str = "") -> tuple[Any, ...]:
+        scope, coalesce, thunders = (
+            options.get(prefix + key) for key in ("scope", "coalesce", "executors")
+        )
+        return scope == "block", bool(coalesce), list(thunders or ())
 
     own = EXECUTORS[name]
     alike = frame["executor_args"].map(lambda options: way(options) == way(own, "executor."))
@@ -94,8 +100,10 @@ def race_report(name: str, frame: pd.DataFrame) -> Report:
     emulated = bool(race.settings.get("emulate"))
     ms = {n: figure(own, "compute_ms" if emulated else "step_ms_mean") for n, own in runs.items()}
     peak = {n: figure(own, "peak_allocated_bytes") / GIB for n, own in runs.items()}
-    timed = [own for own in BASELINES if not math.isnan(ms[own])]
-    base = min(timed, key=ms.__getitem__, default=BASELINES[0])
+    base, ours = (
+        min((own for own in ways if not math.isnan(ms[own])), key=ms.__getitem__, default=ways[0])
+        for ways in (BASELINES, OURS)
+    )
     tokens = math.prod(race.settings.get(key, 1) for key in ("batch_size", "seq_len", "grad_accum"))
     rows = [
         {
@@ -109,9 +117,9 @@ def race_report(name: str, frame: pd.DataFrame) -> Report:
         for executor, own in runs.items()
         if len(own)
     ]
-    targets = [Target(f"{name}, speed over {base}", ms[base] / ms["triton"], least=race.target)]
+    targets = [Target(f"{name}, {ours} over {base}", ms[base] / ms[ours], least=race.target)]
     if race.as_lean:
-        targets.append(Target(f"{name}, memory over {base}", peak["triton"] / peak[base], most=1))
+        targets.append(Target(f"{name}, memory over {base}", peak[ours] / peak[base], most=1))
     return rows, targets
 
 

@@ -100,9 +100,10 @@ def test_under_tensor_and_expert_parallelism_and_on_gathered_weights(product, de
         LLAMA | {"model.kv_heads": 2, "strategy": "tp", "grad_clip": 0.1},
         qwen | {"strategy": "fsdp", "precision": "bf16-fsdp"},
         qwen | experts | {"strategy": "mesh", "strategy.expert": 2},
+        qwen | {"strategy": "fsdp", "precision": "bf16-fsdp", "executor.coalesce": True},
     )
     records = run_rows(product, device, *rows, world_size=2)
-    expected = [ALL - {"rope", "loss"}, ALL - {"loss"}, ALL, ALL]
+    expected = [ALL - {"rope", "loss"}, ALL - {"loss"}, ALL, ALL, ALL | {"coalesced"}]
     assert [set(stats) for stats in replaced(records)] == expected
 
 
@@ -285,8 +286,9 @@ def test_fp8_on_two_ranks_passes_the_check(product):
     gathered = {"strategy.param_dtype": "bfloat16", "strategy.reduce_dtype": "float32"}
     rows = [wide | gathered | {"strategy": "fsdp"}, wide | {"strategy": "tp"}]
     rows += [rows[0] | {"executor.cudagraphs": True}]
+    rows += [row | {"executor.coalesce": True} for row in rows[::2]]
     records = run_rows(product, "cuda", *rows, world_size=2, warmup=3, steps=2)
-    assert [stats["fp8"] for stats in replaced(records)] == [14] * 3
+    assert [stats["fp8"] for stats in replaced(records)] == [14] * 5
 
 
 @pytest.mark.parametrize(

@@ -94,18 +94,22 @@ def test_each_executor_of_a_sharded_table_is_planned_and_found_again(tmp_path, t
         for case in group.cases()
     )
     found = [list(sharded.launches_of(frame, name).index) for name in sharded.EXECUTORS]
-    assert found == [[number] for number in range(len(cases))]
+    assert list(filter(None, found)) == [[number] for number in range(len(cases))]
+    assert len(cases) == len(found) - (table in ("gpt2", "qwen3"))
 
 
 def test_the_baseline_is_the_faster_way_to_compile_that_passed_its_check():
-    def figures(status):
+    def figures(status, *more):
         rows = [("compile", {}, "ok", 120, 8), ("compile", {"scope": "block"}, status, 110, 10)]
         columns = ["executor", "executor_args", "status", "compute_ms", "peak_allocated_bytes"]
-        frame = pd.DataFrame([*rows, ("triton", {}, "ok", 100, 9)], columns=columns)
+        frame = pd.DataFrame([*rows, ("triton", {}, "ok", 100, 9), *more], columns=columns)
         return [(own.figure, own.verdict) for own in sharded.race_report("fp8", frame)[1]]
 
     assert figures("ok") == [(1.1, "MISSED"), (0.9, "met")]
     assert figures("incorrect") == [(1.2, "met"), (1.125, "MISSED")]
+    assert figures("ok", ("triton", {"coalesce": True}, "ok", 88, 8)) == [
+        (1.25, "met"), (0.8, "met")
+    ]  # fmt: skip
 
 
 def test_fp8s_loss_is_held_against_torchaos_gap_and_the_spread_of_seeds(tmp_path):

@@ -30,8 +30,10 @@ def trained(case, world):
     model = build_model(case, world)
     parallel = parallelise(model, case, world)
     step = make_step(passes := Passes(parallel, case), world)
-    step.run()
-    loss = step.run()
+    with parallel.hooks.context():
+        step.run()
+        loss = step.run()
+    assert ("coalesced" in parallel.hooks.stats()) == ("coalesce" in case.executor_args)
     if world.size > 1:
         check_timeouts(strategy_of(case).meshes(world))
     with FullyShardedDataParallel.summon_full_params(parallel.wrapper), torch.no_grad():

@@ -30,6 +30,9 @@ INTERLEAVED, ZERO_BUBBLE = (
 )
 HF_LLAMA, HF_QWEN = (f"model=hf model.id={MODELS}/{name}.json" for name in ("llama", "qwen3"))
 PLANNED = f"model=file model.path={MODELS}/planned.py"
+# These layers launch no Triton kernel, so the interpreter is only for the planner.
+COALESCE = "executor=triton executor.kernels=[linear] executor.coalesce=true env.TRITON_INTERPRET=1"
+GATHERED = "precision=bf16-mixed strategy.param_dtype=bfloat16 strategy.reduce_dtype=float32"
 LAYOUTS = [
     f"{MOE} {EP}=4 {CLIP}",
     f"{MOE} {EP}=2 checkpointing=full batch_size=1 model.routing=balanced",
@@ -74,6 +77,12 @@ LAYOUTS = [
     f"{LLAMA} strategy=fsdp1 strategy.sharding=grad_op strategy.wrap=size strategy.min_params=5000",
     f"{LLAMA} strategy=fsdp1 strategy.sharding=hybrid batch_size=1",
     f"{LLAMA} strategy=fsdp1 strategy.sharding=none strategy.wrap=whole",
+    f"{LLAMA} model.vocab_size=255 model.tied=true strategy=fsdp {COALESCE} checkpointing=full",
+    f"{LLAMA} strategy=hsdp {COALESCE} batch_size=1 strategy.reduce_dtype=float16",
+    f"{LLAMA} strategy=fsdp_tp {COALESCE} strategy.reshard_after_forward=false",
+    f"{LLAMA} strategy=fsdp {COALESCE} {GATHERED} checkpointing=per_op {CLIP}",
+    f"{HF_QWEN} strategy=fsdp {COALESCE} {GATHERED} batch_size=1 "
+    "strategy.sync_each_micro_batch=false",
 ]
 ONLY_ON_A_GPU = [
     f"{LLAMA} strategy=fsdp precision=fp8 precision.all_gather=true",

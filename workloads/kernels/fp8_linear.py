@@ -18,6 +18,7 @@ from .activations import gate_and_largest, gate_and_largest_backward
 from .fp8 import require_fp8
 from .internals import operator, scaled_mm
 from .launching import as_rows, computed_in, launch, note_largest, read, rounded
+from .linear import gradient_dtype
 
 FORWARD, GRADIENT = torch.float8_e4m3fn, torch.float8_e5m2
 # FP8 matmuls take no other sizes. Tokens are padded with zeros where they are summed over.
@@ -135,9 +136,10 @@ def _forward(
 
 
 def _backward(
-    d_out: Tensor, largest: Tensor, saved: Sequence[Tensor], of_x: bool, of_weights: bool
+    ctx: Any, d_out: Tensor, largest: Tensor, saved: Sequence[Tensor]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the input and of each weight."""
+    of_x, of_weights = ctx.needs_input_grad[0], ctx.learns
     (x_by_columns, x_inverse, weights_largest), weights = saved[:3], list(saved[3:])
     by_rows, by_columns, inverse = _cast([d_out], largest, GRADIENT, of_x, of_weights)
     d_x, d_weights = None, [None] * len(weights)
@@ -145,7 +147,7 @@ def _backward(
         _, joined, joined_inverse = _cast(weights, weights_largest, FORWARD, False, True)
         d_x = scaled_mm(by_rows, joined.T, inverse, joined_inverse, d_out.dtype, fast=False)
     if of_weights:
-        whole = scaled_mm(by_columns, x_by_columns.T, inverse, x_inverse, weights[0].dtype, False)
+        whole = scaled_mm(by_columns, x_by_columns.T, inverse, x_inverse, ctx.dtype, False)
         d_weights = whole.split([weight.shape[0] for weight in weights])
     return d_x, *d_weights
 
@@ -157,13 +159,12 @@ class _Fp8Linear(torch.autograd.Function):
     ) -> Tensor:
         out, saved = _forward(x, largest, list(weights), learns)
         ctx.save_for_backward(*saved, *weights)
-        ctx.learns = learns
+        ctx.learns, ctx.dtype = learns, gradient_dtype(weights[0])
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[0], ctx.learns
-        d_x, *d_weights = _backward(d_out, _largest([d_out]), ctx.saved_tensors, *wanted)
+        d_x, *d_weights = _backward(ctx, d_out, _largest([d_out]), ctx.saved_tensors)
         return d_x, None, None, *d_weights
 
 
@@ -178,14 +179,14 @@ class _Gated(torch.autograd.Function):
         out, largest = gate_and_largest(both, kind)
         ctx.save_for_backward(both, *saved, gate, up)
         ctx.mark_non_differentiable(largest)
-        ctx.kind, ctx.learns = kind, learns
+        ctx.kind, ctx.learns, ctx.dtype = kind, learns, gradient_dtype(gate)
         return out, largest
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         both, *saved = ctx.saved_tensors
         d_both, largest = gate_and_largest_backward(d_out, both, ctx.kind)
-        d_x, *d_weights = _backward(d_both, largest, saved, ctx.needs_input_grad[0], ctx.learns)
+        d_x, *d_weights = _backward(ctx, d_both, largest, saved)
         return d_x, None, None, *d_weights
 
 

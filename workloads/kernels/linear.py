@@ -31,6 +31,11 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     return torch.addmm(out, a, b, **wider, out=out) if add else torch.mm(a, b, **wider, out=out)
 
 
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    """A weight that FSDP has gathered may ask for its gradient as that is reduced."""
+    return getattr(weight, "reduced_in", weight.dtype)
+
+
 def _joined_like(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     height = sum(weight.shape[0] for weight in weights)
     return weights[0].new_empty((height, weights[0].shape[1]), dtype=dtype)
@@ -96,7 +101,7 @@ class _Linear(torch.autograd.Function):
             parts = [_join_weights(parts, x.dtype)]
         ctx.save_for_backward(x, *parts)
         ctx.sizes = [weight.shape[0] for weight in weights]
-        ctx.dtype = x.dtype if weights[0].dtype == x.dtype else torch.float32
+        ctx.dtype = gradient_dtype(weights[0]) if weights[0].dtype == x.dtype else torch.float32
         return _joined_linear(x, parts, bias)
 
     @staticmethod
@@ -112,6 +117,6 @@ class _Linear(torch.autograd.Function):
 def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     """`F.linear` with the weights one after the other."""
     dtype = computed_in(x)
-    if len(weights) == 1 and weights[0].dtype == dtype:
+    if len(weights) == 1 and weights[0].dtype == dtype == gradient_dtype(weights[0]):
         return F.linear(x, weights[0], bias)
     return _Linear.apply(x.to(dtype), bias, *weights)

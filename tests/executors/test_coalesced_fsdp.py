@@ -1,0 +1,97 @@
+"""What executor.coalesce saves, on an emulated rank. test_layouts.py checks it on real ones."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from orchestrator.benchmarks.model.build import build_model
+from orchestrator.benchmarks.model.parallelise import parallelise
+from orchestrator.benchmarks.model.phases import Passes
+from orchestrator.errors import RequestError
+from orchestrator.parallel.intercept import intercepted
+from orchestrator.parallel.mesh import emulated_world
+
+from ..cases import plan
+from .test_triton import LLAMA, WITH_TORCHAO
+
+WORDS = " ".join(f"{key}={value}" for key, value in LLAMA.items())
+WORDS += " executor=triton batch_size=1 seq_len=4 strategy=fsdp world_size=4"
+GATHERED = "strategy.param_dtype=bfloat16 strategy.reduce_dtype=float32"
+
+
+class Copies(TorchDispatchMode):
+    """FSDP's own, and the shapes that are widened to float32."""
+
+    def __init__(self):
+        super().__init__()
+        self.of_fsdp, self.widened = set(), set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "fsdp":
+            self.of_fsdp.add(operator.__name__.removesuffix(".default"))
+        if operator.__name__ == "_to_copy.default" and kwargs.get("dtype") == torch.float32:
+            self.widened.add(tuple(args[0].shape))
+        return operator(*args, **kwargs or {})
+
+
+def one_pass(device, words):
+    """Its collectives, among them a None where a block starts, and its copies and gradients."""
+    case = plan(f"{WORDS} {words} emulate=true", WITH_TORCHAO).case.replace(device=device)
+    with emulated_world(0, 4, torch.device(device)) as world:
+        parallel, calls = parallelise(build_model(case, world), case, world), []
+        for block in parallel.blocks:
+            block.attention.register_forward_pre_hook(lambda *_: calls.append(None))
+        copies = Copies()
+        with parallel.hooks.context(), intercepted(mute=True, on_call=calls.append), copies:
+            Passes(parallel, case).accumulate()
+        gradients = [weight.grad.to_local() for weight in parallel.plain.parameters()]
+    return calls, copies, gradients
+
+
+@pytest.mark.parametrize("precision", ["precision=bf16-fsdp", f"precision=fp8 {GATHERED}"])
+def test_the_same_bytes_are_sent_without_the_copies(kernel_device, precision):
+    calls, copies, gradients = one_pass(kernel_device, precision)
+    own_calls, own_copies, own = one_pass(kernel_device, f"{precision} executor.coalesce=true")
+    assert list(filter(None, own_calls)) == list(filter(None, calls))
+    assert copies.of_fsdp == {"all_gather_copy_in", "split_with_sizes_copy", "chunk_cat"}
+    assert own_copies.of_fsdp == set()
+    # The root and both blocks are on their way before the first block computes.
+    assert own_calls.index(None) == 3
+    # A layer's gradient is never rounded to bfloat16, and so needs no cast. The embedding's is.
+    assert not own_copies.widened & {(32, 32), (16, 32), (48, 32), (32, 48)}
+    assert (96, 32) in own_copies.widened
+    assert sum(not torch.equal(one, one.bfloat16().float()) for one in own) == 14
+    for one, true in zip(own, gradients, strict=True):
+        torch.testing.assert_close(one.bfloat16(), true.bfloat16(), rtol=1e-2, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("strategy=ddp", "needs FSDP2"),
+        ("strategy=fsdp1", "needs FSDP2"),
+        ("strategy=fsdp world_size=1", "over several ranks"),
+        ("strategy=tp", "over several ranks"),
+        ("strategy=mesh strategy.pipeline=2 world_size=4", "does not go with a pipeline"),
+        ("model=mixtral-tiny strategy=mesh strategy.expert=2", "not go with strategy.expert"),
+        ("strategy=fsdp strategy.cpu_offload=true", "not go with strategy.cpu_offload"),
+        ("strategy=fsdp strategy.wrap=size", "not go with strategy.wrap=size"),
+        ("strategy=fsdp precision=fp8 precision.all_gather=true", "with precision.all_gather"),
+        ("strategy=fsdp executor.compile=true", "does not go with executor.compile"),
+    ],
+)
+def test_it_is_refused_where_it_would_not_apply(words, message):
+    asked = "model=llama-tiny executor=triton executor.coalesce=true world_size=2 emulate=true"
+    with pytest.raises(RequestError, match=message):
+        plan(f"{asked} {words}", WITH_TORCHAO)
+
+
+@pytest.mark.gpu
+def test_a_forecast_sees_its_gathers_beside_the_compute(product):
+    words = "+model=llama3-1b model.layers=8 model.vocab_size=1024 batch_size=4 seq_len=2048"
+    words += " +strategy=fsdp precision=bf16-fsdp world_size=8 emulate=true network=h100_ib400"
+    words += " executor=triton executor.coalesce=false,true warmup=2 steps=3 -m"
+    flat, own = (record["summary"] for record in product.run(*words.split(), device="cuda").records)
+    exposed = sum(ms for cause, ms in own["forecast_lost_ms"].items() if "all_gather" in cause)
+    assert 0 < exposed < 0.15 * own["forecast_communication_ms"]
+    assert own["forecast_communication_ms"] == pytest.approx(flat["forecast_communication_ms"])
