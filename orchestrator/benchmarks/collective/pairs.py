@@ -1,6 +1,5 @@
 """collective.span=pairs: who meets whom in which round, and what explains the slow pairs."""
 
-import itertools
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -19,10 +18,13 @@ class Culprit(NamedTuple):
     ms: float
 
 
-def tournament(count: int) -> Iterator[list[Pair]]:
-    """Everyone meets everyone once, by the circle method. With an odd count, one sits out."""
+def tournament(count: int, most: int | None = None) -> Iterator[list[Pair]]:
+    """Everyone meets everyone once, by the circle method, unless `most` rounds end it first.
+
+    With an odd count, one sits out each round, so it takes two for everyone to have a partner.
+    """
     turning = count - 1 + count % 2
-    for fixed in range(turning if count > 1 else 0):
+    for fixed in range(turning if count > 1 else 0)[: most and max(most, 1 + count % 2)]:
         pairs = [
             ((fixed - at) % turning, (fixed + at) % turning) for at in range(1, -(-count // 2))
         ]
@@ -31,9 +33,9 @@ def tournament(count: int) -> Iterator[list[Pair]]:
 
 def rounds(nodes: int, per_node: int, most: int | None) -> Iterator[list[Pair]]:
     """Of ranks: first within all nodes at once, then each local rank with its like on another."""
-    for pairs in itertools.islice(tournament(per_node), most):
+    for pairs in tournament(per_node, most):
         yield [(n * per_node + a, n * per_node + b) for n in range(nodes) for a, b in pairs]
-    for pairs in itertools.islice(tournament(nodes), most):
+    for pairs in tournament(nodes, most):
         yield [(a * per_node + n, b * per_node + n) for n in range(per_node) for a, b in pairs]
 
 

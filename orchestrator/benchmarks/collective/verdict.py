@@ -19,6 +19,7 @@ from .summary import is_weak, slow_bar
 # Of the network's bandwidth. Two healthy H100s reach 70% of the bus bandwidth of eight.
 EXPECTED_SHARE = 0.6
 MOST_LISTED = 32
+_UNTESTED = "INCOMPLETE: its links were not tested in pairs"
 _NO_VERDICT = (
     "gate=true judged no node, since no test here can point to one. Use +suite=preflight or "
     "collective.span=pairs."
@@ -123,21 +124,33 @@ def verdict_lines(records: Sequence[Result]) -> list[str]:
     )
     hosts += [host for host in of_nodes if host not in hosts]
     shown = hosts if len(hosts) <= MOST_LISTED else [host for host in hosts if host in of_nodes]
-    rows = [
-        (host, "\n".join(f"FAIL: {own['text']}" for own in of_nodes.get(host, ())) or "PASS")
-        for host in shown
-    ]
+    untested = _unpaired_hosts(records) - of_nodes.keys()
+    rows = []
+    for host in shown:
+        failures = "\n".join(f"FAIL: {own['text']}" for own in of_nodes.get(host, ()))
+        rows.append((host, failures or (_UNTESTED if host in untested else "PASS")))
     links = [own for own in faults if len(own["hosts"]) > 1]
     rows += [("fabric", f"FAIL: {own['text']}") for own in links]
     unfinished = sum(record.status not in ("ok", "skipped", "incorrect") for record in records)
     ending = joined(
-        f"{len(hosts) - len(of_nodes)} of {plural(len(hosts), 'node')} passed.",
+        f"{len(hosts) - len(of_nodes) - len(untested)} of {plural(len(hosts), 'node')} passed.",
+        untested and f"The links of {plural(len(untested), 'node')} were not tested.",
         links and "The fabric between the nodes failed.",
         unfinished and f"{plural(unfinished, 'test')} did not finish, and judged none.",
     )
     # Never folded, so that it can be copied.
     exclude = [f"  sbatch --exclude={','.join(_bare(host) for host in of_nodes)}"] * bool(of_nodes)
     return [*labelled(rows), "", *wrapped("", ending), *exclude]
+
+
+def _unpaired_hosts(records: Sequence[Result]) -> set[str]:
+    """The judged hosts that a test in pairs was asked for and missed. A lone rank has no links."""
+    judged = [record.ranks for record in records if record.summary.faults is not None]
+    asked = any(record.case.workload_args.get("span") == "pairs" for record in records)
+    if not asked or all(len(ranks) == 1 for ranks in judged):
+        return set()
+    paired = {str(rank.host) for ranks in judged for rank in ranks if rank.pair_ms}
+    return {str(rank.host) for ranks in judged for rank in ranks} - paired
 
 
 def _bare(host: str) -> str:

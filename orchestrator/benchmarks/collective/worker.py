@@ -94,8 +94,7 @@ def _in_pairs(case: Case, world: World, heartbeat: Heartbeat) -> tuple[RankResul
             # Each communicator holds buffers on the device.
             dist.destroy_process_group(group)
     times = {other: statistics.median(own.step_ms) for other, own in met.items()}
-    slowest = met[max(times, key=times.__getitem__)] if met else result
-    return slowest.replace(pair_ms=times), mismatch
+    return met[max(times, key=times.__getitem__)].replace(pair_ms=times), mismatch
 
 
 def _verdict(mismatches: Sequence[str | None]) -> Verified:

@@ -32,6 +32,18 @@ def test_everyone_meets_everyone_once_and_nobody_twice_in_a_round(count):
     assert all(len({*itertools.chain(*own)}) == count // 2 * 2 for own in found)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "per_node", "count"), [(3, 1, 2), (4, 1, 1), (1, 3, 2), (5, 2, 3), (3, 3, 4)]
+)
+def test_one_round_leaves_no_rank_untested_within_its_node_or_between_nodes(nodes, per_node, count):
+    found = list(rounds(nodes, per_node, 1))
+    pairs = list(itertools.chain(*found))
+    for between, members in ((False, per_node), (True, nodes)):
+        met = {r for a, b in pairs if (a // per_node != b // per_node) == between for r in (a, b)}
+        assert met == set(range(nodes * per_node) if members > 1 else ())
+    assert len(found) == count
+
+
 def blamed(nodes, per_node, most, is_bad):
     pairs = [tuple(sorted(own)) for each in rounds(nodes, per_node, most) for own in each]
     times = {pair: 3.0 if is_bad(*pair) else 1.0 for pair in pairs}
@@ -104,17 +116,40 @@ def test_the_pairs_of_two_nodes_are_expected_to_share_their_nics(network, per_no
     assert point.expected["inter"] == pytest.approx(gb_per_s)
 
 
-def judged(words, wrong=(), **summary):
-    """The verdict on three nodes, of which those in `wrong` got wrong values."""
+def on_nodes(words, wrong=(), nodes=3, **summary):
+    """A record, in which the nodes in `wrong` got wrong values."""
     status = {"status": "incorrect", "failed_rank": min(wrong)} if wrong else {}
     (record,) = planned(words, global_batch_size=1, summary=summary, record=status)
     alone = "device" in words
     record["ranks"] = [
         record["ranks"][0]
         | {"rank": n, "host": f"n{n}", "group": n if alone else 0, "wrong_values": n in wrong}
-        for n in range(3)
+        for n in range(nodes)
     ]
-    return " ".join(" ".join(verdict_lines(decoded([record]))).split())
+    return record
+
+
+def verdict(*records):
+    return " ".join(" ".join(verdict_lines(decoded(records))).split())
+
+
+def judged(words, wrong=(), **summary):
+    return verdict(on_nodes(words, wrong, **summary))
+
+
+@pytest.mark.parametrize("status", ["skipped", "timeout"])
+def test_a_node_whose_links_were_not_tested_does_not_pass(status):
+    pairs = on_nodes("collective=all_gather collective.span=pairs", faults=[[]])
+    for rank in pairs["ranks"]:
+        rank["pair_ms"] = {str(n): 1.0 for n in range(3) if n != rank["rank"]}
+    missed = on_nodes("collective=all_gather collective.span=pairs", nodes=0) | {"status": status}
+    devices = on_nodes("collective=device_copy", (2,), faults=[[]])
+    assert "n0 PASS n1 PASS n2 FAIL" in verdict(devices, pairs)
+    assert "n0 PASS n1 PASS n2 FAIL" in verdict(devices)
+    said = verdict(devices, missed)
+    assert "PASS" not in said and said.count("INCOMPLETE") == 2
+    assert "0 of 3 nodes passed. The links of 2 nodes were not tested." in said
+    assert "n0 PASS" in verdict(on_nodes("collective=device_copy", nodes=1, faults=[[]]), missed)
 
 
 def test_wrong_values_exclude_only_the_nodes_that_they_point_to():
