@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Literal, TypedDict, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypedDict, get_type_hints
 
 from msgspec import Meta
 
@@ -179,6 +179,8 @@ class Fault(TypedDict):
 
     hosts: list[str]
     text: str
+    # Of slow pairs.
+    gb_per_s: NotRequired[float]
 
 
 class Traffic(TypedDict):

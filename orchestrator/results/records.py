@@ -310,10 +310,16 @@ def lasting_faults(records: Sequence[Result]) -> list[Fault]:
             (at, own) for at, record in enumerate(launches) for own in record.summary.faults or ()
         ]
         for hosts, alike in grouped(seen, lambda item: tuple(item[1]["hosts"])).items():
-            if 2 * len({at for at, _ in alike}) > len(launches):
-                texts = (own["text"] for at, own in alike if at == alike[0][0])
+            slowest_first = sorted(alike, key=lambda item: item[1].get("gb_per_s", 0.0))
+            failed = list(dict.fromkeys(at for at, _ in slowest_first))
+            if 2 * len(failed) > len(launches):
+                # The median launch, which makes the majority.
+                median = failed[len(launches) // 2]
+                text = "; ".join(own["text"] for at, own in alike if at == median)
+                if len(launches) > 1:
+                    text += f" (in {len(failed)} of {len(launches)} launches)"
                 key = name, str(launches[0].case.workload_args.get("span")), *hosts
-                found[key] = Fault(hosts=list(hosts), text="; ".join(texts))
+                found[key] = Fault(hosts=list(hosts), text=text)
     return list(found.values())
 
 

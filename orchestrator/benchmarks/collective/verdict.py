@@ -96,11 +96,12 @@ def _of_pairs(case: Case, ranks: Ranks, expected: Mapping[str, float]) -> Iterat
         return ms > (1 + bar) * usual or lacking(ms, between) is not None
 
     for own in culprits(pair_times(ranks), hosts, is_slow):
-        wanted = lacking(own.ms, own.between_nodes)
-        speed = f"{number(pair_gb_per_s(case, own.ms), 3)} GB/s"
+        wanted, rate = lacking(own.ms, own.between_nodes), pair_gb_per_s(case, own.ms)
         against = f"where {wanted:.4g} are expected" if wanted else "less than the rest"
         on = list(dict.fromkeys(hosts[rank] for rank in own.ranks))
-        yield Fault(hosts=on, text=f"{_what(own, on)} {speed}, {against}")
+        yield Fault(
+            hosts=on, text=f"{_what(own, on)} {number(rate, 3)} GB/s, {against}", gb_per_s=rate
+        )
 
 
 def _what(own: Culprit, hosts: Sequence[str]) -> str:

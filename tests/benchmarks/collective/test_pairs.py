@@ -17,6 +17,7 @@ from orchestrator.benchmarks.collective.verdict import (
 )
 from orchestrator.benchmarks.collective.worker import transports_in
 from orchestrator.plan.request import read_config
+from orchestrator.results.files import to_plain
 
 from ...cases import gpu_ranks
 from ...stored import decoded, planned, printed
@@ -193,6 +194,30 @@ def test_a_uniformly_slow_fabric_fails_against_what_is_expected(gb_per_s, failin
         case, ranks, summary, {}
     )
     assert [own["hosts"] for own in find_faults(case, ranks, summary, {"inter": 48})] == failing
+
+
+@pytest.mark.parametrize(
+    ("launches", "said"),
+    [
+        ([5], "5.00 GB/s, where 48 are expected"),
+        ([5, 9, 7], "7.00 GB/s, where 48 are expected (in 3 of 3 launches)"),
+        ([5, 40, 9], "9.00 GB/s, where 48 are expected (in 2 of 3 launches)"),
+        ([9, 5, 8, 7], "8.00 GB/s, where 48 are expected (in 4 of 4 launches)"),
+        ([5, 40, 40], "n1 PASS"),
+    ],
+)
+def test_a_failure_among_replicates_quotes_the_median_launch(launches, said):
+    words, records = "collective=all_gather collective.span=pairs", []
+    (case,) = cases(words, cluster(2, 1))
+    for gb_per_s in launches:
+        ms = 2**27 / gb_per_s / 1e6
+        ranks = [
+            own.replace(host=f"n{at}", group=0, pair_ms={str(1 - at): ms})
+            for at, own in enumerate(gpu_ranks([ms], [ms]))
+        ]
+        faults = find_faults(case, ranks, summarise_collective(case, ranks, None), {"inter": 48})
+        records.append(on_nodes(words, faults=[faults]) | {"ranks": to_plain(ranks)})
+    assert f"{said} 2 of 2 nodes" in verdict(*records)
 
 
 @pytest.mark.parametrize(
