@@ -48,6 +48,19 @@ class Network:
     gpu: str | None = setting(None, "A word in the name of the cluster's GPUs, such as H100.")
     memory_gib: float | None = setting(None, "The memory of one of them.", above=0)
 
+    def node_gb_per_s_at(self, port_gb_per_s: float, base: "Network | None" = None) -> float | None:
+        """A typed `node_gb_per_s` holds at any port speed, and a preset's scales with it.
+
+        `base` has the speeds to scale from, if they are no longer the preset's.
+        """
+        preset = type(self)()
+        if self.node_gb_per_s != preset.node_gb_per_s:
+            return self.node_gb_per_s
+        base = base or preset
+        if base.node_gb_per_s is None or base.inter_gb_per_s is None:
+            return None
+        return base.node_gb_per_s * port_gb_per_s / base.inter_gb_per_s
+
 
 def _preset(**values: Any) -> type[Network]:
     known = {item.name: item for item in fields(Network)}

@@ -108,10 +108,8 @@ def plan_collective(
 
 def _expected(network: Network, per_node: int) -> dict[str, float]:
     """The ranks of a node all send at once, and so share its NICs."""
-    preset, port, node = type(network)(), network.inter_gb_per_s, network.node_gb_per_s
-    if port and node:
-        if node == preset.node_gb_per_s and preset.inter_gb_per_s:
-            node *= port / preset.inter_gb_per_s
+    port = network.inter_gb_per_s
+    if port and (node := network.node_gb_per_s_at(port)):
         port = min(port, node / per_node)
     speeds = {"intra": network.intra_gb_per_s, "inter": port}
     return {link: speed for link, speed in speeds.items() if speed}

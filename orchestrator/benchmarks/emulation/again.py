@@ -33,7 +33,7 @@ def forecast_again(
     anew = "network" in keys or networks.is_described(type(network)()) or bool(network.results)
     stored = None if anew else case.emulation
     if stored and stored["network"] and "network.node_gb_per_s" in typed:
-        # Only a preset's scales with network.inter_gb_per_s.
+        # The stored network does not say which of its values were typed.
         most = network.node_gb_per_s or stored["network"].get("node_gb_per_s")
         network = replace(network, node_gb_per_s=most)
     emulation = networks.describe(network, case.device, case.world_size, stored)

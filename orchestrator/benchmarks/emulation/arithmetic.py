@@ -5,7 +5,7 @@ from ...parallel.strategies import Mesh, layout_of, strategy_of
 from ...results.case import Case
 from ...settings.training import PRECISIONS, model_spec_of
 from ...workloads.models.specs import TransformerSpec
-from .collective_model import Shape, collective_ms
+from .collective_model import Shape, collective_ms, groups_side_by_side
 from .links import links_of
 
 # Allowances: for the CUDA context with its libraries, and for each of NCCL's communicators.
@@ -77,7 +77,7 @@ def rough_step_s(case: Case) -> float | None:
 
     def gathering_s(ranks: int, stride: int, size_bytes: float) -> float:
         shape = Shape("all_gather", ranks, min(ranks, -(-ranks * stride // per_node)))
-        groups = min(stride, per_node)
+        groups = groups_side_by_side(stride, per_node)
         return collective_ms(shape, size_bytes, links, groups=groups) / 1e3 if ranks > 1 else 0.0
 
     blocks = model.layers / layout.pipeline

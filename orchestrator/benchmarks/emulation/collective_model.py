@@ -57,6 +57,11 @@ _BEATS_A_RING = 1.1
 _LATENCY_FACTORS = [2 ** (n / 4) for n in range(-12, 21)]
 
 
+def groups_side_by_side(stride: int, per_node: int) -> int:
+    """The ranks between a group's members have groups of their own, which send at the same time."""
+    return min(abs(stride) or 1, per_node)
+
+
 def collective_ms(
     shape: Shape, size_bytes: float, links: Links, nccl: bool = True, groups: int = 1
 ) -> float:

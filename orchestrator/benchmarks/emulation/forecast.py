@@ -26,7 +26,7 @@ from ..model.summary import (
 )
 from ..warnings import hardware_warnings
 from .arithmetic import beside_the_allocator
-from .collective_model import PAIRWISE, Shape, collective_ms
+from .collective_model import PAIRWISE, Shape, collective_ms, groups_side_by_side
 from .links import Links, links_of
 from .replay import BUBBLE, WAITING, Conditions, Replayed, replay
 
@@ -113,9 +113,8 @@ def _uses_nccl(case: Case, links: Links) -> bool:
 
 
 def _message_ms(case: Case, links: Links, shape: Shape, size_bytes: int, stride: int) -> float:
-    """The ranks between a group's members have groups of their own, which send at the same time."""
     assert case.emulation is not None
-    groups = min(abs(stride) or 1, case.emulation["ranks_per_node"])
+    groups = groups_side_by_side(stride, case.emulation["ranks_per_node"])
     return collective_ms(shape, size_bytes, links, _uses_nccl(case, links), groups)
 
 

@@ -108,6 +108,7 @@ def test_an_expected_bandwidth_is_compared_with_or_warned_of():
         ("network=a100_efa", 8, 46 / 8),
         ("network=a100_efa network.inter_gb_per_s=23", 8, 92 / 8),
         ("network.inter_gb_per_s=50 network.node_gb_per_s=100", 8, 12.5),
+        ("network=a100_efa network.inter_gb_per_s=23 network.node_gb_per_s=40", 8, 5),
         ("network.inter_gb_per_s=50", 8, 50),
     ],
 )
