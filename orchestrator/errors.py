@@ -32,6 +32,14 @@ class UnknownKey(RequestError):
         self.key = key
 
 
+class SeveralValues(RequestError):
+    """A key has the values of a sweep. A command that can sweep advises -m instead."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Give one at a time.")
+        self.cause = cause
+
+
 def nearest(word: str, names: Iterable[str]) -> str | None:
     """The name that `word` is a misspelling, a synonym or the first part of, if any."""
     word, by_lower = word.lower(), {name.lower(): name for name in names}

@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..benchmarks.registry import GROUPS, WORKLOADS
-from ..errors import RequestError, suggest
+from ..errors import RequestError, SeveralValues, suggest
 from ..executors.base import ExecutorSpec
 from ..settings.parser import settings_of
 from .hydra_keys import with_job_name
@@ -108,7 +108,7 @@ def choose(group: str, value: str, config_dirs: Dirs) -> str:
     names = options(group, config_dirs)
     value = value.strip().strip("'\"")
     if "," in value:
-        raise RequestError(f"{group}={value} names several options. Add -m for a sweep.")
+        raise SeveralValues(f"{group}={value} names several options.")
     for suffix in SUFFIXES:
         value = value.removesuffix(suffix)
     matches = [name for name in names if name.lower() == value.lower()]

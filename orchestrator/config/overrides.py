@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, ValueType
 from hydra.errors import HydraException
 
-from ..errors import RequestError
+from ..errors import RequestError, SeveralValues
 
 MAX_POINTS = 10_000
 _WORD = re.compile(r"(\+{0,2})([^=]+)=(.*)", re.DOTALL)
@@ -107,7 +107,7 @@ def swept(key: str, value: str, options: Sequence[str] = ()) -> list[str]:
 
 
 def several(word: str) -> RequestError:
-    return RequestError(f"{word} has several values. Add -m for a sweep, or brackets for a list.")
+    return SeveralValues(f"{word} has several values, and no brackets that would make them a list.")
 
 
 def unreadable(word: str) -> RequestError:

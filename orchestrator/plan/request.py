@@ -17,7 +17,7 @@ from ..config.parse import parse
 from ..config.sources import Dirs, options
 from ..config.suite import Suite, Words, find_suite, read_suite
 from ..display.text import joined
-from ..errors import Infeasible, RequestError, UnknownKey
+from ..errors import Infeasible, RequestError, SeveralValues, UnknownKey
 from ..settings.common import MAX_CASES, CommonConfig, Slurm
 from ..settings.parser import show
 from ..workloads.userfiles import user_path
@@ -86,7 +86,12 @@ def read_request(
     flags += [f"--config-name={name}"] if name else []
     composer, concealer = Composer(config_dirs, name, sweep), Concealer()
     read = partial(_read_points, composer, concealer, deletions, flags)
-    requested = read(points)
+    try:
+        requested = read(points)
+    except SeveralValues as error:
+        if sweep:
+            raise
+        raise RequestError(f"{error.cause} Add -m for a sweep.") from None
     if isinstance(first := requested[0].config, ModelConfig) and isinstance(first.search, Best):
         pairs = zip(points, requested, strict=True)
         requested = read([more for point, one in pairs for more in search_space(point, one.config)])
