@@ -9,6 +9,7 @@ from ..display.text import printable
 from ..errors import RequestError
 from ..results import folder, journal
 from ..results.records import Outcome
+from ..settings.parser import settings_of
 from ..settings.stored_secrets import with_secrets_hidden
 from ..workloads.base import setting
 from .command import PRINTING_FLAGS, Command, emit, read_options, stored_records
@@ -27,7 +28,9 @@ def forecast(words: list[str], flags: argparse.Namespace) -> int:
 
     own = [word for word in words if word.lstrip("+").startswith(("network=", "network."))]
     own = [word for word in own if "=" in word]
-    paths, options = read_options(ForecastOptions, [word for word in words if word not in own])
+    nulls = [f"{key}=null" for key in settings_of(ForecastOptions)]
+    rest = [word for word in words if word not in own and word.lstrip("+") not in nulls]
+    paths, options = read_options(ForecastOptions, rest)
     if len(paths) != 1:
         raise RequestError("forecast takes one run, as in: forecast runs/big network=h100_ib400")
     folder.check_free(options.out)
@@ -36,8 +39,9 @@ def forecast(words: list[str], flags: argparse.Namespace) -> int:
     emulated = [record for record in stored if record.emulated and record.status == "ok"]
     if not (emulated := [record for record in emulated if not record.interpreted]):
         raise RequestError(f"{paths[0]} has no emulation that ran. Make one with emulate=true.")
-    tokens, price = options.train_tokens, options.gpu_hour_price
-    again = (forecast_again(record, network, own, tokens, price) for record in emulated)
+    keys = {word.lstrip("+").partition("=")[0] for word in words if "=" in word}
+    training = {key: getattr(options, key) for key in keys & {"train_tokens", "gpu_hour_price"}}
+    again = (forecast_again(record, network, own, training) for record in emulated)
     # Cases that differed only in their network are now the same.
     records = list(with_secrets_hidden({record.key: record for record in again}.values()))
     lines = result_lines(Outcome(folder=options.out or str(paths[0]), records=records))
@@ -58,7 +62,8 @@ Usage: python -m orchestrator forecast DIR [network=PRESET] [network.KEY=VALUE .
                                        [OPTION=VALUE ...]
 
 `describe custom` lists the network's keys. Those that are not given stay as
-they were, unless network= or network.results replaces them.""",
+they were, unless network= or network.results replaces them. KEY=null removes a
+stored value.""",
     ForecastOptions,
     refuses=("config_name", "multirun", *PRINTING_FLAGS, "json"),
 )

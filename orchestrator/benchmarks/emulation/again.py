@@ -1,6 +1,6 @@
 """A stored emulation, with the forecast for another network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...errors import RequestError
@@ -17,26 +17,26 @@ def forecast_again(
     record: Result,
     network: Network,
     words: Sequence[str] = (),
-    tokens: float | None = None,
-    price: float | None = None,
+    given: Mapping[str, float | None] | None = None,
 ) -> Result:
-    """`words` are those that gave `network`."""
-    case, old = record.case, record.summary
-    tokens, price = tokens or old.train_tokens, price or old.gpu_hour_price
+    """`words` gave `network`. `given` has train_tokens and gpu_hour_price, where they change."""
+    case, old, given = record.case, record.summary, given or {}
+    tokens = given.get("train_tokens", old.train_tokens)
+    price = given.get("gpu_hour_price", tokens and old.gpu_hour_price)
     if price and not tokens:
         raise RequestError("gpu_hour_price needs train_tokens.")
     if tokens and case.phase != "train":
         raise RequestError(f"train_tokens is for phase=train, not for phase={case.phase}.")
     training = {"train_tokens": tokens, "gpu_hour_price": price}
     words = [*words, *(f"{key}={own:.15g}" for key, own in training.items() if own)]
-    keys, typed = _keys(words), _keys(record.arguments or ())
+    keys, typed = [*_keys(words), *training], _keys(record.arguments or ())
     anew = "network" in keys or networks.is_described(type(network)()) or bool(network.results)
     stored = None if anew else case.emulation
-    if stored and stored["network"] and "network.node_gb_per_s" in typed:
+    nulls = [key for key, own in vars(network).items() if own is None and f"network.{key}" in keys]
+    if stored and stored["network"] and "network.node_gb_per_s" in {*typed} - {*keys}:
         # The stored network does not say which of its values were typed.
-        most = network.node_gb_per_s or stored["network"].get("node_gb_per_s")
-        network = replace(network, node_gb_per_s=most)
-    emulation = networks.describe(network, case.device, case.world_size, stored)
+        network = replace(network, node_gb_per_s=stored["network"].get("node_gb_per_s"))
+    emulation = networks.describe(network, case.device, case.world_size, stored, nulls)
     if emulation["network"] is None:
         raise RequestError(
             "The emulation has no network. Add a preset, such as network=h100_ib400."
@@ -45,12 +45,13 @@ def forecast_again(
     dropped = tuple(f"{key}=" for key in keys)
     dropped += ("network",) if anew else ()
     arguments = [own for own in record.arguments or () if not own.lstrip("+").startswith(dropped)]
+    forecasts = [name for name in METRICS if name.startswith("forecast_")]
     result = record.replace(
         id=case.id,
         case=case,
         arguments=[*arguments, *words],
         ranks=[_on_nodes_of(emulation["ranks_per_node"], rank) for rank in record.ranks],
-        summary=old.replace(**{name: None for name in METRICS if name.startswith("forecast_")}),
+        summary=old.replace(**dict.fromkeys([*forecasts, *training])),
         warnings=[],
         warning_codes=[],
     )

@@ -25,11 +25,15 @@ def is_described(network: Network) -> bool:
 
 
 def describe(
-    network: Network, device: str, world_size: int | None, stored: Mapping[str, Any] | None = None
+    network: Network,
+    device: str,
+    world_size: int | None,
+    stored: Mapping[str, Any] | None = None,
+    nulls: Sequence[str] = (),
 ) -> dict[str, Any]:
     """A case's `emulation`. Its `network` is None if the user has described none.
 
-    A `stored` one takes the place of the preset.
+    A `stored` one takes the place of the preset, without its values for the keys in `nulls`.
     """
     preset = type(network)()
     typed = {key: own for key, own in vars(network).items() if own != getattr(preset, key)}
@@ -38,6 +42,12 @@ def describe(
     if stored is not None:
         per_node = stored["ranks_per_node"]
         links = links_of(stored) if stored["network"] else links
+        if lost := [key for key in nulls if key not in _OTHERS]:
+            raise RequestError(
+                f"network.{lost[0]}=null cannot be applied to a stored network, which does not "
+                "keep what that key replaced. Give a value, or start anew with network=NAME."
+            )
+        typed |= {key: None for key in nulls if getattr(links, key) is not None}
     elif network.results:
         gpu = links.gpu if found.gpu in (None, UNKNOWN_GPU) and links.gpu else found.gpu
         links = replace(links, curves=found.curves, gpu=gpu)

@@ -268,6 +268,36 @@ def test_only_a_presets_nics_scale_with_the_port(tmp_path, capsys):
     assert found == [325, 162.5, 100, 100]
 
 
+@pytest.mark.parametrize("key", ["node_gb_per_s", "jitter", "memory_gib"])
+def test_null_removes_a_typed_value_or_a_presets(key, tmp_path, capsys):
+    words = "network=h100_ib400", "network.node_gb_per_s=100", "network.jitter=0.2"
+    words += f"network.{key}=null", "network.inter_gb_per_s=24"
+    *_, before, after, later = (
+        own["case"]["emulation"]["network"]
+        for own in forecast_in_turn(capsys, RELEASED, tmp_path, *words)
+    )
+    assert before.pop(key) and after == before and key not in later
+
+
+@pytest.mark.parametrize(("key", "tokens"), [("gpu_hour_price", 1e9), ("train_tokens", None)])
+def test_null_removes_the_price_or_the_whole_training(key, tokens, tmp_path, capsys):
+    words = "train_tokens=1e9", "gpu_hour_price=2", f"{key}=null"
+    _, before, after = forecast_in_turn(capsys, RELEASED, tmp_path, *words)
+    assert before["summary"]["gpu_hour_price"] == 2 and after["summary"]["gpu_hour_price"] is None
+    assert after["summary"]["train_tokens"] == tokens
+    left = [own for own in after["arguments"] if own.startswith(("train_tokens", "gpu_hour"))]
+    assert left == (["train_tokens=1000000000"] if tokens else [])
+
+
+@pytest.mark.parametrize("key", ["inter_gb_per_s", "intra_latency_us", "ranks_per_node", "results"])
+def test_a_null_that_cannot_be_applied_is_refused(key, capsys):
+    said = command(capsys, "forecast", RELEASED, f"network.{key}=null")
+    assert said.status == 2 and f"network.{key}=null cannot be applied" in said.err
+    assert (
+        command(capsys, "forecast", RELEASED, "network=h100_efa", f"network.{key}=null").status == 0
+    )
+
+
 def test_a_released_emulation_gets_a_range_again(capsys):
     said = command(capsys, "forecast", RELEASED, "network.intra_gb_per_s=1")
     assert said.status == 0 and "without a timeline" in said.words
