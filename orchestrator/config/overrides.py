@@ -19,7 +19,7 @@ _WORD = re.compile(r"(\+{0,2})([^=]+)=(.*)", re.DOTALL)
 # Hydra's grammar would stumble over the spaces, commas and brackets in these, or retype them.
 _TEXT_KEY = re.compile(
     r"out|script|script_args|(model|op|executor)\.path|network\.results|model\.(id|revision)|shapes_file|"
-    r"op\.equation|timer\.kernels|env\..*|launcher\..*"
+    r"op\.equation|timer\.kernels|(env|vars|launcher)\..*"
 )
 _TEXT_LISTS = (
     "script_args", "launcher.sbatch_args", "launcher.setup", "launcher.srun_args",
@@ -58,7 +58,8 @@ def for_hydra(key: str, value: str) -> str:
         value = re.sub(r"(?<!\\)\$\{(?!oc\.)", r"\\${", value)
     if key in _TEXT_LISTS and value.startswith("[") and value.endswith("]"):
         return f"[{','.join(map(_as_text, _items(value[1:-1]) if value[1:-1].strip() else ()))}]"
-    return _as_text(value) if is_text(key) and value != "null" else value
+    is_null = value == "null" and not key.startswith("vars.")
+    return _as_text(value) if is_text(key) and not is_null else value
 
 
 def value_of(key: str, value: str) -> Any:
@@ -77,7 +78,7 @@ def swept(key: str, value: str, options: Sequence[str] = ()) -> list[str]:
     """The texts of the values that a multirun gives `key`. `options` are for `glob`."""
     if key == "op.equation" and not value.startswith(("'", '"')):
         return [value]
-    if key in _TEXT_LISTS and value.startswith("["):
+    if (key in _TEXT_LISTS or key.startswith("vars.")) and value.startswith("["):
         return re.split(r"(?<=\]),(?=\[)", value)
     if is_text(key) and not value.startswith(("range(", "choice(")):
         return _items(value)

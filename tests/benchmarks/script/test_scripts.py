@@ -172,6 +172,18 @@ def test_paired_finds_the_slower_arguments(product):
     assert run.status == 1 and "script_args" in run.stdout, run.stdout + run.stderr
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [["1e3", "007", "1_000", "True", "1.10", "null", "a=b c"], ["[1,2]", "[3e0,4]"]],
+)
+def test_vars_reach_the_script_as_they_were_typed(texts):
+    words = [f"script={SLEEPY}", "script_args=[${vars.x},--x=${vars.x}]"]
+    expected = [(text, f"--x={text}") for text in texts]
+    points = read_request([*words, f"vars.x={','.join(texts)}"], multirun=True).points
+    assert [point.config.script_args for point in points] == expected
+    assert [read_config(point.arguments).script_args for point in points] == expected
+
+
 def test_arguments_stay_text_and_can_be_swept():
     words = [f"script={SLEEPY}", "script_args=[--lr,3e-4,--batch=${vars.batch},'a, b',007]"]
     points = read_request([*words, "vars.batch=8,16"], multirun=True).points
