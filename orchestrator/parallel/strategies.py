@@ -279,16 +279,18 @@ class Fsdp(Sharded):
 
     def conflicts(self, config: TrainingConfig) -> Iterator[str]:
         yield from super().conflicts(config)
-        name, trains = config.optimizer, config.phase == "train"
-        if trains and name == "rprop":
-            yield "torch's rprop cannot update FSDP's sharded weights. Use strategy=ddp for it."
-        if (
-            trains
-            and config.optimizer_impl == "fused"
-            and config.has_implementations
-            and name not in ALWAYS_FUSED
-        ):
-            yield f"torch's fused {name} cannot update FSDP's shards. Use optimizer_impl=foreach."
+        name, weights = config.optimizer, self._dtensor_weights(config.world_size)
+        if config.phase != "train" or weights is None:
+            return
+        if name == "rprop":
+            yield f"torch's rprop cannot update {weights}. Use strategy=ddp for it."
+        fused = config.optimizer_impl == "fused" and config.has_implementations
+        if fused and name not in ALWAYS_FUSED:
+            yield f"torch's fused {name} cannot update {weights}. Use optimizer_impl=foreach."
+
+    def _dtensor_weights(self, ranks: int | Auto) -> str | None:
+        """What to call the weights if they are DTensors, which lack some optimizers' operators."""
+        return "FSDP's sharded weights, which are DTensors"
 
     def meshes(self, world: World) -> Meshes:
         return replace(super().meshes(world), data=world.mesh)
@@ -423,6 +425,14 @@ class Mesh(Fsdp):
     def conflicts(self, config: TrainingConfig) -> Iterator[str]:
         yield from mesh_rules.conflicts(self, config)
         yield from super().conflicts(config)
+
+    def _dtensor_weights(self, ranks: int | Auto) -> str | None:
+        degrees = self.known_layout(ranks) or self
+        if degrees.tensor != 1:
+            return "the weights that tensor parallelism splits, which are DTensors"
+        if (degrees.replicate, degrees.shard, degrees.context) != (1, 1, 1):
+            return super()._dtensor_weights(ranks)
+        return None
 
     def uncapturable(self) -> Iterator[str]:
         if self.expert > 1:

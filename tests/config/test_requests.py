@@ -58,7 +58,11 @@ def read(words, *folders, name=None):
         ("batch_size=2 grad_accum=2 global_batch_size=8", "contradicts"),
         ("optimizer=rmsprop optimizer_impl=fused", "no fused rmsprop"),
         ("strategy=fsdp optimizer=rprop", "sharded weights"),
-        ("strategy=fsdp optimizer=sgd optimizer_impl=fused", "FSDP's shards"),
+        ("strategy=fsdp optimizer=sgd optimizer_impl=fused", "FSDP's sharded weights"),
+        ("strategy=tp optimizer=rprop", "rprop cannot update the weights that tensor parallelism"),
+        ("strategy=tp optimizer=sgd optimizer_impl=fused", "that tensor parallelism splits"),
+        ("strategy=pp strategy.shard=2 optimizer=rprop", "FSDP's sharded weights"),
+        ("strategy=hsdp optimizer=rprop", "FSDP's sharded weights"),
         ("device=cpu precision=bf16 optimizer=sgd optimizer_impl=fused", "unchanged"),
         ("strategy=fsdp precision=fp16-mixed strategy.param_dtype=bfloat16", "contradicts"),
         ("device=cpu precision=tf32", "needs a CUDA GPU"),
@@ -69,6 +73,12 @@ def read(words, *folders, name=None):
 def test_refusals(words, message):
     with pytest.raises(RequestError, match=re.escape(message)):
         read(f"+model=gpt2 {words}")
+
+
+@pytest.mark.parametrize("optimizer", ["rprop", "sgd optimizer_impl=fused"])
+def test_a_pipeline_alone_has_plain_weights_for_any_optimizer(optimizer):
+    config = read(f"+model=gpt2 strategy=pp world_size=2 optimizer={optimizer}")
+    assert config.optimizer == optimizer.split()[0]
 
 
 @pytest.mark.parametrize("workload", ["model=gpt2", "op=mm", "op=einsum", "collective=all_reduce"])
