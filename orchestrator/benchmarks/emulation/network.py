@@ -55,6 +55,9 @@ def describe(
     if network.ranks_per_node not in (None, per_node) and links.gpu is None:
         links = replace(links, curves=())
     per_node = network.ranks_per_node or per_node or RANKS_PER_NODE
+    if links.inter and (port := typed.get("inter_gb_per_s")):
+        base = Network(inter_gb_per_s=links.inter.gb_per_s, node_gb_per_s=links.node_gb_per_s)
+        links = replace(links, node_gb_per_s=network.node_gb_per_s_at(port, base))
     for name in _LINKS:
         own = [curve for curve in found.curves if (curve.nodes > 1) == (name == "inter")]
         fitted: Any = _fit(own, links.intra, found.gpu is not None) or getattr(links, name)
@@ -62,7 +65,7 @@ def describe(
             # The measurements leave no latency, as a tree's do when they are read as a ring.
             fitted = replace(fitted, latency_us=getattr(preset, f"{name}_latency_us") or 0.0)
         speed, latency = (typed.get(f"{name}_{key}") for key in ("gb_per_s", "latency_us"))
-        links = _with_link(network, replace(links, **{name: fitted}), name, speed, latency)
+        links = _with_link(replace(links, **{name: fitted}), name, speed, latency)
     # What was measured would otherwise have the last word.
     curves = tuple(
         curve
@@ -98,18 +101,13 @@ def _of_the_preset(preset: Network) -> Links:
     return Links(**own)
 
 
-def _with_link(
-    network: Network, links: Links, name: str, bandwidth: float | None, latency: float | None
-) -> Links:
+def _with_link(links: Links, name: str, bandwidth: float | None, latency: float | None) -> Links:
     if bandwidth is None and latency is None:
         return links
     if (old := getattr(links, name)) is None and bandwidth is None:
         raise RequestError(f"network.{name}_latency_us needs network.{name}_gb_per_s.")
     old = old or Link(bandwidth or 0.0, 0.0)
     new: Any = Link(bandwidth or old.gb_per_s, old.latency_us if latency is None else latency)
-    if name == "inter":
-        base = Network(inter_gb_per_s=old.gb_per_s, node_gb_per_s=links.node_gb_per_s)
-        links = replace(links, node_gb_per_s=network.node_gb_per_s_at(new.gb_per_s, base))
     curves = tuple(curve for curve in links.curves if not _uses(curve, name))
     return replace(links, curves=curves, **{name: new})
 

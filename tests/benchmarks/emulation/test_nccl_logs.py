@@ -95,10 +95,15 @@ def test_a_folder_a_list_and_a_preset_for_the_rest(tmp_path):
     assert (mixed.intra, mixed.inter) == (both.intra, links("network=a100_efa").inter)
 
 
-def on_a_preset(tmp_path, text):
+def on_a_preset(tmp_path, text, more=""):
     (file := tmp_path / "out.txt").write_text(text)
     words = "model=llama-tiny strategy=fsdp emulate=true world_size=64 network=h100_efa"
-    return links_of(plan(f"{words} network.results={file}", machine(1)).case.emulation)
+    return links_of(plan(f"{words} network.results={file} {more}", machine(1)).case.emulation)
+
+
+def test_a_presets_nics_scale_from_its_own_port_and_not_from_a_measured_one(tmp_path):
+    found = on_a_preset(tmp_path, log(nodes=4), "network.inter_gb_per_s=22.5")
+    assert (found.inter.gb_per_s, found.node_gb_per_s) == (22.5, 260 / 2)
 
 
 @pytest.mark.parametrize(("nodes", "sent"), [(2, 1), (4, 2 * 31 / 32)])
