@@ -11,7 +11,7 @@ from ..compare.environments import differences
 from ..display.text import abridged, joined, plural
 from ..launch.blame import stack_rows
 from ..results import folder
-from ..results.records import FAILURES, Result, lasting_faults
+from ..results.records import FAILURES, Result, lasting_faults, unpaired_hosts
 from ..results.stats import grouped
 
 _MOST_NAMED, _MOST_ABSENT = 3, 200
@@ -88,10 +88,13 @@ def failures(shown: ReportCases) -> list[Trouble]:
 def _faults(shown: ReportCases) -> Iterator[Trouble]:
     """The nodes and links that a run's tests point to."""
     for run in shown.runs:
-        judged = [r for case in run for r in case.records if r.summary.faults is not None]
-        for fault in lasting_faults(judged):
-            where = f"in {_run_names(run, shown)}" if len(shown.runs) > 1 else ""
+        records = [record for case in run for record in case.records]
+        where = f"in {_run_names(run, shown)}" if len(shown.runs) > 1 else ""
+        for fault in lasting_faults(records):
             yield Trouble(f"{' and '.join(fault['hosts'])}: {fault['text']}", where)
+        if untested := sorted(unpaired_hosts(records)):
+            hosts = abridged(untested, 8)
+            yield Trouble(f"INCOMPLETE: the links of {hosts} were not tested in pairs", where)
 
 
 def failure_details(case: CaseResults, record: Result) -> str:

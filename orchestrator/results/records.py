@@ -302,10 +302,12 @@ class Outcome:
 def lasting_faults(records: Sequence[Result]) -> list[Fault]:
     """Wrong values, and what most launches of a case found. One for each test and place."""
     found: dict[tuple[str, ...], Fault] = {}
-    for launches in grouped(records, lambda record: record.id).values():
+    for record in (own for own in records if own.status == "incorrect"):
+        found |= {("values", *own["hosts"]): own for own in _wrong_values(record)}
+    # A launch that crashed has found nothing, and cleared nothing.
+    judged = [record for record in records if record.summary.faults is not None]
+    for launches in grouped(judged, lambda record: record.id).values():
         name = launches[0].case.workload
-        for record in (own for own in launches if own.status == "incorrect"):
-            found |= {("values", *own["hosts"]): own for own in _wrong_values(record)}
         seen = [
             (at, own) for at, record in enumerate(launches) for own in record.summary.faults or ()
         ]
@@ -321,6 +323,16 @@ def lasting_faults(records: Sequence[Result]) -> list[Fault]:
                 key = name, str(launches[0].case.workload_args.get("span")), *hosts
                 found[key] = Fault(hosts=list(hosts), text=text)
     return list(found.values())
+
+
+def unpaired_hosts(records: Sequence[Result]) -> set[str]:
+    """The judged hosts that a test in pairs was asked for and missed. A lone rank has no links."""
+    judged = [record.ranks for record in records if record.summary.faults is not None]
+    asked = any(record.case.workload_args.get("span") == "pairs" for record in records)
+    if not asked or all(len(ranks) == 1 for ranks in judged):
+        return set()
+    paired = {str(rank.host) for ranks in judged for rank in ranks if rank.pair_ms}
+    return {str(rank.host) for ranks in judged for rank in ranks} - paired
 
 
 def _wrong_values(record: Result) -> Iterator[Fault]:

@@ -146,6 +146,14 @@ def test_each_new_kind_of_result_has_its_chart(report, new_kinds):
     assert "50.05 J per step at 500.0 W, 163.8 tokens/J" in printed(powered(8, 100, 500)[:1])
 
 
+def test_links_that_were_not_tested_are_named(report, tmp_path):
+    (devices,) = planned("collective=device_copy", global_batch_size=1, summary={"faults": [[]]})
+    devices["ranks"] = [devices["ranks"][0] | {"rank": n, "host": "ab"[n]} for n in range(2)]
+    missed = [pairs(100)[0] | {"status": "timeout", "ranks": [], "summary": {}}]
+    page = report(save(tmp_path / "run", [devices], missed))
+    assert "INCOMPLETE: the links of a, b were not tested" in words(page, "#failures")
+
+
 def test_a_real_burn_in_is_drawn(report, product):
     run = product.run("collective=all_reduce", "sizes=[1024]", "world_size=2", "duration_s=2")
     (file,) = (run.out / "burn_in").iterdir()

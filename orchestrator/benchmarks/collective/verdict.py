@@ -7,7 +7,7 @@ from ...display.tables import labelled, wrapped
 from ...display.text import joined, named_ranks, number, plural
 from ...results.case import Case
 from ...results.metrics import Fault, Summary
-from ...results.records import Ranks, Result, lasting_faults, shares_device
+from ...results.records import Ranks, Result, lasting_faults, shares_device, unpaired_hosts
 from ...results.stats import grouped
 from ...results.warnings import Notice, warning
 from ...workloads.collectives.specs import DEVICE_TESTS
@@ -125,7 +125,7 @@ def verdict_lines(records: Sequence[Result]) -> list[str]:
     )
     hosts += [host for host in of_nodes if host not in hosts]
     shown = hosts if len(hosts) <= MOST_LISTED else [host for host in hosts if host in of_nodes]
-    untested = _unpaired_hosts(records) - of_nodes.keys()
+    untested = unpaired_hosts(records) - of_nodes.keys()
     rows = []
     for host in shown:
         failures = "\n".join(f"FAIL: {own['text']}" for own in of_nodes.get(host, ()))
@@ -142,16 +142,6 @@ def verdict_lines(records: Sequence[Result]) -> list[str]:
     # Never folded, so that it can be copied.
     exclude = [f"  sbatch --exclude={','.join(_bare(host) for host in of_nodes)}"] * bool(of_nodes)
     return [*labelled(rows), "", *wrapped("", ending), *exclude]
-
-
-def _unpaired_hosts(records: Sequence[Result]) -> set[str]:
-    """The judged hosts that a test in pairs was asked for and missed. A lone rank has no links."""
-    judged = [record.ranks for record in records if record.summary.faults is not None]
-    asked = any(record.case.workload_args.get("span") == "pairs" for record in records)
-    if not asked or all(len(ranks) == 1 for ranks in judged):
-        return set()
-    paired = {str(rank.host) for ranks in judged for rank in ranks if rank.pair_ms}
-    return {str(rank.host) for ranks in judged for rank in ranks} - paired
 
 
 def _bare(host: str) -> str:

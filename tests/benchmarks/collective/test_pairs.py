@@ -219,6 +219,8 @@ def test_a_failure_among_replicates_quotes_the_median_launch(launches, said):
         faults = find_faults(case, ranks, summarise_collective(case, ranks, None), {"inter": 48})
         records.append(on_nodes(words, faults=[faults]) | {"ranks": to_plain(ranks)})
     assert f"{said} 2 of 2 nodes" in verdict(*records)
+    crashed = on_nodes(words, nodes=0) | {"status": "timeout"}
+    assert f"{said} 2 of 2 nodes" in verdict(*records, crashed)
 
 
 @pytest.mark.parametrize(
