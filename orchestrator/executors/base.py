@@ -65,8 +65,6 @@ class ExecutorSpec(ABC):
     gpu_only: ClassVar[bool] = False
     # It leaves nothing behind in a process, so its cases can reuse the workers of others.
     shares_workers: ClassVar[bool] = False
-    # It leaves data parallelism to the strategy, whose waits can then be marked.
-    uses_torch_parallelism: ClassVar[bool] = True
     # torch.compile can capture the model under it, as graphs=true needs.
     has_graphs: ClassVar[bool] = True
     # It leaves the model's attention as it is, so that a KV cache can go in.
@@ -75,6 +73,11 @@ class ExecutorSpec(ABC):
     @abstractmethod
     def hooks(self, case: Case) -> Hooks:
         """Runs in a worker. torch and optional packages are imported here, not at the top."""
+
+    @property
+    def uses_torch_parallelism(self) -> bool:
+        """Whether it leaves data parallelism to the strategy, whose waits can then be marked."""
+        return True
 
     @property
     def captures_step(self) -> bool:

@@ -75,8 +75,11 @@ class Thunder(ThunderFx):
         "none", "What shares one collective under strategy=fsdp."
     )
 
-    uses_torch_parallelism = False
     has_graphs = False
+
+    @property
+    def uses_torch_parallelism(self) -> bool:
+        return False
 
     def conflicts(self, config: TrainingConfig, strategy: StrategySpec) -> Iterator[str]:
         instead, fsdp = "Use executor=thunderfx.", type(strategy) is Fsdp

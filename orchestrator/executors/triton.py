@@ -50,6 +50,10 @@ class Triton(KernelPatcher):
     requires = ("triton",)
     shares_workers = True
 
+    @property
+    def uses_torch_parallelism(self) -> bool:
+        return not self.coalesce
+
     def resolved(self, config: TrainingConfig, strategy: StrategySpec) -> Self:
         if self.kernels is not None:
             return self

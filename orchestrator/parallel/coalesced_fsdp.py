@@ -100,7 +100,8 @@ class _Scatter:
         return self if is_input else torch.empty(size, dtype=dtype, device=device)
 
     def div_(self, factor: float) -> None:
-        torch._foreach_div_(self._wholes, factor)
+        """Gradients may share memory. They are kept, as FSDP's stream has yet to read them."""
+        self._undivided, self._wholes = self._wholes, [whole / factor for whole in self._wholes]
 
     def __call__(self, output_tensor: Tensor, input_tensor: Any, group: Any, op: Any) -> None:
         shards = output_tensor.split([len(whole) // self._ranks for whole in self._wholes])

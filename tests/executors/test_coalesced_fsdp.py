@@ -2,16 +2,19 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.benchmarks.model.build import build_model
+from orchestrator.benchmarks.model.measure import has_marked_waits
 from orchestrator.benchmarks.model.parallelise import parallelise
 from orchestrator.benchmarks.model.phases import Passes
 from orchestrator.errors import RequestError
+from orchestrator.parallel.coalesced_fsdp import _Scatter
 from orchestrator.parallel.intercept import intercepted
 from orchestrator.parallel.mesh import emulated_world
 
-from ..cases import plan
+from ..cases import machine, plan
 from .test_triton import LLAMA, WITH_TORCHAO
 
 WORDS = " ".join(f"{key}={value}" for key, value in LLAMA.items())
@@ -63,6 +66,21 @@ def test_the_same_bytes_are_sent_without_the_copies(kernel_device, precision):
     assert sum(not torch.equal(one, one.bfloat16().float()) for one in own) == 14
     for one, true in zip(own, gradients, strict=True):
         torch.testing.assert_close(one.bfloat16(), true.bfloat16(), rtol=1e-2, atol=1e-8)
+
+
+def test_gradients_that_share_memory_are_divided_once():
+    gradient = torch.full((4, 2), 8.0)
+    scatter, out = _Scatter([gradient, gradient.view(8)], 2), torch.empty(8)
+    scatter.div_(2)
+    with emulated_world(0, 2, torch.device("cpu")), intercepted(mute=True):
+        scatter(out, scatter, dist.group.WORLD, dist.ReduceOp.SUM)
+    assert out.tolist() == [4] * 8
+
+
+def test_a_straggler_is_not_judged_by_waits_that_miss_the_prefetch():
+    words = f"{WORDS} world_size=2 executor.coalesce="
+    cases = [plan(words + own, machine(2)).case for own in ("false", "true")]
+    assert list(map(has_marked_waits, cases)) == [True, False]
 
 
 @pytest.mark.parametrize(

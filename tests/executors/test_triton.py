@@ -287,8 +287,11 @@ def test_fp8_on_two_ranks_passes_the_check(product):
     rows = [wide | gathered | {"strategy": "fsdp"}, wide | {"strategy": "tp"}]
     rows += [rows[0] | {"executor.cudagraphs": True}]
     rows += [row | {"executor.coalesce": True} for row in rows[::2]]
+    # So wide that a collective is still under way when the host frees its memory.
+    rows += [rows[3] | {"model.width": 2048, "model.heads": 16, "model.mlp_width": 8192}]
     records = run_rows(product, "cuda", *rows, world_size=2, warmup=3, steps=2)
-    assert [stats["fp8"] for stats in replaced(records)] == [14] * 5
+    assert [stats["fp8"] for stats in replaced(records)] == [14] * 6
+    assert [stats.get("coalesced") for stats in replaced(records)] == [None] * 3 + [3] * 3
 
 
 @pytest.mark.parametrize(
