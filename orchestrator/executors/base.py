@@ -12,7 +12,7 @@ from ..parallel.strategies import Ddp, Mesh, StrategySpec
 from ..results.case import Case
 from ..results.machine import Machine
 from ..results.warnings import Notice
-from ..settings.training import Fp8, TrainingConfig
+from ..settings.training import TrainingConfig
 from ..workloads.base import REQUIRED, Model, setting
 from ..workloads.ops.packages import how_to_install
 
@@ -180,7 +180,7 @@ def _uncapturable(config: TrainingConfig) -> Iterator[str]:
         yield "torch's adagrad, which counts its steps on the host."
     if config.phase == "train" and not config.has_implementations:
         yield f"optimizer={config.optimizer_name}, which may count its steps on the host."
-    if isinstance(config.precision, Fp8) and config.precision.all_gather:
+    if config.gathers_fp8:
         yield "precision.all_gather, whose scales torchao keeps in new tensors after each step."
     scales_loss = config.phase == "train" and config.numerics.loss_scaling
     if scales_loss and (config.optimizer_impl != "fused" or config.optimizer == "muon"):

@@ -169,7 +169,7 @@ def fused_kernel_conflicts(
     config: TrainingConfig, strategy: StrategySpec
 ) -> Iterator[tuple[str, str]]:
     """Which of a fused loss and fused linear layers do not go with the case, and why."""
-    by_size = isinstance(strategy, Sharded) and strategy.wrap == "size"
+    by_size = strategy.wraps_by_size
     unseen = "reads a layer's weights without calling it, so strategy.wrap=size misses them"
     if config.model.has_loss and config.phase in ("forward", "backward"):
         yield "loss", f"computes its gradients in forward, which would falsify phase={config.phase}"

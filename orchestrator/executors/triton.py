@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
-from ..parallel.strategies import Fsdp, Sharded, StrategySpec, strategy_of
+from ..parallel.strategies import Fsdp, StrategySpec, strategy_of
 from ..results.case import Case
 from ..results.machine import Machine, asks_for_interpreter
 from ..results.warnings import Notice, warning
 from ..settings.parser import refuse_empty
-from ..settings.training import Fp8, TrainingConfig
+from ..settings.training import TrainingConfig
 from ..workloads.base import Model, WorkloadError, setting
 from ..workloads.models.specs import DecoderSpec, TransformerSpec
 from .base import Hooks
@@ -86,9 +86,8 @@ class Triton(KernelPatcher):
             "a pipeline": layout and layout.pipeline > 1,
             "strategy.expert": layout and layout.expert > 1,
             "strategy.cpu_offload": strategy.offloads,
-            "strategy.wrap=size": isinstance(strategy, Sharded) and strategy.wrap == "size",
-            "precision.all_gather": isinstance(config.precision, Fp8)
-            and config.precision.all_gather,
+            "strategy.wrap=size": strategy.wraps_by_size,
+            "precision.all_gather": config.gathers_fp8,
             "executor.compile": self.compile,
         }
         yield from (f"does not go with {what}" for what, used in excluded.items() if used)
@@ -98,8 +97,7 @@ class Triton(KernelPatcher):
 
     def runs_fp8(self, case: Case) -> bool:
         """Whether its own layers take the place of torchao's."""
-        strategy = strategy_of(case)
-        by_size = isinstance(strategy, Sharded) and strategy.wrap == "size"
+        by_size = strategy_of(case).wraps_by_size
         plain = case.fp8_recipe == "tensorwise" and not case.fp8_all_gather and not by_size
         return self.fp8 and plain and "activation" in (self.kernels or ())
 
@@ -109,7 +107,6 @@ class Triton(KernelPatcher):
         yield from super().missing(config, machine)
 
     def hooks(self, case: Case) -> Hooks:
-        from ..parallel.coalesced_fsdp import coalesced
         from ..parallel.fp8 import convertible
         from ..workloads.kernels.adamw import AdamW
         from ..workloads.kernels.launching import LAUNCHED
@@ -121,12 +118,15 @@ class Triton(KernelPatcher):
         base, kernels, replaced = self.base_hooks(case), self.kernels or (), Counter[str]()
         undo, optimizers = list[Patch](), list[AdamW]()
         before, fuser = LAUNCHED.copy(), Fuser(kernels, case, self.coalesce)
-        roots, gathered = list[Any](), Counter[str]()
+        roots, gathered = list[Any](), set[str]()
 
         @contextmanager
         def context() -> Iterator[None]:
-            collectives = coalesced(roots[0], gathered) if self.coalesce else nullcontext()
-            with undone_afterwards(undo), collectives:
+            with undone_afterwards(undo), ExitStack() as stack:
+                if self.coalesce:
+                    from ..parallel.coalesced_fsdp import coalesced
+
+                    stack.enter_context(coalesced(roots[0], gathered))
                 yield
 
         def rewrite(model: Model) -> None:
@@ -212,7 +212,7 @@ def _optimizer_conflicts(config: TrainingConfig, strategy: StrategySpec) -> Iter
         yield "takes only betas, eps and weight_decay"
     if config.numerics.weights != "float32" or config.numerics.loss_scaling:
         yield "requires float32 weights and no loss scaling"
-    if isinstance(config.precision, Fp8) and config.precision.all_gather:
+    if config.gathers_fp8:
         yield "cannot reach into the weights that precision.all_gather wraps"
     if strategy.offloads:
         yield "does not run on the host, as strategy.cpu_offload needs"

@@ -5,7 +5,6 @@ collectives are one coalesced call, which NCCL launches as one group.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -18,10 +17,12 @@ from torch.distributed.distributed_c10d import AllgatherOptions
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
 
+from .. import torch_internals
+
 
 @contextmanager
-def coalesced(root: nn.Module, gathered: Counter[str]) -> Iterator[None]:
-    """`gathered` counts the calls for each unit, by the name of its first weight."""
+def coalesced(root: nn.Module, gathered: set[str]) -> Iterator[None]:
+    """`gathered` gets each unit that is gathered, by the name of its first weight."""
     units: list[Any] = [own for own in root.modules() if isinstance(own, FSDPModule)]
     # A gather waits for the compute before it, so it overlaps only if it is issued a unit ahead.
     for unit, following in itertools.pairwise(units):
@@ -29,7 +30,7 @@ def coalesced(root: nn.Module, gathered: Counter[str]) -> Iterator[None]:
     reduce = _fsdp_param_group.foreach_reduce
 
     def gather(weights: list[Any], group: Any, _: bool, __: Any, stream: Any, *___: Any) -> Any:
-        gathered[weights[0]._param_fqn] += 1
+        gathered.add(weights[0]._param_fqn)
         return _gather(weights, group, stream)
 
     def reduce_in_place(
@@ -73,7 +74,7 @@ def _gather(weights: Sequence[Any], group: Any, stream: Any) -> _Gathering:
     # The memory belongs to the compute stream, whose kernels may still be using it.
     stream.wait_stream(streams.current_stream())
     with streams.stream(stream):
-        torch._foreach_copy_(own, shards)
+        torch_internals.copy_each(own, shards)
         _blocking(group.allgather_into_tensor_coalesced, wholes, own, AllgatherOptions())
         return _Gathering(stream.record_event())
 

@@ -43,6 +43,10 @@ class StrategySpec(ABC):
     passes_before_capture: ClassVar[int] = 1
 
     @property
+    def wraps_by_size(self) -> bool:
+        return False
+
+    @property
     def offloads(self) -> bool:
         return False
 
@@ -212,6 +216,10 @@ class Sharded(StrategySpec):
         None, "Reduce gradients in this; null means the dtype that they were computed in."
     )
     sync_each_micro_batch: bool = setting(True, _SYNC + " Off, gradients stay unsharded.")
+
+    @property
+    def wraps_by_size(self) -> bool:
+        return self.wrap == "size"
 
     @property
     def offloads(self) -> bool:

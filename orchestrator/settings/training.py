@@ -146,6 +146,10 @@ class TrainingConfig(CommonConfig):
         return (self.optimizer_args or {}).get("_target_", self.optimizer)
 
     @property
+    def gathers_fp8(self) -> bool:
+        return isinstance(self.precision, Fp8) and self.precision.all_gather
+
+    @property
     def has_implementations(self) -> bool:
         """Whether optimizer_impl applies. Under Muon it does, to the AdamW beside it."""
         return self.optimizer_name == self.optimizer != "adamw8bit"

@@ -24,7 +24,9 @@ def tournament(count: int, most: int | None = None) -> Iterator[list[Pair]]:
     With an odd count, one sits out each round, so it takes two for everyone to have a partner.
     """
     turning = count - 1 + count % 2
-    for fixed in range(turning if count > 1 else 0)[: most and max(most, 1 + count % 2)]:
+    if most == 1 and count % 2:
+        most = 2
+    for fixed in range(turning if count > 1 else 0)[:most]:
         pairs = [
             ((fixed - at) % turning, (fixed + at) % turning) for at in range(1, -(-count // 2))
         ]

@@ -243,7 +243,7 @@ def _case(config: ModelConfig) -> Case:
         global_batch_size=batch_size and batch_size * grad_accum * strategy.layout(ranks).data,
         checkpointing=None if config.phase in WITHOUT_GRADIENTS else config.checkpointing,
         checkpoint_every=every if every > 1 and config.phase not in WITHOUT_GRADIENTS else None,
-        fp8_all_gather=(isinstance(config.precision, Fp8) and config.precision.all_gather) or None,
+        fp8_all_gather=config.gathers_fp8 or None,
         optimizer=config.optimizer_name if train else None,
         optimizer_args=arguments if train and arguments else None,
         optimizer_impl=config.optimizer_impl if train and config.has_implementations else None,
