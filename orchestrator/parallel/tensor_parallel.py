@@ -6,6 +6,7 @@ part of the sequence, or in generation, where one token cannot be split, all of 
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -137,6 +138,22 @@ class _CrossEntropy(torch.autograd.Function):
         weight = gradient[:, None]
         slopes = logits.softmax(1, dtype=torch.float32).mul_(share * weight)
         return slopes.scatter_add_(1, own, -weight * is_here).to(logits.dtype), None, None
+
+
+def look_up_own_rows(module: nn.Module, mesh: DeviceMesh) -> None:
+    """For an emulated rank, which gets no rows of a split table from the others.
+
+    Zeros in their place would stay zeros, where each norm multiplies the gradient until it is NaN.
+    """
+    for table in (own for own in module.modules() if isinstance(own, nn.Embedding)):
+        if getattr(table.weight, "placements", None) == (Shard(0),):
+            rows = len(own_part(table.weight))
+            first = mesh.get_local_rank() * -(-table.num_embeddings // mesh.size())
+            table.register_forward_pre_hook(partial(_among, first, rows), prepend=True)
+
+
+def _among(first: int, rows: int, _: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+    return (first + args[0] % rows,)
 
 
 @torch.no_grad()

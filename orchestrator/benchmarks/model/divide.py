@@ -52,6 +52,8 @@ def divide(model: Model, case: Case, meshes: Meshes, world: World) -> Divided:
         part = _split_built_in(part, case, meshes, world)
     elif meshes.tensor:
         part = replace(part, summed=tensor_plan.apply_plan(model.module, meshes.tensor))
+    if meshes.tensor and case.emulation:
+        tensor_parallel.look_up_own_rows(model.module, meshes.tensor)
     if meshes.tensor and strategy.async_tensor:
         torch_internals.overlap_tensor_parallelism(Group.of(meshes.tensor).name)
     if meshes.expert:

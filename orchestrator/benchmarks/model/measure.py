@@ -28,6 +28,7 @@ from ...measure.memory import MemoryWatch, forget_memory
 from ...measure.profiler import Profiler, unwritten
 from ...measure.reset import OnBuilt
 from ...measure.telemetry import Telemetry
+from ...parallel.dtensors import own_part
 from ...parallel.mesh import World
 from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
@@ -49,6 +50,11 @@ NO_MUTED_STEPS = warning(
     "compute_unknown",
     "The steps without communication could not be run, so compute time and exposed communication "
     "are not given. A smaller batch leaves memory for them.",
+)
+# An emulation has no loss that would show it.
+WEIGHTS_NOT_FINITE = warning(
+    "weights_not_finite",
+    "Some weights have become NaN or infinite. Kernels may run at another speed on such values.",
 )
 
 
@@ -187,6 +193,8 @@ def _time(
     if loss is not None and not math.isfinite(loss):
         text = f"The loss is {loss}. Kernels may run at another speed on such values."
         warnings.append(warning("loss_not_finite", text))
+    if case.emulation and not _are_finite(passes.parallel.module):
+        warnings.append(WEIGHTS_NOT_FINITE)
     if passes.scaler.get_scale() < scale.item():
         text = "Loss scaling skipped the optimizer in some timed steps. Raise warmup."
         warnings.append(warning("optimizer_skipped", text))
@@ -209,6 +217,11 @@ def _time(
         **(ready.parts.metrics() if ready.parts else {}),
         **passes.parallel.expert_load.metrics(bool(case.emulation)),
     )
+
+
+def _are_finite(module: torch.nn.Module) -> bool:
+    trained = (own_part(own) for own in module.parameters() if own.requires_grad)
+    return all(own.sum().isfinite() or own.isfinite().all() for own in trained)
 
 
 def has_marked_waits(case: Case) -> bool:

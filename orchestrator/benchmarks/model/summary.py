@@ -41,7 +41,7 @@ def model_result(report: CaseReport) -> Result:
 def untimed_result(report: CaseReport) -> Result:
     """Under Triton's interpreter. A rank that ran no kernel has waited for one that did."""
     ranks = [rank.as_interpreted() for rank in report.ranks]
-    loss = _final_loss(report.task.case, ranks)
+    loss = None if report.task.case.emulation else _final_loss(report.task.case, ranks)
     summary = combine_ranks(ranks).replace(parameters=ranks[0].parameters, final_loss=loss)
     warnings = [*rank_warnings(ranks), *_later_failure(report)]
     return replace(report, ranks=ranks).result(summary, warnings)

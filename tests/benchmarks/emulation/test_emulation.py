@@ -1,5 +1,6 @@
 """One device that emulates a job finds what the job's real ranks find."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -182,6 +183,27 @@ def test_forecasts_hold_for_real_ranks_with_known_delays(tmp_path):
         assert row.delays_ms == pytest.approx([row.communication_ms] * 4) and row.delays_ms[0] > 300
         # A sleep never ends early. How much longer the step takes is up to the host.
         assert min(row.real_ms, row.forecast_ms) > row.delays_ms[0]
+
+
+def test_a_rank_with_a_part_of_the_vocabulary_computes_on_finite_values(product):
+    # With so small an epsilon, a few norms do to a row of zeros what those of a deep model do.
+    config = json.loads((MODELS / "qwen3.json").read_text())
+    config |= {"rms_norm_eps": 1e-36, "tie_word_embeddings": True}
+    (product.folder / "tied.json").write_text(json.dumps(config))
+    llama = {"model": "llama-tiny", "model.vocab_size": 256, "model.norm_eps": 1e-36}
+    points = [llama, {"model": "hf", "model.id": "tied.json"}, llama | {"lr": 1e30}]
+    (product.folder / "all.json").write_text(json.dumps({"include": points}))
+    words = "strategy=tp world_size=2 emulate=true batch_size=16 seq_len=8 warmup=1 steps=2"
+    run = product.run("suite=all.json", *words.split())
+    warned = [own["case"]["lr"] for own in run.records if "weights_not_finite" in codes_of(own)]
+    assert run.status == 0 and warned == [1e30]
+
+
+def test_an_interpreted_emulation_has_no_loss(product):
+    words = "model=llama-tiny model.vocab_size=256 model.layers=4 seq_len=8 batch_size=1 steps=1"
+    words += " warmup=0 strategy=pp world_size=4 emulate=true executor=triton"
+    run = product.run(*words.split(), "executor.kernels=[norm]", "env.TRITON_INTERPRET=1")
+    assert run.status == 0 and run.record["interpreted"] and run.summary["final_loss"] is None
 
 
 @pytest.fixture(scope="module")

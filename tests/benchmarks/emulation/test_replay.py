@@ -131,3 +131,12 @@ def test_overlap_follows_from_what_the_code_does(streams, device, strategy, hidd
     assert exposed < 0.45 if hidden else exposed > 0.6, exposed
     # Nothing can run before the first all-gather. DDP's last buckets may hide behind its copies.
     assert exposed > 0 or strategy == "ddp"
+
+
+@pytest.mark.parametrize(("size", "in_place"), [(8, False), (8, True), (7, False), (7, True)])
+def test_an_emulated_gather_repeats_the_ranks_own_part(size, in_place):
+    whole, values = torch.zeros(4, size).bfloat16(), torch.randn(size).bfloat16()
+    with emulated_world(2, 4, torch.device("cpu")):
+        own = whole[2].copy_(values) if in_place else values
+        torch.distributed.all_gather_into_tensor(whole.view(-1), own)
+    assert torch.equal(whole, values.expand(4, size))
