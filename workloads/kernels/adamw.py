@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from . import tiles
 from .internals import shard_of
@@ -27,7 +28,7 @@ def _one_less_exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def adamw_kernel(
     weights: tl.tensor, gradients: tl.tensor, means: tl.tensor, squares: tl.tensor,
-    copies: tl.tensor, factor: tl.tensor, steps: tl.tensor, count: tl.tensor,
+    copies: tl.tensor, steps: tl.tensor, factor: tl.tensor, count: tl.tensor,
     lr: tl.tensor, kept: tl.tensor, eps: tl.tensor,
     rate_1: tl.tensor, rate_2: tl.tensor, log_beta_1: tl.tensor, log_beta_2: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -56,6 +57,17 @@ def is_large(parameter: Tensor) -> bool:
     return shard.dtype == torch.float32 and shard.numel() >= LARGE and shard.is_contiguous()
 
 
+class Shards(NamedTuple):
+    """A parameter's plain tensors. As DTensors, they cost the host more than the GPU."""
+
+    weight: Tensor
+    gradient: Tensor
+    mean: Tensor
+    square: Tensor
+    copy: Tensor | None
+    step: Tensor
+
+
 class AdamW(torch.optim.AdamW):
     """For fused=True and torch's other defaults, without a closure or a loss scale."""
 
@@ -71,42 +83,51 @@ class AdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        groups = {p: group for group in self.param_groups for p in group["params"]}
-        own = {p: p.grad for p in groups if self._takes(p)}
-        for parameter in own:
-            parameter.grad = None
-        rest = [shard_of(p.grad) for p in groups if p.grad is not None]
-        if rest and self._factor is not None:
-            torch._foreach_mul_(rest, self._factor)
-        super().step()
-        for parameter, gradient in own.items():
-            parameter.grad = gradient
-            if not self.state[parameter]:
-                self.state[parameter] = {
-                    "step": torch.zeros((), device=parameter.device),
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": torch.zeros_like(parameter),
-                }
-        if own:
-            torch._foreach_add_([self.state[parameter]["step"] for parameter in own], 1)
-        for parameter, gradient in own.items():
-            self._update(parameter, gradient, groups[parameter])
-        self.taken, self._factor = len(own), None
+        self.taken = 0
+        for group in self.param_groups:
+            learning = [own for own in group["params"] if own.grad is not None]
+            large, small = list[Shards](), list[Shards]()
+            for shards in map(self._shards, learning):
+                takes = is_large(shards.weight) and shards.gradient.is_contiguous()
+                (large if takes else small).append(shards)
+            if small:
+                self._update_together(small, group)
+            if large:
+                torch._foreach_add_([own.step for own in large], 1)
+            for shards in large:
+                self._update(shards, group)
+            self.taken += len(large)
+        self._factor = None
 
-    def _takes(self, parameter: Tensor) -> bool:
-        if parameter.grad is None or parameter.numel() < LARGE or not is_large(parameter):
-            return False
-        return not parameter.grad.is_sparse and shard_of(parameter.grad).is_contiguous()
+    def _shards(self, parameter: Tensor) -> Shards:
+        gradient, state = shard_of(parameter.grad), self.state[parameter]
+        if gradient.is_sparse:
+            raise RuntimeError("AdamW does not support sparse gradients.")
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            state.update({key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")})
+        moments = shard_of(state["exp_avg"]), shard_of(state["exp_avg_sq"])
+        copy = self.copies.get(parameter)
+        return Shards(shard_of(parameter), gradient, *moments, copy, state["step"])
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, lr, betas = self.state[parameter], float(group["lr"]), group["betas"]
-        shards = list(map(shard_of, (parameter, gradient, state["exp_avg"], state["exp_avg_sq"])))
-        count, tile = shards[0].numel(), tiles.optimizer()
+    def _update_together(self, small: list[Shards], group: dict[str, Any]) -> None:
+        weights, gradients, means, squares, _, steps = map(list, zip(*small, strict=True))
+        if self._factor is not None:
+            torch._foreach_mul_(gradients, self._factor)
+        adamw(
+            weights, gradients, means, squares, [], steps, fused=True, amsgrad=False,
+            maximize=False, beta1=group["betas"][0], beta2=group["betas"][1],
+            lr=group["lr"], weight_decay=group["weight_decay"], eps=group["eps"],
+        )  # fmt: skip
+
+    def _update(self, shards: Shards, group: dict[str, Any]) -> None:
+        lr, betas = float(group["lr"]), group["betas"]
+        count, tile = shards.weight.numel(), tiles.optimizer()
         launch(
             adamw_kernel, tiles.ceil_div(count, tile.columns),
-            *shards, self.copies.get(parameter), self._factor, state["step"], count,
+            *shards, self._factor, count,
             lr, 1 - lr * group["weight_decay"], group["eps"],
             *(1 - beta for beta in betas), *map(math.log, betas),
             COLUMNS=tile.columns, num_warps=tile.warps,
         )  # fmt: skip
-        torch.autograd.graph.increment_version(shards[0])
+        torch.autograd.graph.increment_version(shards.weight)

@@ -44,6 +44,8 @@ def _joined_like(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
 @operator("join_weights", _joined_like)
 def _join_weights(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     """Apart from the matmul, so that selective checkpointing keeps that and repeats this."""
+    if len(weights) == 1:
+        return weights[0].to(dtype, copy=True, memory_format=torch.contiguous_format)
     joined = _joined_like(weights, dtype)
     for part, weight in zip(joined.split(list(map(len, weights))), weights, strict=True):
         part.copy_(weight)
@@ -79,8 +81,9 @@ def _input_like(d_out: Tensor, parts: list[Tensor]) -> Tensor:
 @operator("input_gradient", _input_like)
 def _input_gradient(d_out: Tensor, parts: list[Tensor]) -> Tensor:
     d_x = _input_like(d_out, parts)
+    rows = as_rows(d_x)
     for number, own in enumerate(_columns(as_rows(d_out), parts)):
-        multiply(own, parts[number], as_rows(d_x), add=number > 0)
+        multiply(own, parts[number], rows, add=number > 0)
     return d_x
 
 
