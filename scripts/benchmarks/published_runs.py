@@ -21,6 +21,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import yaml
+
 import orchestrator
 from orchestrator.benchmarks.emulation.again import forecast_again
 from orchestrator.benchmarks.emulation.collective_model import Shape, collective_ms
@@ -74,6 +76,9 @@ def words_for(run: Run) -> list[str]:
         words += [f"precision={'bf16-master' if alone else 'bf16-fsdp'}"]
     if run["compile"] != "no":
         words += ["executor=compile", "executor.scope=block"]
+    elif run["framework"] == "nanotron":
+        # It has fused norms and RoPE, and joins the projections that share an input.
+        words += ["executor=triton", "executor.kernels=[norm,rope,linear,activation]"]
     kind = run["checkpointing"].split()[0].replace("selective", "per_op")
     return [*words, f"checkpointing={kind}", f"world_size={run['gpus']}", "emulate=true"]
 
@@ -108,7 +113,9 @@ def emulate(runs: Sequence[Run], folder: Path) -> None:
     """As one suite, so that the rows share workers."""
     common = {"device": "cuda", "warmup": 1, "steps": 3}
     points = [
-        dict(word.split("=", 1) for word in words_for(run)) | {"seed": seed_of(run)} for run in runs
+        {key: yaml.safe_load(value) for key, value in (word.split("=") for word in words_for(run))}
+        | {"seed": seed_of(run)}
+        for run in runs
     ]
     with tempfile.NamedTemporaryFile("w", suffix=".json") as suite:
         json.dump({"settings": common, "include": points}, suite)

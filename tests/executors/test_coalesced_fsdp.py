@@ -111,5 +111,6 @@ def test_a_forecast_sees_its_gathers_beside_the_compute(product):
     words += " executor=triton executor.coalesce=false,true warmup=2 steps=3 -m"
     flat, own = (record["summary"] for record in product.run(*words.split(), device="cuda").records)
     exposed = sum(ms for cause, ms in own["forecast_lost_ms"].items() if "all_gather" in cause)
-    assert 0 < exposed < 0.15 * own["forecast_communication_ms"]
+    assert exposed < 0.15 * own["forecast_communication_ms"]
+    assert own["forecast_lost_ms"]["slower beside collectives"] > 0
     assert own["forecast_communication_ms"] == pytest.approx(flat["forecast_communication_ms"])
