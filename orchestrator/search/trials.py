@@ -1,11 +1,11 @@
 """Runs one configuration for a search, and says whether it fits."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..benchmarks.emulation.arithmetic import least_bytes, room_bytes, trial_s
+from ..benchmarks.emulation.arithmetic import room_bytes, trial_s
 from ..benchmarks.emulation.ranking import estimate
 from ..benchmarks.model.config import Best, ModelConfig
 from ..benchmarks.registry import kind_of, run_tasks
@@ -14,6 +14,7 @@ from ..errors import RequestError
 from ..launch.supervisor import Supervisor
 from ..plan.request import Request, RequestedPoint
 from ..plan.schedule import plan_point, point_tasks
+from ..results.case import Case
 from ..results.plan import Point
 from ..results.records import Result
 from ..settings.parser import with_arguments
@@ -63,6 +64,12 @@ class Trial:
         return whole and whole / (1 if name == objective else self.point.case.world_size)
 
 
+class _Duration(NamedTuple):
+    guessed_s: float
+    real_s: float
+    completed: bool
+
+
 def _guess_s(point: Point) -> float:
     return (trial_s(point.case) if point.case.emulation else None) or 1.0
 
@@ -84,20 +91,23 @@ class Trials:
         self.request, self.settings = replace(request, points=pinned), request.search
         self.done: dict[tuple[str, int], Trial] = {}
         self._allocation, self._supervisor = supervisor.allocation, supervisor
-        self._began, self._guessed_s = time.monotonic(), 0.0
+        self._began, self._durations = time.monotonic(), list[_Duration]()
 
-    def cannot_fit(self, point: Point) -> bool:
-        """Whether arithmetic alone rules an emulation out."""
+    def exceeds_memory(self, point: Point, needed: Callable[[Case], int]) -> bool:
+        """Of an emulation, by arithmetic."""
         gpus = self._allocation.machine.gpus if point.case.device == "cuda" else ()
         limits = [*filter(None, [self._limit(point)]), *(gpu.memory_bytes for gpu in gpus)]
-        return bool(point.case.emulation and limits) and least_bytes(point.case) > min(limits)
+        return bool(point.case.emulation and limits) and needed(point.case) > min(limits)
 
     def has_time_for(self, points: Sequence[Point]) -> bool:
         """The first trial always runs. Guesses are scaled by what those so far really took."""
         budget_s, spent_s = getattr(self.settings, "budget_s", None), time.monotonic() - self._began
-        if budget_s is None or not self._guessed_s:
+        if budget_s is None or not self._durations:
             return True
-        return spent_s * (1 + sum(map(_guess_s, points)) / self._guessed_s) <= budget_s
+        # One that ran out of memory has ended early, and says little about the next.
+        known = [own for own in self._durations if own.completed] or self._durations
+        pace = sum(own.real_s for own in known) / sum(own.guessed_s for own in known)
+        return spent_s + pace * sum(map(_guess_s, points)) <= budget_s
 
     def has_record(self, point: Point) -> bool:
         return self._supervisor.recorder.find(point.case.id, 0) is not None
@@ -120,14 +130,17 @@ class Trials:
     def run(self, point: Point, replicate: int = 0) -> Trial:
         key, recorder = (point.case.id, replicate), self._supervisor.recorder
         if key not in self.done:
-            if recorder.find(*key) is None:
+            began = time.monotonic()
+            if is_new := recorder.find(*key) is None:
                 if point.case.device == "cpu" and self._goes_by_memory:
                     # A process never gives back all the memory of an earlier trial.
                     self._supervisor.pool.end(clean=True)
                 run_tasks(point_tasks(point, replicate), self._supervisor)
-                self._guessed_s += _guess_s(point)
             record = recorder.find(*key)
             assert record is not None
+            if is_new:
+                real_s = time.monotonic() - began
+                self._durations.append(_Duration(_guess_s(point), real_s, record.status == "ok"))
             if record.interpreted:
                 raise RequestError(
                     "A search goes by time and memory, which Triton's interpreter does not give. "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ..benchmarks.cases import CaseResults
 from ..benchmarks.changes import Pair, judge_all
-from ..benchmarks.emulation.arithmetic import rough_step_s
+from ..benchmarks.emulation.arithmetic import least_bytes, likely_bytes, rough_step_s
 from ..benchmarks.emulation.ranking import forecast_costs
 from ..benchmarks.model.config import FINAL_LAUNCHES, Best, ModelConfig
 from ..benchmarks.model.table import training_rows
@@ -24,6 +24,8 @@ from .trials import Trial, Trials, metric_of
 
 MAX_BATCH_SIZE = 4096
 BEST_MAX_BATCH_SIZE = {"cuda": 512, "accelerator": 512, "cpu": 32}
+# What is left of an emulation's promise if it probably does not fit.
+UNLIKELY = 0.5
 _MOST_NAMED = 3
 # For the objectives without a gate of their own. Any other rate goes by the time.
 _GATES = {"memory": MEMORY, "tokens_per_j": ENERGY}
@@ -122,9 +124,13 @@ def _best(trials: Trials, settings: Best) -> tuple[list[Winner], list[str]]:
     if isinstance(shared, ModelConfig) and shared.emulate:
         points = {own: trials.plan(*choices[own]) for own in choices}
         possible = [
-            own for own in choices if points[own].skip or not trials.cannot_fit(points[own])
+            own
+            for own, point in points.items()
+            if point.skip or not trials.exceeds_memory(point, least_bytes)
         ]
         promises = {own: _promise(points[own], goal) for own in possible if not points[own].skip}
+        for own in promises:
+            promises[own] *= UNLIKELY if trials.exceeds_memory(points[own], likely_bytes) else 1
     if promises and all(promises.values()):
         values = follow(promises, score, settings.trials)
     else:

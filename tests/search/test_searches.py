@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -187,3 +188,38 @@ def test_the_best_is_not_the_largest_and_its_command_gives_the_same_case(product
     (run.out / "search.json").unlink()
     again = product.resume(run.out)
     assert again.stdout == run.stdout and again.records == run.records
+
+
+def test_a_layout_that_probably_does_not_fit_is_tried_late():
+    def order(limit_gib):
+        words = (
+            "emulate=true world_size=8 network=h100_ib400 search=best strategy=mesh batch_size=64"
+        )
+        words += " strategy.pipeline=1 strategy.tensor=1 executor=eager checkpointing=none,full"
+        trials = StoredTrials(f"{words} search.memory_limit_gib={limit_gib}", lambda *_: 100)
+        search(trials)
+        return list(dict.fromkeys(own.point.case.checkpointing for own in trials.done.values()))
+
+    assert (order(70), order(20)) == (["none", "full"], ["full", "none"])
+
+
+def test_trials_that_end_early_do_not_make_the_next_seem_short(monkeypatch):
+    trials = StoredTrials("search=best search.budget_s=200 batch_size=1", lambda *_: 100)
+    now, stored, ended = [time.monotonic()], trials._record, {}
+
+    def run_tasks(tasks, _):
+        (task,) = tasks
+        status, seconds = ("oom", 10) if len(ended) < 3 else ("ok", 100)
+        ended[task.case.id] = stored(task.case.id, 0).replace(status=status)
+        now[0] += seconds
+
+    monkeypatch.setattr("orchestrator.search.trials.run_tasks", run_tasks)
+    monkeypatch.setattr(
+        "orchestrator.search.trials.time", SimpleNamespace(monotonic=lambda: now[0])
+    )
+    trials._supervisor.recorder.find = lambda case_id, _: ended.get(case_id)
+    *first, last = (trials.plan(trials.request.points[0], batch) for batch in range(1, 6))
+    for point in first:
+        assert trials.has_time_for([point])
+        trials.run(point)
+    assert not trials.has_time_for([last])

@@ -68,6 +68,20 @@ def least_bytes(case: Case) -> int:
     return round(state + element * tokens * kept * (model.layers - layout.pipeline + 1) * in_flight)
 
 
+def likely_bytes(case: Case) -> int:
+    """With what a compiled step saves as well: the inputs of all matmuls, and the logits."""
+    if not (least := least_bytes(case)) or (model := _whole_transformer(case)) is None:
+        return least
+    layout, tokens = layout_of(case), (case.batch_size or 0) * (case.seq_len or 0)
+    # The norms' results are gathered whole under tensor parallelism.
+    hidden = model.anatomy.mlp // model.width // 3
+    saved = 2 * model.width + (model.width + hidden) / layout.tensor
+    blocks = model.layers * min(case.grad_accum, layout.pipeline) / layout.pipeline
+    blocks *= case.checkpointing not in ("full", "per_op")
+    more = saved * blocks + 2 * model.vocab_size / layout.tensor
+    return least + round((4 if case.dtype == "float32" else 2) * more * tokens / layout.context)
+
+
 def rough_step_s(case: Case) -> float | None:
     if (compute_s := _micro_batch_s(case)) is None or not (case.emulation or {}).get("network"):
         return None

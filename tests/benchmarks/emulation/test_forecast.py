@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import RequestError
-from orchestrator.benchmarks.emulation.arithmetic import least_bytes
+from orchestrator.benchmarks.emulation.arithmetic import least_bytes, likely_bytes
 from orchestrator.benchmarks.emulation.collective_model import Shape, collective_ms
 from orchestrator.benchmarks.emulation.forecast import emulated_result
 from orchestrator.benchmarks.emulation.links import Curve, Link, Links, links_of
@@ -190,6 +190,13 @@ def test_arithmetic_rules_out_only_what_cannot_fit():
     assert 10 < least_gib(f"{sharded} checkpointing=full") < 28.85
     assert least_gib("strategy=fsdp world_size=2 checkpointing=full strategy.cpu_offload=true") < 20
     assert least_gib(sharded) > 80 and least_gib("strategy=ddp world_size=256") > 700
+
+
+def test_the_likely_memory_is_near_a_measured_one():
+    words = "model=llama3-8b emulate=true seq_len=8192 batch_size=1 strategy=fsdp world_size=8"
+    case = plan(f"{words} precision=bf16-fsdp executor=triton", machine(1)).case
+    # An H200 measured 49.8 GiB.
+    assert least_bytes(case) / 2**30 < 40 and 45 < likely_bytes(case) / 2**30 < 52
 
 
 def test_a_dry_run_says_what_a_search_will_take(capsys):
