@@ -80,8 +80,10 @@ class Triton(KernelPatcher):
         self, config: TrainingConfig, strategy: StrategySpec
     ) -> Iterator[str]:
         layout = strategy.known_layout(config.world_size)
-        if not isinstance(strategy, Fsdp) or (layout and layout.shard * layout.context == 1):
-            yield "needs FSDP2 to shard the weights over several ranks"
+        alone = layout and layout.size == 1 and strategy.shards_weights(1)
+        unsharded = layout and layout.shard * layout.context == 1 and not alone
+        if not isinstance(strategy, Fsdp) or unsharded:
+            yield "needs FSDP2 to shard the weights"
         excluded = {
             "a pipeline": layout and layout.pipeline > 1,
             "strategy.expert": layout and layout.expert > 1,

@@ -6,7 +6,7 @@ collectives are one coalesced call, which NCCL launches as one group.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -20,9 +20,54 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_g
 from .. import torch_internals
 
 
-@contextmanager
-def coalesced(root: nn.Module, gathered: set[str]) -> Iterator[None]:
+def coalesced(root: nn.Module, gathered: set[str]) -> AbstractContextManager[None]:
     """`gathered` gets each unit that is gathered, by the name of its first weight."""
+    return _together(root, gathered) if dist.get_world_size() > 1 else _alone(gathered)
+
+
+@contextmanager
+def _alone(gathered: set[str]) -> Iterator[None]:
+    """A lone rank's shards are the whole weights, and its gradients are already reduced."""
+    group_type: Any = _fsdp_param_group.FSDPParamGroup
+    wait, reduce = group_type.wait_for_unshard, _fsdp_param_group.foreach_reduce
+
+    def wait_in_place(group: Any) -> None:
+        if (first := group.fsdp_params[0]._param_fqn) not in gathered:
+            gathered.add(first)
+            for weight in (own for own in group.fsdp_params if own.param_dtype is None):
+                # FSDP's copy of a tensor onto itself does nothing.
+                weight.all_gather_outputs = [weight._sharded_param_data]
+                weight.free_unsharded_param = lambda: None
+        wait(group)
+
+    def hand_over(
+        weights: list[Any], gradients: list[Tensor], group: Any, stream: Any, scatter: Any,
+        stored: torch.dtype | None, reduced: torch.dtype | None, *more: Any,
+    ) -> Any:  # fmt: skip
+        # FSDP keeps the smallest, for the events that it expects, and any that shares its memory.
+        pairs = sorted(zip(weights, gradients, strict=True), key=lambda own: own[1].numel())
+        kept, places = pairs[:1], {pairs[0][1].data_ptr()}
+        gradients.clear()
+        for weight, gradient in pairs[1:]:
+            shard = weight.sharded_param
+            if shard.grad is not None or gradient.data_ptr() in places:
+                kept.append((weight, gradient))
+                continue
+            places.add(gradient.data_ptr())
+            whole = gradient.to(reduced or gradient.dtype).to(shard.dtype).contiguous()
+            shard.grad = weight.to_sharded_dtensor(whole)
+        weights, gradients = map(list, zip(*kept, strict=True))
+        return reduce(weights, gradients, group, stream, scatter, stored, reduced, *more)
+
+    with (
+        mock.patch.object(group_type, "wait_for_unshard", wait_in_place),
+        mock.patch.object(_fsdp_param_group, "foreach_reduce", hand_over),
+    ):
+        yield
+
+
+@contextmanager
+def _together(root: nn.Module, gathered: set[str]) -> Iterator[None]:
     units: list[Any] = [own for own in root.modules() if isinstance(own, FSDPModule)]
     # A gather waits for the compute before it, so it overlaps only if it is issued a unit ahead.
     for unit, following in itertools.pairwise(units):

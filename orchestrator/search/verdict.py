@@ -129,8 +129,8 @@ def _best(trials: Trials, settings: Best) -> tuple[list[Winner], list[str]]:
             if point.skip or not trials.exceeds_memory(point, least_bytes)
         ]
         promises = {own: _promise(points[own], goal) for own in possible if not points[own].skip}
-        for own in promises:
-            promises[own] *= UNLIKELY if trials.exceeds_memory(points[own], likely_bytes) else 1
+        tight = [own for own in promises if trials.exceeds_memory(points[own], likely_bytes)]
+        promises |= {own: UNLIKELY * promises[own] for own in tight}
     if promises and all(promises.values()):
         values = follow(promises, score, settings.trials)
     else:

@@ -42,6 +42,7 @@ BASELINES, OURS = ("compile", "by-block"), ("triton", "coalesced")
 GATHERED = {"strategy.param_dtype": "bfloat16", "strategy.reduce_dtype": "float32"}
 LLAMA = {"model": "llama3-8b", "emulate": True, "world_size": 8, "grad_clip": 1}
 LLAMA |= {"batch_size": 1, "seq_len": 8192, "warmup": 2, "steps": 5}
+HF = {"model": "hf", "batch_size": 2, "seq_len": 4096, "warmup": 4, "steps": 15}
 QWEN3 = {
     "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 28,
     "hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "head_dim": 128,
@@ -61,9 +62,8 @@ RACES = {
     "bf16": Race(LLAMA | {"precision": "bf16-fsdp"}, 1.05, as_lean=True),
     "fp8-accumulating": Race(LLAMA | GATHERED | {"precision": "fp8", "grad_accum": 16}, 1.0),
     "gpt2": Race({"model": "gpt2", "world_size": 1, "batch_size": 32, "seq_len": 1024}, 1.0),
-    "qwen3": Race(
-        {"model": "hf", "world_size": 1, "batch_size": 2, "seq_len": 4096, "steps": 15}, 1.15
-    ),
+    "qwen3": Race(HF | {"world_size": 1}, 1.15),
+    "qwen3-of-8": Race(HF | {"world_size": 8, "emulate": True}, 1.0),
 }
 # The loss is the mean over the last steps of 200.
 TRAININGS = {
@@ -79,8 +79,7 @@ def race_cases(name: str, executors: Sequence[str], folder: Path) -> list[Settin
     if settings["model"] == "hf":
         (config := folder / "qwen3-1.7b.json").write_text(json.dumps(QWEN3))
         settings["model.id"] = str(config)
-    gathers = settings["world_size"] != 1
-    return [settings | EXECUTORS[own] for own in executors if gathers or own != "coalesced"]
+    return [settings | EXECUTORS[own] for own in executors]
 
 
 def launches_of(frame: pd.DataFrame, name: str) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from orchestrator.benchmarks.model.build import build_model
 from orchestrator.benchmarks.model.measure import has_marked_waits
 from orchestrator.benchmarks.model.parallelise import parallelise
-from orchestrator.benchmarks.model.phases import Passes
+from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.errors import RequestError
 from orchestrator.parallel.coalesced_fsdp import _Scatter
 from orchestrator.parallel.intercept import intercepted
@@ -68,6 +68,35 @@ def test_the_same_bytes_are_sent_without_the_copies(kernel_device, precision):
         torch.testing.assert_close(one.bfloat16(), true.bfloat16(), rtol=1e-2, atol=1e-8)
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "precision=bf16-mixed grad_clip=0.1 model.tied=true",
+        "precision=bf16-mixed grad_accum=2 strategy.reduce_dtype=bfloat16",
+        "precision=bf16-fsdp checkpointing=full",
+    ],
+)
+def test_a_lone_rank_trains_as_before_without_copies(kernel_device, words):
+    def train(coalesce):
+        own = f"{WORDS} {words} world_size=1 executor.coalesce={coalesce}"
+        own += " executor.kernels=[linear,rope]"
+        case = plan(own, WITH_TORCHAO).case.replace(device=kernel_device)
+        with emulated_world(0, 1, torch.device(kernel_device)) as world:
+            parallel = parallelise(build_model(case, world), case, world)
+            step, seen = make_step(Passes(parallel, case), world), []
+            layer = parallel.blocks[0].mlp.project
+            layer.register_forward_pre_hook(lambda *_: seen.append(layer.weight.data_ptr()))
+            with parallel.hooks.context():
+                losses = [step.run().item() for _ in range(3)]
+            weights = [own.to_local() for own in parallel.plain.parameters()]
+            return losses, weights, set(seen) == {layer.weight.to_local().data_ptr()}
+
+    (losses, weights, in_place), before = train(True), train(False)
+    assert losses == pytest.approx(before[0], rel=1e-5) and len(set(losses)) == 3
+    torch.testing.assert_close(weights, before[1])
+    assert (in_place, before[2]) == ("mixed" in words, False)
+
+
 def test_gradients_that_share_memory_are_divided_once():
     gradient = torch.full((4, 2), 8.0)
     scatter, out = _Scatter([gradient, gradient.view(8)], 2), torch.empty(8)
@@ -88,8 +117,8 @@ def test_a_straggler_is_not_judged_by_waits_that_miss_the_prefetch():
     [
         ("strategy=ddp", "needs FSDP2"),
         ("strategy=fsdp1", "needs FSDP2"),
-        ("strategy=fsdp world_size=1", "over several ranks"),
-        ("strategy=tp", "over several ranks"),
+        ("strategy=tp", "to shard the weights"),
+        ("strategy=mesh world_size=1", "to shard the weights"),
         ("strategy=mesh strategy.pipeline=2 world_size=4", "does not go with a pipeline"),
         ("model=mixtral-tiny strategy=mesh strategy.expert=2", "not go with strategy.expert"),
         ("strategy=fsdp strategy.cpu_offload=true", "not go with strategy.cpu_offload"),

@@ -17,7 +17,7 @@ MOST_CHUNKS = 3
 # Roughly, for an eager step on an H100. Only the order of trials and their duration depend on them.
 _FLOPS_PER_S = {"cuda": 450e12, "accelerator": 200e12, "cpu": 50e9}
 _RECOMPUTED = {"full": 4 / 3, "per_op": 1.15, "selective": 1.03}
-_COMPILED, _SET_UP_S, _COMPILING_S = 0.85, 4.0, 25.0
+_COMPILED, _SET_UP_S, _COMPILING_S, _TEMPORARIES = 0.85, 4.0, 25.0, 1.1
 
 
 def beside_the_allocator(layout: Layout) -> int:
@@ -79,7 +79,10 @@ def likely_bytes(case: Case) -> int:
     blocks = model.layers * min(case.grad_accum, layout.pipeline) / layout.pipeline
     blocks *= case.checkpointing not in ("full", "per_op")
     more = saved * blocks + 2 * model.vocab_size / layout.tensor
-    return least + round((4 if case.dtype == "float32" else 2) * more * tokens / layout.context)
+    # A stage keeps its weights gathered from one micro-batch to the next.
+    gathered = (layout.pipeline > 1) * model.parameters / (layout.size // layout.data)
+    element = 4 if case.dtype == "float32" else 2
+    return round(_TEMPORARIES * (least + element * (more * tokens / layout.context + gathered)))
 
 
 def rough_step_s(case: Case) -> float | None:

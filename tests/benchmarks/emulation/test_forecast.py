@@ -192,11 +192,13 @@ def test_arithmetic_rules_out_only_what_cannot_fit():
     assert least_gib(sharded) > 80 and least_gib("strategy=ddp world_size=256") > 700
 
 
-def test_the_likely_memory_is_near_a_measured_one():
-    words = "model=llama3-8b emulate=true seq_len=8192 batch_size=1 strategy=fsdp world_size=8"
-    case = plan(f"{words} precision=bf16-fsdp executor=triton", machine(1)).case
-    # An H200 measured 49.8 GiB.
-    assert least_bytes(case) / 2**30 < 40 and 45 < likely_bytes(case) / 2**30 < 52
+@pytest.mark.parametrize(("stages", "measured_gib"), [(1, 67.8), (2, 97.8), (4, 82.5), (8, 75.9)])
+def test_the_likely_memory_is_near_what_an_h200_measured(stages, measured_gib):
+    words = "model=llama3-70b emulate=true seq_len=8192 batch_size=1 strategy=mesh world_size=256"
+    words += f" global_batch_size=512 strategy.tensor=4 strategy.pipeline={stages}"
+    case = plan(f"{words} precision=bf16-fsdp executor=compile", machine(1)).case
+    assert least_bytes(case) / 2**30 < measured_gib
+    assert likely_bytes(case) / 2**30 == pytest.approx(measured_gib, rel=0.1)
 
 
 def test_a_dry_run_says_what_a_search_will_take(capsys):
