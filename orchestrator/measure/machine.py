@@ -98,12 +98,13 @@ def _why_no_gpu(driver: str | None) -> str:
 
 
 def _version(module: str, *distributions: str) -> str | None:
-    if importlib.util.find_spec(module) is None:
+    if (spec := importlib.util.find_spec(module)) is None:
         return None
     for distribution in distributions:
         with suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(distribution)
-    return "unknown"
+    # Any folder of that name would pass for a namespace package.
+    return spec.origin and "unknown"
 
 
 def _cores() -> int:

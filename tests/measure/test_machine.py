@@ -1,4 +1,6 @@
-"""The limits of a Slurm job or a container count, and not only those of the root cgroup."""
+"""What the machine is found to have. The limits of a Slurm job or a container count too."""
+
+import importlib.util
 
 import pytest
 
@@ -37,3 +39,14 @@ def test_the_limits_of_the_own_cgroup(tmp_path, monkeypatch, own, files):
     monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
     probed = machine.probe_machine()
     assert (probed.memory_bytes, probed.cores) == (5_000_000, 1)
+
+
+def test_a_folder_with_the_name_of_a_package_is_not_that_package(tmp_path, monkeypatch):
+    if importlib.util.find_spec("thunder"):
+        pytest.skip("Thunder is installed")
+    (tmp_path / "thunder").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert machine.probe_machine().versions["thunder"] is None
+    (tmp_path / "thunder/__init__.py").touch()
+    importlib.invalidate_caches()
+    assert machine.probe_machine().versions["thunder"] == "unknown"
