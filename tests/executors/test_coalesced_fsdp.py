@@ -92,7 +92,7 @@ def test_a_lone_rank_trains_as_before_without_copies(kernel_device, words):
             return losses, weights, set(seen) == {layer.weight.to_local().data_ptr()}
 
     (losses, weights, in_place), before = train(True), train(False)
-    assert losses == pytest.approx(before[0], rel=1e-5) and len(set(losses)) == 3
+    assert losses == pytest.approx(before[0], rel=1e-5) and losses[-1] < losses[0]
     torch.testing.assert_close(weights, before[1])
     assert (in_place, before[2]) == ("mixed" in words, False)
 
