@@ -44,17 +44,16 @@ def _alone(gathered: set[str]) -> Iterator[None]:
         weights: list[Any], gradients: list[Tensor], group: Any, stream: Any, scatter: Any,
         stored: torch.dtype | None, reduced: torch.dtype | None, *more: Any,
     ) -> Any:  # fmt: skip
-        # FSDP keeps the smallest, for the events that it expects, and any that shares its memory.
+        # FSDP gets at least the smallest, for the events that it expects.
         pairs = sorted(zip(weights, gradients, strict=True), key=lambda own: own[1].numel())
-        kept, places = pairs[:1], {pairs[0][1].data_ptr()}
+        kept, apart = pairs[:1], _tiled(gradients)
         gradients.clear()
         for weight, gradient in pairs[1:]:
             shard = weight.sharded_param
-            if shard.grad is not None or gradient.data_ptr() in places:
+            if shard.grad is not None or gradient.untyped_storage().data_ptr() not in apart:
                 kept.append((weight, gradient))
                 continue
-            places.add(gradient.data_ptr())
-            whole = gradient.to(reduced or gradient.dtype).to(shard.dtype).contiguous()
+            whole = gradient.to(reduced or gradient.dtype).to(shard.dtype)
             shard.grad = weight.to_sharded_dtensor(whole)
         weights, gradients = map(list, zip(*kept, strict=True))
         return reduce(weights, gradients, group, stream, scatter, stored, reduced, *more)
@@ -64,6 +63,16 @@ def _alone(gathered: set[str]) -> Iterator[None]:
         mock.patch.object(_fsdp_param_group, "foreach_reduce", hand_over),
     ):
         yield
+
+
+def _tiled(gradients: Sequence[Tensor]) -> set[int]:
+    """The storages that they fill without overlap. Another may be that of a large activation."""
+    ends, sizes = dict[int, int](), dict[int, int]()
+    for own in sorted(gradients, key=Tensor.data_ptr):
+        start = (storage := own.untyped_storage()).data_ptr()
+        follows = own.is_contiguous() and own.data_ptr() == ends.get(start, start)
+        ends[start], sizes[start] = own.data_ptr() + own.nbytes if follows else -1, storage.nbytes()
+    return {start for start, end in ends.items() if end == start + sizes[start]}
 
 
 @contextmanager

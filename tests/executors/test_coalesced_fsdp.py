@@ -10,7 +10,7 @@ from orchestrator.benchmarks.model.measure import has_marked_waits
 from orchestrator.benchmarks.model.parallelise import parallelise
 from orchestrator.benchmarks.model.phases import Passes, make_step
 from orchestrator.errors import RequestError
-from orchestrator.parallel.coalesced_fsdp import _Scatter
+from orchestrator.parallel.coalesced_fsdp import _Scatter, _tiled
 from orchestrator.parallel.intercept import intercepted
 from orchestrator.parallel.mesh import emulated_world
 
@@ -95,6 +95,23 @@ def test_a_lone_rank_trains_as_before_without_copies(kernel_device, words):
     assert losses == pytest.approx(before[0], rel=1e-5) and losses[-1] < losses[0]
     torch.testing.assert_close(weights, before[1])
     assert (in_place, before[2]) == ("mixed" in words, False)
+
+
+@pytest.mark.parametrize(
+    ("spans", "apart"),
+    [
+        ([(0, 8)], True),
+        ([(3, 8), (0, 3)], True),
+        ([(0, 3)], False),
+        ([(3, 8)], False),
+        ([(0, 8), (0, 8)], False),
+        ([(0, 2), (2, 8), (0, 4), (4, 8)], False),
+    ],
+)
+def test_a_lone_rank_keeps_no_gradient_that_overlaps_another_or_holds_more_memory(spans, apart):
+    whole, other = torch.zeros(8), torch.zeros(2, 2)
+    found = _tiled([*(whole[start:end] for start, end in spans), other, torch.zeros(2, 3).T])
+    assert found == {other.data_ptr()} | ({whole.data_ptr()} if apart else set())
 
 
 def test_gradients_that_share_memory_are_divided_once():
