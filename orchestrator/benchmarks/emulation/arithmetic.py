@@ -80,7 +80,8 @@ def likely_bytes(case: Case) -> int:
     blocks *= case.checkpointing not in ("full", "per_op")
     more = saved * blocks + 2 * model.vocab_size / layout.tensor
     # A stage keeps its weights gathered from one micro-batch to the next.
-    gathered = (layout.pipeline > 1) * model.parameters / (layout.size // layout.data)
+    parts = layout.pipeline * layout.tensor * layout.expert
+    gathered = (layout.pipeline > 1) * model.parameters / parts
     element = 4 if case.dtype == "float32" else 2
     return round(_TEMPORARIES * (least + element * (more * tokens / layout.context + gathered)))
 

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from statistics import NormalDist
 from typing import Any
 
 from ...display.text import plural, size
 from ...launch.supervisor import CaseReport
-from ...parallel.strategies import layout_of
+from ...parallel.strategies import layout_of, strategy_of
 from ...results.case import Case
 from ...results.metrics import Summary
 from ...results.records import CollectiveCount, Ranks, Result
@@ -42,6 +43,11 @@ MEAN_LOAD = warning(
     "The emulated rank's experts get the mean number of tokens, and a real job's busiest rank gets "
     "more. model.routing=balanced makes the two the same.",
 )
+REPEATED_ROUTER = warning(
+    "repeated_router",
+    "An emulated all-gather repeats this rank's shard of the router, so the tokens may go to fewer "
+    "experts than in a real job, and expert_load is not given. Set model.routing=balanced.",
+)
 NO_TIMELINE = warning(
     "no_timeline",
     "This emulation was stored without a timeline, so it has only a range. Run it again.",
@@ -53,6 +59,8 @@ OF_THE_NETWORK = (
 
 
 def emulated_result(report: CaseReport) -> Result:
+    if repeats := _repeats_router(report):
+        report = replace(report, ranks=[own.replace(expert_load=None) for own in report.ranks])
     case, stages = report.task.case, report.ranks
     if any(stage.interpreted for stage in stages):
         return untimed_result(report)
@@ -64,7 +72,18 @@ def emulated_result(report: CaseReport) -> Result:
     warnings = [*hardware, *step_warnings(case, stages, summary, None)]
     if layout_of(case).expert > 1 and case.workload_args.get("routing") != "balanced":
         warnings.append(MEAN_LOAD)
+    if repeats:
+        warnings.append(REPEATED_ROUTER)
     return with_forecast(report.result(summary, warnings), report.task.point.peak_tflops)
+
+
+def _repeats_router(report: CaseReport) -> bool:
+    case = report.task.case
+    layout, routed = layout_of(case), any(own.expert_load for own in report.ranks)
+    sharded = (
+        strategy_of(case).shards_weights(case.world_size) and layout.shard * layout.context > 1
+    )
+    return routed and sharded and case.workload_args.get("routing") != "balanced"
 
 
 def with_forecast(result: Result, given_peak_tflops: float | None) -> Result:

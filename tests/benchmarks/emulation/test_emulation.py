@@ -199,6 +199,16 @@ def test_a_rank_with_a_part_of_the_vocabulary_computes_on_finite_values(product)
     assert run.status == 0 and warned == [1e30]
 
 
+def test_the_load_of_a_router_that_is_one_shard_repeated_is_not_given(product):
+    words = "model=mixtral-tiny model.vocab_size=256 world_size=8 emulate=true batch_size=4 steps=1"
+    words += " seq_len=8 warmup=0 strategy=ddp,fsdp model.routing=learned,balanced -m"
+    records = product.run(*words.split()).records
+    (own,) = (own for own in records if "repeated_router" in codes_of(own))
+    assert [other for other in records if other["summary"]["expert_load"] is None] == [own]
+    assert own["case"]["strategy"] == "fsdp" and own["ranks"][0]["expert_load"] is None
+    assert own["case"]["workload_args"].get("routing") != "balanced"
+
+
 def test_an_interpreted_emulation_has_no_loss(product):
     words = "model=llama-tiny model.vocab_size=256 model.layers=4 seq_len=8 batch_size=1 steps=1"
     words += " warmup=0 strategy=pp world_size=4 emulate=true executor=triton"

@@ -201,6 +201,15 @@ def test_the_likely_memory_is_near_what_an_h200_measured(stages, measured_gib):
     assert likely_bytes(case) / 2**30 == pytest.approx(measured_gib, rel=0.1)
 
 
+def test_a_stage_is_likely_to_gather_only_its_own_experts():
+    words = "model=mixtral-8x7b emulate=true seq_len=8192 batch_size=1 strategy=mesh world_size=256"
+    case = plan(
+        f"{words} strategy.expert=8 strategy.pipeline=2 precision=bf16-fsdp", machine(1)
+    ).case
+    # All experts of a stage alone are 42 GiB.
+    assert likely_bytes(case) < least_bytes(case) + 42 * 2**30
+
+
 def test_a_dry_run_says_what_a_search_will_take(capsys):
     words = "model=llama3-70b emulate=true world_size=256 network=h100_ib400 search=best"
     said = command(capsys, *words.split(), "search.budget_s=480", "seq_len=8192", "dry_run=true")
