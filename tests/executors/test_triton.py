@@ -65,13 +65,14 @@ def replaced(records):
 def test_on_one_rank(product, device):
     part = LLAMA | {"model.part": "qkv_rope", "phase": "forward_backward"}
     in_place = HF | {"strategy": "fsdp", "world_size": 1, "executor.coalesce": True}
-    rows = GPT2, LLAMA, in_place, part, part | {"model.part": "sdpa"}
+    rows = GPT2, LLAMA, HF, in_place, part, part | {"model.part": "sdpa"}
     *records, idle = run_rows(product, device, *rows)
     assert replaced([idle]) == [None] and "executor_idle" in codes_of(idle)
-    gpt2, llama, hf, heads = replaced(records)
+    gpt2, llama, hf, coalesced, heads = replaced(records)
     assert gpt2 == {"norm": 5, "activation": 2, "loss": 1, "linear": 8}
     assert llama == {"norm": 5, "activation": 2, "rope": 2, "loss": 1, "linear": 8}
-    assert hf == {"norm": 5, "activation": 2, "rope": 2, "loss": 1, "linear": 14, "coalesced": 3}
+    assert hf == {"norm": 5, "activation": 2, "rope": 2, "loss": 1, "linear": 14}
+    assert coalesced == hf | {"coalesced": 3}
     assert heads["rope"] == 1
     for record in records:
         assert record["interpreted"] == (device == "cpu")
