@@ -24,7 +24,7 @@ class ForecastOptions:
 
 
 def forecast(words: list[str], flags: argparse.Namespace) -> int:
-    from ..benchmarks.emulation.again import forecast_again
+    from ..benchmarks.emulation.again import forecast_again, keys_of
 
     own = [word for word in words if word.lstrip("+").startswith(("network=", "network."))]
     own = [word for word in own if "=" in word]
@@ -39,7 +39,7 @@ def forecast(words: list[str], flags: argparse.Namespace) -> int:
     emulated = [record for record in stored if record.emulated and record.status == "ok"]
     if not (emulated := [record for record in emulated if not record.interpreted]):
         raise RequestError(f"{paths[0]} has no emulation that ran. Make one with emulate=true.")
-    keys = {word.lstrip("+").partition("=")[0] for word in words if "=" in word}
+    keys = set(keys_of([word for word in words if "=" in word]))
     training = {key: getattr(options, key) for key in keys & {"train_tokens", "gpu_hour_price"}}
     again = (forecast_again(record, network, own, training) for record in emulated)
     # Cases that differed only in their network are now the same.

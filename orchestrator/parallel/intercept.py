@@ -109,20 +109,18 @@ def _fill(target: Tensor, source: Tensor) -> None:
         own = inside // flat.nbytes
         parts = (rows[:own], rows[own + 1 :]) if 0 <= inside < target.nbytes else (rows,)
         for part in parts:
-            _in_words(part, flat).copy_(_in_words(flat, part))
+            _repeat(part, flat)
     else:
         target.copy_(flat.repeat(-(-count // size))[:count].view(target.shape))
 
 
-def _in_words(tensor: Tensor, other: Tensor) -> Tensor:
+def _repeat(rows: Tensor, flat: Tensor) -> None:
     """A copy that repeats its source moves an element at a time, so wide ones are much faster."""
-    sizes = (
-        count * own.element_size()
-        for own in (tensor, other)
-        for count in (own.storage_offset(), own.shape[-1])
-    )
-    dense = tensor.stride(-1) == other.stride(-1) == 1 and tensor.dtype == other.dtype
-    return tensor.view(torch.int64) if dense and not any(size % 8 for size in sizes) else tensor
+    counts = rows.storage_offset(), flat.storage_offset(), len(flat)
+    alike = rows.stride(-1) == flat.stride(-1) == 1 and rows.dtype == flat.dtype
+    if alike and not any(count * flat.element_size() % 8 for count in counts):
+        rows, flat = rows.view(torch.int64), flat.view(torch.int64)
+    rows.copy_(flat)
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -52,9 +52,7 @@ class _Splitter:
 
     def tokens(self, table: Any, sequence_dim: int = 1) -> None:
         distribute(table, "weight", self._mesh, Shard(0))
-        # The table of positions may not divide evenly.
-        rows = own_part(table.weight).shape[0]
-        first = self.group.rank * -(-table.num_embeddings // self.group.size)
+        first, rows = _own_rows(table, self._mesh)
 
         def forward(ids: Tensor) -> Tensor:
             own = (ids - first).clamp(0, rows - 1)
@@ -110,6 +108,12 @@ class _Splitter:
         return self.group.all_reduce(x) if self._generates else ScatterSum.apply(x, self.group, dim)
 
 
+def _own_rows(table: nn.Embedding, mesh: DeviceMesh) -> tuple[int, int]:
+    """This rank's first row, and how many it has. A table of positions may not divide evenly."""
+    first = mesh.get_local_rank() * -(-table.num_embeddings // mesh.size())
+    return first, own_part(table.weight).shape[0]
+
+
 def _as_computed(x: Tensor) -> Tensor:
     """Autocast's cast, before the all-gather and once for all the layers that follow."""
     on = x.device.type
@@ -147,9 +151,7 @@ def look_up_own_rows(module: nn.Module, mesh: DeviceMesh) -> None:
     """
     for table in (own for own in module.modules() if isinstance(own, nn.Embedding)):
         if getattr(table.weight, "placements", None) == (Shard(0),):
-            rows = len(own_part(table.weight))
-            first = mesh.get_local_rank() * -(-table.num_embeddings // mesh.size())
-            table.register_forward_pre_hook(partial(_among, first, rows), prepend=True)
+            table.register_forward_pre_hook(partial(_among, *_own_rows(table, mesh)), prepend=True)
 
 
 def _among(first: int, rows: int, _: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:

@@ -21,13 +21,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-
 import orchestrator
 from orchestrator.benchmarks.emulation.again import forecast_again
 from orchestrator.benchmarks.emulation.collective_model import Shape, collective_ms
 from orchestrator.benchmarks.emulation.links import links_of
 from orchestrator.benchmarks.emulation.network import describe
+from orchestrator.config.overrides import split, value_of
 from orchestrator.results import journal
 from orchestrator.results.records import Result
 from orchestrator.results.stats import grouped
@@ -113,7 +112,7 @@ def emulate(runs: Sequence[Run], folder: Path) -> None:
     """As one suite, so that the rows share workers."""
     common = {"device": "cuda", "warmup": 1, "steps": 3}
     points = [
-        {key: yaml.safe_load(value) for key, value in (word.split("=") for word in words_for(run))}
+        {key: value_of(key, text) for key, text in map(split, words_for(run))}
         | {"seed": seed_of(run)}
         for run in runs
     ]

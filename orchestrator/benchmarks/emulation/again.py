@@ -29,7 +29,7 @@ def forecast_again(
         raise RequestError(f"train_tokens is for phase=train, not for phase={case.phase}.")
     training = {"train_tokens": tokens, "gpu_hour_price": price}
     words = [*words, *(f"{key}={own:.15g}" for key, own in training.items() if own)]
-    keys, typed = [*_keys(words), *training], _keys(record.arguments or ())
+    keys, typed = [*keys_of(words), *training], keys_of(record.arguments or ())
     anew = "network" in keys or networks.is_described(type(network)()) or bool(network.results)
     stored = None if anew else case.emulation
     nulls = [key for key, own in vars(network).items() if own is None and f"network.{key}" in keys]
@@ -62,7 +62,7 @@ def forecast_again(
     return with_training_time(with_forecast(result, old.peak_tflops), tokens, price)
 
 
-def _keys(words: Sequence[str]) -> list[str]:
+def keys_of(words: Sequence[str]) -> list[str]:
     return [word.lstrip("+").partition("=")[0] for word in words]
 
 

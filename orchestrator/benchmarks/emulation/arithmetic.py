@@ -43,20 +43,23 @@ def micro_batches_to_run(case: Case) -> int:
     return min(case.grad_accum, needed)
 
 
+def weight_shards(case: Case) -> int:
+    """Among how many ranks FSDP divides each weight."""
+    layout = layout_of(case)
+    return layout.shard * layout.context if strategy_of(case).shards_weights(case.world_size) else 1
+
+
 def least_bytes(case: Case) -> int:
     """A lower bound of a training rank's peak: its state, and what backward cannot do without."""
     if (model := _whole_transformer(case)) is None or case.phase != "train":
         return 0
     layout, strategy, own = layout_of(case), strategy_of(case), model.anatomy
-    element, weight = (
-        4 if dtype == "float32" else 2 for dtype in (case.dtype, PRECISIONS[case.precision].weights)
-    )
-    shards = layout.shard * layout.context if strategy.shards_weights(case.world_size) else 1
+    element, weight = _bytes_of(case.dtype), _bytes_of(PRECISIONS[case.precision].weights)
     moments = 2 * weight * (case.optimizer in ("adam", "adamw"))
     moments //= case.world_size if strategy.shards_optimizer else 1
     # Under expert parallelism the experts are divided even further.
     share = model.parameters / (layout.pipeline * layout.tensor)
-    state = 0.0 if strategy.offloads else share / shards * (weight + moments)
+    state = 0.0 if strategy.offloads else share / weight_shards(case) * (weight + moments)
     if layout.pipeline > 1:
         # A stage keeps whole gradients until its last micro-batch.
         state += share / layout.expert * element
@@ -73,8 +76,8 @@ def likely_bytes(case: Case) -> int:
     if not (least := least_bytes(case)) or (model := _whole_transformer(case)) is None:
         return least
     layout, tokens = layout_of(case), (case.batch_size or 0) * (case.seq_len or 0)
-    # The norms' results are gathered whole under tensor parallelism.
     hidden = model.anatomy.mlp // model.width // 3
+    # The norms' results are gathered whole under tensor parallelism.
     saved = 2 * model.width + (model.width + hidden) / layout.tensor
     blocks = model.layers * min(case.grad_accum, layout.pipeline) / layout.pipeline
     blocks *= case.checkpointing not in ("full", "per_op")
@@ -82,7 +85,7 @@ def likely_bytes(case: Case) -> int:
     # A stage keeps its weights gathered from one micro-batch to the next.
     parts = layout.pipeline * layout.tensor * layout.expert
     gathered = (layout.pipeline > 1) * model.parameters / parts
-    element = 4 if case.dtype == "float32" else 2
+    element = _bytes_of(case.dtype)
     return round(_TEMPORARIES * (least + element * (more * tokens / layout.context + gathered)))
 
 
@@ -124,6 +127,10 @@ def _micro_batch_s(case: Case) -> float | None:
     layout, speed = layout_of(case), 1 if case.executor == "eager" else _COMPILED
     work = (flops.of_phase(case.phase) or 0) * _RECOMPUTED.get(str(case.checkpointing), 1) * speed
     return work / (layout.size // layout.data) / _FLOPS_PER_S[case.device]
+
+
+def _bytes_of(dtype: str | None) -> int:
+    return 4 if dtype == "float32" else 2
 
 
 def _whole_transformer(case: Case) -> TransformerSpec | None:

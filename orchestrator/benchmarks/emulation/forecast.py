@@ -9,7 +9,7 @@ from typing import Any
 
 from ...display.text import plural, size
 from ...launch.supervisor import CaseReport
-from ...parallel.strategies import layout_of, strategy_of
+from ...parallel.strategies import layout_of
 from ...results.case import Case
 from ...results.metrics import Summary
 from ...results.records import CollectiveCount, Ranks, Result
@@ -26,7 +26,7 @@ from ..model.summary import (
     with_breakdown,
 )
 from ..warnings import hardware_warnings
-from .arithmetic import beside_the_allocator
+from .arithmetic import beside_the_allocator, weight_shards
 from .collective_model import PAIRWISE, Shape, collective_ms, groups_side_by_side
 from .links import Links, links_of
 from .replay import BUBBLE, WAITING, Conditions, Replayed, replay
@@ -78,12 +78,8 @@ def emulated_result(report: CaseReport) -> Result:
 
 
 def _repeats_router(report: CaseReport) -> bool:
-    case = report.task.case
-    layout, routed = layout_of(case), any(own.expert_load for own in report.ranks)
-    sharded = (
-        strategy_of(case).shards_weights(case.world_size) and layout.shard * layout.context > 1
-    )
-    return routed and sharded and case.workload_args.get("routing") != "balanced"
+    case, routed = report.task.case, any(own.expert_load for own in report.ranks)
+    return routed and weight_shards(case) > 1 and case.workload_args.get("routing") != "balanced"
 
 
 def with_forecast(result: Result, given_peak_tflops: float | None) -> Result:
