@@ -32,6 +32,7 @@ from orchestrator.workloads.kernels import (
     fp8_linear,
     heads,
     launching,
+    normed_heads,
     norms,
 )
 
@@ -122,6 +123,12 @@ def cases() -> dict[str, Callable[[], Any]]:
         ),
         "llama3-1b attention": lambda: attention.rope_and_attend(
             leaf(2, 2048, 3072), torch.zeros(2048, 32), torch.zeros(2048, 32), 32
+        ),
+        "qwen3 heads": lambda: normed_heads.split_norm_and_rope(
+            leaf(2, 4096, 4096), wide(128), wide(128), *torch.zeros(2, 4096, 2, 64), 16, 1e-6
+        ),
+        "qwen3-235b heads": lambda: normed_heads.split_norm_and_rope(
+            leaf(1, 4096, 9216), wide(128), wide(128), *torch.zeros(2, 4096, 2, 64), 64, 1e-6
         ),
         "adamw": update,
     }

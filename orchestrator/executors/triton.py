@@ -27,7 +27,7 @@ NO_TRITON_DEVICE = "needs a GPU, or TRITON_INTERPRET=1 to check its results with
 LAUNCH_NAMES = {
     "norm": {"norm_forward_kernel"},
     "activation": {"activation_forward_kernel"},
-    "rope": {"rope_kernel", "attention_rope_kernel"},
+    "rope": {"rope_kernel", "normed_rope_kernel", "attention_rope_kernel"},
     "loss": {"entropy_and_gradient_kernel"},
     "linear": {"joined_linear", "column_sums_kernel"},
     "attention": {"attention_forward_kernel"},
@@ -137,9 +137,10 @@ class Triton(KernelPatcher):
                 use_fp8(layers := convertible(model.module))
                 replaced["fp8"] = len(layers)
             replaced.update(fuser.apply(model.module))
-            # The loss takes the logits away, which a user's own file may be there to return.
+            # A user's own file may read the logits, or what a layer hands to the next.
             own = [name for name in kernels if name != "loss" or not case.is_own_model]
-            replaced.update(triton_hf.apply(model.module, own, undo))
+            carries = fuser.carries and not case.is_own_model
+            replaced.update(triton_hf.apply(model.module, own, undo, carries=carries))
             if not (replaced or self.coalesce or "optimizer" in kernels):
                 among = ", ".join(kernels)
                 raise WorkloadError(f"Triton has nothing to replace in this model: {among}")

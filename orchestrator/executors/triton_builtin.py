@@ -13,7 +13,7 @@ from ..parallel.dtensors import local
 from ..parallel.strategies import Sharded, layout_of, strategy_of
 from ..results.case import Case
 from ..settings.training import PRECISIONS
-from ..workloads.kernels import activations, heads, norms, rotary
+from ..workloads.kernels import activations, heads, normed_heads, norms, rotary
 from ..workloads.kernels.attention import attend, is_faster, rope_and_attend
 from ..workloads.kernels.launching import FLOATS, computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy, with_cast_weight
@@ -38,7 +38,7 @@ class Fuser:
         # Under tensor parallelism, a bias is added once the ranks' outputs are summed.
         self._moves_biases = "linear" in kernels and layout_of(case).tensor == 1
         # A checkpoint would keep both terms, and a stage of a pipeline hands on one tensor.
-        self._carries = case.checkpointing in (None, "none") and layout_of(case).pipeline == 1
+        self.carries = case.checkpointing in (None, "none") and layout_of(case).pipeline == 1
         # Otherwise the embedding and the head may be on different ranks, or gathered apart.
         self._ties = not isinstance(strategy, Sharded)
         # All that the patched layers multiply by.
@@ -54,7 +54,7 @@ class Fuser:
                 self._replaced["norm"] += 1
         for module in root.modules():
             if isinstance(module, BLOCKS):
-                self._block(module, carries=whole and self._carries)
+                self._block(module, carries=whole and self.carries)
             elif isinstance(module, gpt2.Attention | decoder.Attention):
                 self._attention(module)
             elif isinstance(module, gpt2.Mlp | mlps.Plain | mlps.Gated | mlps.Experts):
@@ -112,7 +112,8 @@ class Fuser:
                 self._set("attention", attention, "forward", partial(_attend, attention, weights))
         elif rotates and hasattr(attention, "query"):
             layers = attention.query, attention.key, attention.value
-            if self._joins(*layers):
+            fuses_norms = "norm" in self._kernels and attention.rotates_whole_heads
+            if self._joins(*layers) and (fuses_norms or not attention.normalises):
                 weights = self._weights(*layers)
                 self._set("linear", attention, "qkv_rope", partial(_qkv_rope, attention, weights))
                 # Qwen3's norms stand between the projection and RoPE, which our attention fuses.
@@ -240,14 +241,8 @@ def _qkv_rope(
     attention: Any, weights: Weights, x: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, ...]:
     joined, size = weights(x), attention.head_size
-    count = _query_heads(attention, joined)
+    count, angles = _query_heads(attention, joined), (_both_halves(cos), _both_halves(sin))
     if not attention.normalises:
-        return heads.split_and_rope(joined, _both_halves(cos), _both_halves(sin), count, size)
-    q, k, v = heads.split_heads(joined, None, count, size)
-    # Each is copied once, with its tokens first, so that the projection need not be kept.
-    q, k, v = (own.transpose(1, 2).contiguous() for own in (q, k, v))
-    q, k = (
-        attention.query_rms(q).to(v.dtype).transpose(1, 2),
-        attention.key_rms(k).to(v.dtype).transpose(1, 2),
-    )
-    return *_rope(q, k, cos, sin), v.transpose(1, 2)
+        return heads.split_and_rope(joined, *angles, count, size)
+    gains = local(attention.query_rms.weight), local(attention.key_rms.weight)
+    return normed_heads.split_norm_and_rope(joined, *gains, *angles, count, attention.key_rms.eps)

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from ..parallel.fp8 import convertible
 from ..workloads.kernels.activations import swiglu
+from ..workloads.kernels.heads import split_and_rope
 from ..workloads.kernels.internals import has_hooks
 from ..workloads.kernels.launching import computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy
+from ..workloads.kernels.normed_heads import split_norm_and_rope
 from ..workloads.kernels.norms import add_rms_norm, rms_norm
 from ..workloads.kernels.rotary import rope
 from .patches import Patch
@@ -26,6 +28,8 @@ LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
 PLAIN_LOSS = (*LIKE_LLAMA, "gpt2")
 IGNORED = -100
 KERNELS = ("norm", "activation", "rope", "loss", "linear")
+# The residual stream, or else the stream so far and the last branch, which the next norm adds.
+Stream = Tensor | tuple[Tensor, Tensor]
 
 
 def patch_transformers(model: nn.Module, *, fp8: bool = False) -> nn.Module:
@@ -65,8 +69,12 @@ def apply(
     kernels: Collection[str],
     undo: list[Patch],
     fuses_loss: Callable[[], bool] = lambda: True,
+    carries: bool = False,
 ) -> Counter[str]:
-    """Returns how many places each kind of kernel has taken. `undo` gets what outlives `model`."""
+    """Returns how many places each kind of kernel has taken. `undo` gets what outlives `model`.
+
+    If it `carries`, a layer leaves its last sum to the next norm, and so returns two tensors.
+    """
     replaced, kind = Counter[str](), _family(model)
     for path, module in model.named_modules() if kind in LIKE_LLAMA else ():
         name, inner = type(module).__name__, "layers." in path
@@ -74,7 +82,9 @@ def apply(
             module.forward = partial(_norm, module, inner)
             replaced["norm"] += 1
         if "norm" in kernels and name.endswith("DecoderLayer") and "forward" not in vars(module):
-            module.forward = partial(_layer, module)
+            module.forward = partial(_layer, module, carries)
+        if "rope" in kernels and name.endswith("Attention") and "forward" not in vars(module):
+            module.forward = partial(_attention, module, "linear" in kernels)
         if "activation" in kernels and name.endswith("MLP") and model.config.hidden_act == "silu":
             module.forward = partial(_mlp, module, "linear" in kernels)
             replaced["activation"] += 1
@@ -83,8 +93,8 @@ def apply(
             replaced["linear"] += 1
     if "rope" in kernels and kind in LIKE_LLAMA:
         code: Any = sys.modules[type(model).__module__]
-        undo.append(Patch(code, "apply_rotary_pos_emb", code.apply_rotary_pos_emb, rope))
-        code.apply_rotary_pos_emb = rope
+        undo.append(Patch(code, "apply_rotary_pos_emb", code.apply_rotary_pos_emb, _rope))
+        code.apply_rotary_pos_emb = _rope
         replaced["rope"] = model.config.num_hidden_layers
     head = getattr(model, "lm_head", None)
     if "loss" in kernels and kind in PLAIN_LOSS and type(head) is nn.Linear:
@@ -102,33 +112,84 @@ def _family(model: Any) -> str | None:
     return model.config.model_type if theirs else None
 
 
-def _norm(norm: Any, inner: bool, x: Tensor, branch: Tensor | None = None) -> Any:
+def _norm(norm: Any, inner: bool, x: Stream, with_sum: bool = False) -> Any:
     """Within a layer a matmul follows, so the result is cast for it here."""
+    x, branch = x if isinstance(x, tuple) else (x, None)
     dtype = torch.promote_types(x.dtype, norm.weight.dtype)
     dtype = computed_in(x) if inner and dtype == torch.float32 != computed_in(x) else dtype
     if branch is None:
-        return rms_norm(x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
-    return add_rms_norm(branch, x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
+        normal = rms_norm(x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
+    else:
+        normal, x = add_rms_norm(branch, x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
+    return (normal, x) if with_sum else normal
 
 
-def _layer(layer: Any, hidden_states: Tensor, *args: Any, **named: Any) -> Tensor:
-    """Its second norm adds the attention's output to the residual stream."""
-    norm = layer.post_attention_layernorm
-    ours = getattr(norm.forward, "func", None) is _norm and not has_hooks(norm)
+def _are_ours(*norms: Any) -> bool:
+    return all(getattr(own.forward, "func", None) is _norm and not has_hooks(own) for own in norms)
+
+
+def _are_plain(*layers: Any) -> bool:
+    """An adapter, or a hook that gathers the weight, may have come after the patch."""
+    return all(type(own) is nn.Linear and not has_hooks(own) for own in layers)
+
+
+def _layer(layer: Any, carries: bool, hidden_states: Stream, *args: Any, **named: Any) -> Stream:
+    """Its norms add to the residual stream."""
+    first, second = layer.input_layernorm, layer.post_attention_layernorm
     # Transformers' checkpointing is part of the class's forward.
-    if args or layer.gradient_checkpointing or not ours:
-        return type(layer).forward(layer, hidden_states, *args, **named)
-    normal = layer.input_layernorm(hidden_states)
+    if args or layer.gradient_checkpointing or not _are_ours(first, second):
+        whole = torch.add(*hidden_states) if isinstance(hidden_states, tuple) else hidden_states
+        return type(layer).forward(layer, whole, *args, **named)
+    normal, stream = first(hidden_states, with_sum=True)
     branch, _ = layer.self_attn(hidden_states=normal, **{"attention_mask": None} | named)
-    normal, stream = norm(hidden_states, branch)
-    return stream + layer.mlp(normal)
+    normal, stream = second((stream, branch), with_sum=True)
+    return (stream, layer.mlp(normal)) if carries else stream + layer.mlp(normal)
+
+
+def _rope(q: Tensor, k: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
+    return (q, k) if cos is None or sin is None else rope(q, k, cos, sin)
+
+
+class _Projected:
+    """Stands for an attention in its own `forward`, which then finds its heads ready.
+
+    So the cache, the mask and the choice of kernel stay those of Transformers' release.
+    """
+
+    def __init__(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> None:
+        self._attention = attention
+        self.q_proj = lambda _: q.transpose(1, 2)
+        self.k_proj = lambda _: k.transpose(1, 2)
+        self.v_proj = lambda _: v.transpose(1, 2)
+        self.q_norm = self.k_norm = lambda x: x
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._attention, name)
+
+
+def _attention(attention: Any, joins: bool, *args: Any, **named: Any) -> Any:
+    """One matmul for the queries, keys and values, and one pass for their norms and RoPE."""
+    layers = attention.q_proj, attention.k_proj, attention.v_proj
+    norms = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
+    joins = in_fp8(*layers) or (joins and not any(map(in_fp8, layers)))
+    rotates = sys.modules[type(attention).__module__].apply_rotary_pos_emb is _rope
+    if args or not (joins and rotates and _are_plain(*layers) and _are_ours(*norms)):
+        return type(attention).forward(attention, *args, **named)
+    joined, size = Weights(layers)(named["hidden_states"]), attention.head_dim
+    cos, sin = (own.unflatten(-1, (2, size // 2)) for own in named["position_embeddings"])
+    count = layers[0].out_features // size
+    if norms:
+        gains, eps = (norms[0].weight, norms[1].weight), norms[0].variance_epsilon
+        heads = split_norm_and_rope(joined, *gains, cos, sin, count, eps)
+    else:
+        heads = split_and_rope(joined, cos, sin, count, size)
+    named["position_embeddings"] = None, None
+    return type(attention).forward(_Projected(attention, *heads), **named)
 
 
 def _mlp(mlp: Any, joins: bool, x: Tensor) -> Tensor:
     gate, up = mlp.gate_proj, mlp.up_proj
-    # An adapter, or a hook that gathers the weight, may have come after the patch.
-    plain = all(type(own) is nn.Linear and not has_hooks(own) for own in (gate, up, mlp.down_proj))
-    if plain and (joins or in_fp8(gate, up)):
+    if _are_plain(gate, up, mlp.down_proj) and (joins or in_fp8(gate, up)):
         return gated_mlp(Weights([gate, up]), mlp.down_proj, "silu", x)
     return mlp.down_proj(swiglu(gate(x), up(x)))
 

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 from functools import partial
 
 import pytest
@@ -95,18 +96,29 @@ def test_on_two_ranks(product, device):
     assert bool(records[2]["ranks"][0]["step_ms"]) == (device == "cuda")
 
 
+def test_on_a_qwen3_of_transformers(product, device):
+    config = json.loads(Path(HF["model.id"]).read_text()) | {"model_type": "qwen3", "head_dim": 16}
+    (file := product.folder / "qwen3.json").write_text(json.dumps(config))
+    qwen = HF | {"model.id": str(file), "strategy": "fsdp"}
+    rows = [qwen | {"precision": "bf16-fsdp"}, qwen | {"checkpointing": "selective"}]
+    rows += [qwen | {"executor.compile": True}, qwen | {"precision": "fp8"}] * (device == "cuda")
+    for stats in replaced(run_rows(product, device, *rows, world_size=2)):
+        assert (stats["norm"], stats["rope"]) == (9, 2)
+
+
 def test_under_tensor_and_expert_parallelism_and_on_gathered_weights(product, device):
     qwen = LLAMA | {"model.layers": 1, "model.kv_heads": 2, "model.qk_norm": True}
     experts = {"model.mlp": "moe", "model.experts": 4, "model.routing": "balanced"}
     rows = (
         GPT2 | {"model.layers": 1, "strategy": "tp"},
         LLAMA | {"model.kv_heads": 2, "strategy": "tp", "grad_clip": 0.1},
+        qwen | {"strategy": "tp"},
         qwen | {"strategy": "fsdp", "precision": "bf16-fsdp"},
         qwen | experts | {"strategy": "mesh", "strategy.expert": 2},
         qwen | {"strategy": "fsdp", "precision": "bf16-fsdp", "executor.coalesce": True},
     )
     records = run_rows(product, device, *rows, world_size=2)
-    expected = [ALL - {"rope", "loss"}, ALL - {"loss"}, ALL, ALL, ALL | {"coalesced"}]
+    expected = [ALL - {"rope", "loss"}, *[ALL - {"loss"}] * 2, ALL, ALL, ALL | {"coalesced"}]
     assert [set(stats) for stats in replaced(records)] == expected
 
 

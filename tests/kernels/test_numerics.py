@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from orchestrator import kernels
 from orchestrator.workloads.kernels import activations, adamw, heads, linear, norms, sums
 from orchestrator.workloads.kernels.linear_entropy import chunk_size
+from orchestrator.workloads.kernels.normed_heads import split_norm_and_rope
 from orchestrator.workloads.ops.quantisation import quantise
 from orchestrator.workloads.ops.rope import rotate
 
@@ -349,6 +350,33 @@ def test_a_joined_projection_and_its_heads(kernel_device, rotated):
 
     got = assert_agree(kernel, reference, (x, bias, *weights), roundings=3, dtype=BF16)
     assert [each.dtype for each in got] == [BF16] * 3 + [FP32] * 5
+
+
+@examples(12)
+@given(
+    st.sampled_from([(1, 1), (4, 2), (3, 1), (2, 2)]),
+    st.sampled_from([(6, 5), (128, 19), (80, 9)]),
+    dtypes,
+    layouts,
+    st.sampled_from([(), (1,), (2,)]),
+)
+def test_heads_with_their_norms(kernel_device, counts, sizes, dtype, layout, batch):
+    (queries, keys), (size, length) = counts, sizes
+    make = partial(random, dtype=dtype, device=kernel_device, layout=layout)
+    joined = make((2, length, (queries + 2 * keys) * size), scale=0.1)
+    gains = [make((size,), seed=n, mean=1.0) for n in (1, 2)]
+    angles = [make((*batch, length, size), seed=n) for n in (3, 4)]
+
+    def kernel(*inputs):
+        halves = (each.unflatten(-1, (2, -1)) for each in angles)
+        return split_norm_and_rope(*inputs, *halves, queries, 1e-3)
+
+    def reference(joined, q_gain, k_gain):
+        q, k, v = joined.unflatten(2, (-1, size)).transpose(1, 2).split([queries, keys, keys], 1)
+        q, k = plain_norm(q, q_gain, None, False), plain_norm(k, k_gain, None, False)
+        return *rotate(q, k, *(each.double().unsqueeze(-3) for each in angles)), v
+
+    assert_agree(kernel, reference, (joined, *gains), layout)
 
 
 @examples(25)

@@ -116,6 +116,7 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
     x, wide, gain = make((2, 3, 8), layout="transposed"), make((2, 3, 8), dtype=FP32), make((8,))
     q, angles, target = make((2, 2, 3, 8)), make((3, 2, 4)), torch.ones(2, 3).long().to(x.device)
     joined, out, halves = make((1, 3, 192), layout="transposed"), make((1, 3, 64)), make((3, 32))
+    normed = [joined, gain, gain, angles, angles]
     calls = {
         ops.norm: (x, wide, gain, gain, gain, 1e-5, True, BF16),
         ops.activation: (x, None, None, "silu", True),
@@ -133,6 +134,8 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
         ops.fp8_cast: ([x], wide.abs().max(), torch.float8_e5m2, True, True),
         ops.rope: (q, q[:, :1], angles, angles, False),
         ops.join_heads: (q, q, q, None, None, True),
+        ops.normed_rope: (normed, 20, 1e-6),
+        ops.normed_rope_backward: (normed, [make((1, n, 3, 8)) for n in (20, 2, 2)], 20, 1e-6),
         ops.turn_heads: (joined, halves, halves, 1),
         ops.attention: (joined, joined, None, halves, halves, 1),
         ops.attention_backward: (out, joined, out, make((1, 1, 128), dtype=FP32), None, None, True),

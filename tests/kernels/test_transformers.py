@@ -12,6 +12,8 @@ from torch.nn.utils import parameters_to_vector
 
 from orchestrator import kernels
 from orchestrator.executors import triton_hf
+from orchestrator.executors.patches import undone_afterwards
+from orchestrator.workloads.kernels.launching import LAUNCHED
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 SIZES = {
@@ -62,6 +64,36 @@ def test_a_layers_residual_add_is_fused_unless_a_hook_watches_the_norm(model, mo
     )
     trained(model)
     assert len(fused) == 1 and seen == [(1, (2, 5, 32))]
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("llama", {"attention_bias": True}),
+        ("mistral", {"sliding_window": 2}),
+        ("qwen2", {}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 1}),
+    ],
+)
+def test_joined_heads_and_carried_sums_keep_masks_and_windows(kernel_device, family, more):
+    torch.manual_seed(0)
+    sizes = SIZES | {"num_hidden_layers": 2, "initializer_range": 0.2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **more)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(kernel_device)
+    mask = {"attention_mask": (torch.arange(10, device=kernel_device) != 6).view(2, 5)}
+    true, undo = trained(copy.deepcopy(model), **mask)[1], []
+    with undone_afterwards(undo):
+        triton_hf.apply(model, triton_hf.KERNELS, undo, carries=True)
+        before = LAUNCHED.copy()
+        assert (trained(model, **mask)[1] - true).norm() < 1e-4 * true.norm()
+        launched = LAUNCHED - before
+        assert launched["norm_forward_kernel"] == 5 and launched["joined_linear"] == 4
+        # This layer then runs as Transformers has it, on the sum of what the first returns.
+        model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None)
+        model.model.layers[1].self_attn.k_proj.register_forward_hook(lambda *_: None)
+        model.zero_grad()
+        assert (trained(model, **mask)[1] - true).norm() < 1e-4 * true.norm()
+        assert (LAUNCHED - before)["joined_linear"] == 7
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

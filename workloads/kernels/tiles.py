@@ -85,6 +85,12 @@ def rope(half: int) -> Tile:
     return Tile(max(1, 512 // columns), columns, 4)
 
 
+def normed_rope(half: int) -> Tile:
+    """Each row is one token's half of a head."""
+    columns = power_of_two(half)
+    return Tile(max(1, 1024 // columns), columns, 4)
+
+
 def attention_forward() -> Tile:
     return Tile(ATTENTION_ROWS, 128, 4, stages=2, resident=3)
 
