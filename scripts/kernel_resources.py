@@ -90,6 +90,7 @@ def cases() -> dict[str, Callable[[], Any]]:
         torch.zeros(TOKENS, 128).bfloat16(),
         torch.zeros(TOKENS, 1, 32).expand(-1, 2, -1),
     )
+    turns = torch.zeros(4096, 2, 64)
     return {
         "rms_norm 4096": lambda: kernels.rms_norm(leaf(TOKENS, 4096), leaf(4096)),
         "rms_norm 8192": lambda: kernels.rms_norm(leaf(TOKENS, 8192), leaf(8192)),
@@ -125,10 +126,10 @@ def cases() -> dict[str, Callable[[], Any]]:
             leaf(2, 2048, 3072), torch.zeros(2048, 32), torch.zeros(2048, 32), 32
         ),
         "qwen3 heads": lambda: normed_heads.split_norm_and_rope(
-            leaf(2, 4096, 4096), wide(128), wide(128), *torch.zeros(2, 4096, 2, 64), 16, 1e-6
+            leaf(2, 4096, 4096), wide(128), wide(128), turns, turns, 16, 1e-6
         ),
         "qwen3-235b heads": lambda: normed_heads.split_norm_and_rope(
-            leaf(1, 4096, 9216), wide(128), wide(128), *torch.zeros(2, 4096, 2, 64), 64, 1e-6
+            leaf(1, 4096, 9216), wide(128), wide(128), turns, turns, 64, 1e-6
         ),
         "adamw": update,
     }

@@ -4,8 +4,8 @@ import gc
 import json
 import os
 from dataclasses import replace
-from pathlib import Path
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
