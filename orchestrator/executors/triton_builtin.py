@@ -86,12 +86,14 @@ class Fuser:
         for end in filter(None, ends):
             self._set("linear", end, "forward", partial(self._weights(end).linear, bias=None))
 
+        drop = block.drop if block.drop.p else lambda x: x
+
         def forward(x: Stream, *context: Tensor) -> Stream:
             normal, x = block.attention_norm(x, with_sum=True)
-            branch = block.drop(block.attention(normal, *context))
+            branch = drop(block.attention(normal, *context))
             shift = None if ends[0] is None else ends[0].bias
             normal, x = block.mlp_norm((x, branch, shift), with_sum=True)
-            branch = block.drop(block.mlp(normal))
+            branch = drop(block.mlp(normal))
             if not carries:
                 return x + branch
             # A copy, since FSDP frees this block's weights before the next block runs.

@@ -29,9 +29,16 @@ def coalesced(root: nn.Module, gathered: set[str]) -> AbstractContextManager[Non
 def _alone(gathered: set[str]) -> Iterator[None]:
     """A lone rank's shards are the whole weights, and its gradients are already reduced."""
     group_type: Any = _fsdp_param_group.FSDPParamGroup
-    wait, reduce = group_type.wait_for_unshard, _fsdp_param_group.foreach_reduce
+    unshard, wait, reduce = (
+        group_type.unshard,
+        group_type.wait_for_unshard,
+        group_type.post_backward,
+    )
+    in_place = set[Any]()
 
     def wait_in_place(group: Any) -> None:
+        if group in in_place:
+            return group._to_unsharded()
         if (first := group.fsdp_params[0]._param_fqn) not in gathered:
             gathered.add(first)
             for weight in (own for own in group.fsdp_params if own.param_dtype is None):
@@ -39,30 +46,43 @@ def _alone(gathered: set[str]) -> Iterator[None]:
                 weight.all_gather_outputs = [weight._sharded_param_data]
                 weight.free_unsharded_param = lambda: None
         wait(group)
+        if group.is_unsharded and all(own.param_dtype is None for own in group.fsdp_params):
+            in_place.add(group)
 
-    def hand_over(
-        weights: list[Any], gradients: list[Tensor], group: Any, stream: Any, scatter: Any,
-        stored: torch.dtype | None, reduced: torch.dtype | None, *more: Any,
-    ) -> Any:  # fmt: skip
-        # FSDP gets at least the smallest, for the events that it expects.
-        pairs = sorted(zip(weights, gradients, strict=True), key=lambda own: own[1].numel())
-        kept, apart = pairs[:1], _tiled(gradients)
-        gradients.clear()
-        for weight, gradient in pairs[1:]:
-            shard = weight.sharded_param
-            if shard.grad is not None or gradient.untyped_storage().data_ptr() not in apart:
-                kept.append((weight, gradient))
-                continue
-            whole = gradient.to(reduced or gradient.dtype).to(shard.dtype)
-            shard.grad = weight.to_sharded_dtensor(whole)
-        weights, gradients = map(list, zip(*kept, strict=True))
-        return reduce(weights, gradients, group, stream, scatter, stored, reduced, *more)
+    def hand_over(group: Any, *_: Any) -> None:
+        if group.reduce_grads:
+            _keep_gradients(group.fsdp_params)
+        reduce(group)
 
-    with (
-        mock.patch.object(group_type, "wait_for_unshard", wait_in_place),
-        mock.patch.object(_fsdp_param_group, "foreach_reduce", hand_over),
+    with mock.patch.multiple(
+        group_type,
+        unshard=lambda group, *args: None if group in in_place else unshard(group, *args),
+        wait_for_unshard=wait_in_place,
+        post_backward=hand_over,
     ):
         yield
+
+
+@torch.no_grad()
+def _keep_gradients(weights: Sequence[Any]) -> None:
+    """Moves them to the shards, so that FSDP finds none to reduce but those it has added up."""
+    weights = [
+        own for own in weights
+        if hasattr(own, "_unsharded_param") and own._unsharded_param.grad is not None
+        and own.unsharded_accumulated_grad is None
+    ]  # fmt: skip
+    apart = _tiled([own._unsharded_param.grad for own in weights])
+    for weight in weights:
+        whole, shard = weight._unsharded_param, weight.sharded_param
+        gradient, whole.grad = whole.grad, None
+        if shard.grad is None and gradient.untyped_storage().data_ptr() not in apart:
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
+        for dtype in (weight.reduce_dtype or gradient.dtype, weight.orig_dtype):
+            gradient = gradient if gradient.dtype == dtype else gradient.to(dtype)
+        if shard.grad is None:
+            shard.grad = weight.to_sharded_dtensor(gradient)
+        else:
+            shard.grad._local_tensor += gradient
 
 
 def _tiled(gradients: Sequence[Tensor]) -> set[int]:

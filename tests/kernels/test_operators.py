@@ -13,6 +13,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from orchestrator import kernels
 from orchestrator.executors import triton_builtin  # noqa: F401  It defines the other operators.
 from orchestrator.measure.flops import FlopCounter
+from orchestrator.workloads.kernels import launching
 
 from ..product import ROOT, without_interpreter
 from .reference import assert_near, random, results
@@ -145,6 +146,23 @@ def test_schemas_and_fake_kernels_are_true(kernel_device):
         utils = ("test_schema", "test_faketensor")[operator in (ops.fp8_quantise, ops.fp8_cast) :]
         outcome = torch.library.opcheck(operator, arguments, test_utils=utils)
         assert outcome == dict.fromkeys(utils, "SUCCESS")
+
+
+@pytest.mark.gpu
+def test_a_launch_reuses_a_binary_only_where_triton_would(monkeypatch):
+    """Each variant comes after one whose binary would read it wrongly, and then comes again."""
+    monkeypatch.setattr(launching, "_COMPILED", {})
+    memory = torch.randn(8 * 80, device="cuda")
+    halves = memory.bfloat16()
+    inputs = [own[:256].view(4, 64) for own in (memory, memory[1:], halves, halves[3:])]
+    inputs += [memory[: 4 * stride].view(4, stride)[:, :64] for stride in (80, 67)]
+    inputs += [memory[: 64 * rows].view(rows, 64) for rows in (1, 3)]
+    for eps in (1e-5, 10.0):
+        for x in inputs:
+            assert_near(kernels.rms_norm(x, eps=eps), F.rms_norm(x.double(), [64], eps=eps))
+        assert len(launching._COMPILED) == len(inputs)
+    with pytest.raises(ValueError, match="several devices"):
+        kernels.rms_norm(inputs[0], torch.ones(64))
 
 
 @pytest.mark.gpu

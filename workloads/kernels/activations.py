@@ -12,7 +12,6 @@ from . import tiles
 from .internals import operator
 from .launching import (
     LOG2_E,
-    as_rows,
     dense,
     launch,
     loop_end,
@@ -22,6 +21,7 @@ from .launching import (
     require_floats,
     require_shape,
     rounded,
+    strided,
     write,
 )
 from .sums import column_sums
@@ -117,17 +117,17 @@ def activation_backward_kernel(
 
 def _matrices(*tensors: Tensor | None, by_column: bool) -> tuple[list[Any], int, int]:
     """Each tensor and its stride, then rows and width. One long row is best, where it will do."""
-    found = [None if tensor is None else as_rows(tensor) for tensor in tensors]
-    if not by_column and all(each is None or each.is_contiguous() for each in found):
-        found = [None if each is None else each.view(1, each.numel()) for each in found]
-    assert found[0] is not None
-    rows, width = found[0].shape
-    arguments = [(each, 0 if each is None or rows == 1 else each.stride(0)) for each in found]
-    return [argument for pair in arguments for argument in pair], rows, width
+    assert tensors[0] is not None
+    rows, width = math.prod(tensors[0].shape[:-1]), tensors[0].shape[-1]
+    found = list(map(strided, tensors))
+    if not by_column and all(each is None or stride == width for each, stride in found):
+        rows, width = 1, rows * width
+    return [arg for each, stride in found for arg in (each, stride * (rows != 1))], rows, width
 
 
 def _halves(x: Tensor, value: Tensor | None, packed: bool) -> tuple[Tensor, Tensor | None]:
-    return (x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]) if packed else (x, value)
+    gate, value = x.chunk(2, -1) if packed else (x, value)
+    return gate, value
 
 
 def _output(x: Tensor, value: Tensor | None, bias: Any, kind: str, packed: bool) -> Tensor:

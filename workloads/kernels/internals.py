@@ -61,10 +61,13 @@ def operator(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any
 
 
 def _are_plain(args: tuple[Any, ...]) -> bool:
-    flat = [own for arg in args for own in (arg if type(arg) is list else (arg,))]
+    kinds = set(map(type, args))
+    if list in kinds:
+        args = tuple([own for arg in args for own in (arg if type(arg) is list else (arg,))])
+        kinds = set(map(type, args))
     return (
-        _PLAIN.issuperset(map(type, flat))
-        and not flat[0].is_meta
+        kinds <= _PLAIN
+        and not args[0].is_meta
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
 from types import MappingProxyType
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -21,10 +23,47 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # How often this process has launched each kernel, by name.
 LAUNCHED = Counter[str]()
+# For each kind of call: its GPU, what launches the binary, and the constants in their order.
+_COMPILED: dict[tuple[Any, ...], tuple[int, Callable[..., None], list[Any]]] = {}
+MOST_COMPILED = 4096
 
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-    """Runs `kernel` on the device of its tensors."""
+    """Runs `kernel` on the device of its tensors.
+
+    Triton takes longer to find the binary than to launch it, so it is asked once for each key.
+    """
+    key = kernel.fn, programs, *_kinds(args), *constants.items()
+    if (known := _COMPILED.get(key)) and known[0] == torch.cuda.current_device():
+        LAUNCHED[kernel.fn.__name__] += 1
+        return known[1](*args, *known[2])
+    device = _device_of(args)
+    if not programs:
+        return
+    LAUNCHED[kernel.fn.__name__] += 1
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        binary = kernel[(programs,)](*args, **OPTIONS, **constants)
+        # On AMD's GPUs, the binary also depends on the size of each tensor's storage.
+        if not INTERPRETED and torch.version.hip is None:
+            if len(_COMPILED) >= MOST_COMPILED:
+                _COMPILED.clear()
+            rest = [constants[name] for name in kernel.arg_names[len(args) :]]
+            _COMPILED[key] = device.index, binary[programs, 1, 1], rest
+
+
+def _kinds(args: tuple[Any, ...]) -> list[Any]:
+    """At least all that Triton specialises a kernel on. A float's value is not among that."""
+    return [
+        arg if (kind := type(arg)) is int or arg is None
+        else kind if kind is float
+        else (arg.base.dtype, arg.base.get_device(), *arg.block_shape) if kind is TensorDescriptor
+        else (arg.dtype, arg.get_device(), arg.data_ptr() % 16) if isinstance(arg, Tensor)
+        else (kind, arg)
+        for arg in args
+    ]  # fmt: skip
+
+
+def _device_of(args: tuple[Any, ...]) -> torch.device:
     devices = {arg.device for arg in args if isinstance(arg, Tensor)}
     if len(devices) > 1:
         raise ValueError(f"The tensors are on several devices: {sorted(map(str, devices))}.")
@@ -34,11 +73,7 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
             f"Triton's kernels need tensors on a GPU, and these are on {device}. To check them "
             "without one, set TRITON_INTERPRET=1 before torch is imported."
         )
-    if programs:
-        LAUNCHED[kernel.fn.__name__] += 1
-        current = device.type != "cuda" or device.index == torch.cuda.current_device()
-        with nullcontext() if current else torch.cuda.device(device):
-            kernel[(programs,)](*args, **OPTIONS, **constants)
+    return device
 
 
 if INTERPRETED:
@@ -76,6 +111,8 @@ def strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     """The two arguments by which a kernel takes a matrix that may be absent."""
     if tensor is None:
         return None, 0
+    if tensor.is_contiguous():
+        return tensor, tensor.shape[-1]
     rows = as_rows(tensor)
     return rows, rows.stride(0)
 

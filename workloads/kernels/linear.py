@@ -36,6 +36,10 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
     return getattr(weight, "reduced_in", weight.dtype)
 
 
+def _rows(joined: Tensor, heights: list[int]) -> Sequence[Tensor]:
+    return joined.split_with_sizes(heights) if len(heights) > 1 else [joined]
+
+
 def _joined_like(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     height = sum(weight.shape[0] for weight in weights)
     return weights[0].new_empty((height, weights[0].shape[1]), dtype=dtype)
@@ -47,7 +51,7 @@ def _join_weights(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     if len(weights) == 1:
         return weights[0].to(dtype, copy=True, memory_format=torch.contiguous_format)
     joined = _joined_like(weights, dtype)
-    for part, weight in zip(joined.split(list(map(len, weights))), weights, strict=True):
+    for part, weight in zip(_rows(joined, [own.shape[0] for own in weights]), weights, strict=True):
         part.copy_(weight)
     return joined
 
@@ -60,9 +64,16 @@ def _columns(x: Tensor, parts: list[Tensor]) -> Sequence[Tensor]:
     return x.split([part.shape[0] for part in parts], -1) if len(parts) > 1 else [x]
 
 
+def _is_one_call(x: Tensor, parts: list[Tensor]) -> bool:
+    """Whether torch's matmul gives a dense result. It makes its views faster than Python can."""
+    return len(parts) == 1 and x.is_contiguous()
+
+
 @operator("joined_linear", _output)
 def _joined_linear(x: Tensor, parts: list[Tensor], bias: Tensor | None) -> Tensor:
     LAUNCHED["joined_linear"] += 1
+    if bias is None and _is_one_call(x, parts):
+        return F.linear(x, parts[0])
     out, rows = _output(x, parts, bias), as_rows(x)
     biases: Sequence[Tensor | None] = [None] * len(parts)
     biases = biases if bias is None else _columns(bias.to(x.dtype), parts)
@@ -80,6 +91,8 @@ def _input_like(d_out: Tensor, parts: list[Tensor]) -> Tensor:
 
 @operator("input_gradient", _input_like)
 def _input_gradient(d_out: Tensor, parts: list[Tensor]) -> Tensor:
+    if _is_one_call(d_out, parts):
+        return d_out.matmul(parts[0])
     d_x = _input_like(d_out, parts)
     rows = as_rows(d_x)
     for number, own in enumerate(_columns(as_rows(d_out), parts)):
@@ -112,7 +125,7 @@ class _Linear(torch.autograd.Function):
         (x, *parts), (of_x, of_bias, *of_weights) = ctx.saved_tensors, ctx.needs_input_grad
         d_weights: Sequence[Tensor | None] = [None] * len(ctx.sizes)
         if any(of_weights):
-            d_weights = _weight_gradient(d_out, x, ctx.dtype).split(ctx.sizes)
+            d_weights = _rows(_weight_gradient(d_out, x, ctx.dtype), ctx.sizes)
         d_bias = d_out.flatten(0, -2).sum(0, dtype=torch.float32) if of_bias else None
         return _input_gradient(d_out, parts) if of_x else None, d_bias, *d_weights
 
@@ -122,4 +135,4 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     dtype = computed_in(x)
     if len(weights) == 1 and weights[0].dtype == dtype == gradient_dtype(weights[0]):
         return F.linear(x, weights[0], bias)
-    return _Linear.apply(x.to(dtype), bias, *weights)
+    return _Linear.apply(x if x.dtype == dtype else x.to(dtype), bias, *weights)

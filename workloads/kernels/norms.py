@@ -136,7 +136,7 @@ def _norm(
         norm_forward_kernel, tiles.ceil_div(rows, tile.rows),
         *strided(x), *strided(residual), dense(shift), dense(weight), dense(bias),
         out, None if residual is None else total,
-        statistics[0], statistics[1] if centred else None, rows, eps,
+        statistics, statistics[1] if centred else None, rows, eps,
         WIDTH=x.shape[-1], ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip
     return out, total, statistics
@@ -157,7 +157,7 @@ def _norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradient of `x`, the same in `copy_dtype`, and those `wanted` of weight, bias, shift."""
     d_x, d_copy, sums = _gradients(None, None, x, None, None, copy_dtype, wanted, sums_dtype)
-    rows, width = statistics.shape[1], x.shape[-1]
+    rows, width, statistics = statistics.shape[1], x.shape[-1], statistics.contiguous()
     read_bytes = sum(each.itemsize for each in (d_out, d_total, x) if each is not None)
     tile = tiles.norm_backward(width, read_bytes)
     programs = min(tiles.ceil_div(rows, tile.rows), tile.resident * multiprocessors(x.device))
@@ -165,7 +165,7 @@ def _norm_backward(
     launch(
         norm_backward_kernel, programs,
         *strided(d_out), *strided(d_total), *strided(x), dense(weight),
-        statistics[0].contiguous(), statistics[1].contiguous() if len(statistics) > 1 else None,
+        statistics, statistics[1] if statistics.shape[0] > 1 else None,
         d_x, None if copy_dtype is None else d_copy, parts,
         rows, tiles.ceil_div(rows, max(1, programs) * tile.rows),
         OF_WEIGHT=int(wanted[0]), OF_BIAS=int(wanted[1]), OF_SHIFT=int(wanted[2]), WIDTH=width,

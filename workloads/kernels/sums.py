@@ -30,7 +30,7 @@ def column_sums(parts: Tensor, out: Tensor) -> Tensor:
     tile = tiles.column_sums()
     launch(
         column_sums_kernel, tiles.ceil_div(out.numel(), tile.columns),
-        parts, out, len(parts), out.numel(),
+        parts, out, parts.shape[0], out.numel(),
         ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip
     return out
