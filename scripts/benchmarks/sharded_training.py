@@ -1,11 +1,13 @@
 """Compares executor=triton under FSDP with torch.compile and other peers, on one GPU.
 
-    python scripts/benchmarks/sharded_training.py FOLDER [--tables fp8 bf16 gpt2 qwen3 losses]
+    python scripts/benchmarks/sharded_training.py FOLDER [--tables checks fp8 bf16 gpt2 qwen3]
         [--executors triton compile by-block] [--replicates 3]
 
 Each table is one run of the product in FOLDER, and a run that is there already is resumed. Llama 3
-8B is emulated as 1 of 8 ranks, without communication. The baseline is the faster way to compile,
-and it is held against the faster of executor=triton with and without executor.coalesce.
+8B is emulated as 1 of 8 ranks, without communication. An emulation has no check against eager, so
+`checks` runs a cut-down Llama on two ranks, and an executor that is incorrect there is not timed.
+The baseline is the faster way to compile, and it is held against the faster of executor=triton with
+and without executor.coalesce.
 Exit status 1 means that a target was missed, or was not measured.
 """
 
@@ -32,7 +34,7 @@ EXECUTORS: dict[str, Settings] = {
     "triton": {"executor": "triton"},
     "coalesced": {"executor": "triton", "executor.coalesce": True},
     "liger": {"executor": "liger"},
-    "thunder": {"executor": "thunderfx"},
+    "thunder": {"executor": "thunderfx", "executor.executors": ["sdpa", "torch_compile"]},
 }
 EXECUTORS |= {
     f"thunder-{name}": {"executor": "thunderfx", "executor.executors": [name, "sdpa"]}
@@ -42,6 +44,10 @@ BASELINES, OURS = ("compile", "by-block"), ("triton", "coalesced")
 GATHERED = {"strategy.param_dtype": "bfloat16", "strategy.reduce_dtype": "float32"}
 LLAMA = {"model": "llama3-8b", "emulate": True, "world_size": 8, "grad_clip": 1}
 LLAMA |= {"batch_size": 1, "seq_len": 8192, "warmup": 2, "steps": 5}
+CUT_DOWN = {"model": "llama3-8b", "model.layers": 2, "model.vocab_size": 8192, "world_size": 2}
+CUT_DOWN |= {"strategy": "fsdp", "grad_clip": 1, "batch_size": 1, "seq_len": 512}
+CUT_DOWN |= {"model.width": 1024, "model.heads": 8, "model.kv_heads": 2, "model.mlp_width": 3584}
+PRECISIONS = {"bf16": {"precision": "bf16-fsdp"}, "fp8": GATHERED | {"precision": "fp8"}}
 HF = {"model": "hf", "batch_size": 2, "seq_len": 4096, "warmup": 4, "steps": 15}
 QWEN3 = {
     "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 28,
@@ -58,9 +64,9 @@ class Race(NamedTuple):
 
 
 RACES = {
-    "fp8": Race(LLAMA | GATHERED | {"precision": "fp8"}, 1.15, as_lean=True),
-    "bf16": Race(LLAMA | {"precision": "bf16-fsdp"}, 1.05, as_lean=True),
-    "fp8-accumulating": Race(LLAMA | GATHERED | {"precision": "fp8", "grad_accum": 16}, 1.0),
+    "fp8": Race(LLAMA | PRECISIONS["fp8"], 1.15, as_lean=True),
+    "bf16": Race(LLAMA | PRECISIONS["bf16"], 1.05, as_lean=True),
+    "fp8-accumulating": Race(LLAMA | PRECISIONS["fp8"] | {"grad_accum": 16, "steps": 3}, 1.0),
     "gpt2": Race({"model": "gpt2", "world_size": 1, "batch_size": 32, "seq_len": 1024}, 1.0),
     "qwen3": Race(HF | {"world_size": 1}, 1.15),
     "qwen3-of-8": Race(HF | {"world_size": 8, "emulate": True}, 1.0),
@@ -97,7 +103,8 @@ def launches_of(frame: pd.DataFrame, name: str) -> pd.DataFrame:
 def race_report(name: str, frame: pd.DataFrame) -> Report:
     race, runs = RACES[name], {own: launches_of(frame, own) for own in EXECUTORS}
     emulated = bool(race.settings.get("emulate"))
-    ms = {n: figure(own, "compute_ms" if emulated else "step_ms_mean") for n, own in runs.items()}
+    column = "compute_ms" if emulated else "step_ms_mean"
+    ms = {n: figure(own, column) for n, own in runs.items()}
     peak = {n: figure(own, "peak_allocated_bytes") / GIB for n, own in runs.items()}
     base, ours = (
         min((own for own in ways if not math.isnan(ms[own])), key=ms.__getitem__, default=ways[0])
@@ -109,6 +116,7 @@ def race_report(name: str, frame: pd.DataFrame) -> Report:
             "Executor": executor,
             "EMULATED compute, ms" if emulated else "Step, ms": shown(ms[executor], ",.1f")
             or ", ".join(sorted(set(own["status"]) - {"ok"})),
+            "Launches": ", ".join(shown(each, ",.1f") for each in own[column].astype("float64")),
             "Tokens/s": shown(tokens / ms[executor] * 1e3, ",.0f"),
             f"Over {base}": shown(ms[base] / ms[executor], ".3f"),
             "Peak GiB": shown(peak[executor], ".1f"),
@@ -120,6 +128,34 @@ def race_report(name: str, frame: pd.DataFrame) -> Report:
     if race.as_lean:
         targets.append(Target(f"{name}, memory over {base}", peak[ours] / peak[base], most=1))
     return rows, targets
+
+
+def check_cases(executors: Sequence[str]) -> list[Settings]:
+    """The peers are timed in bf16 alone."""
+    return [
+        CUT_DOWN | {"warmup": 1, "steps": 2} | settings | EXECUTORS[own]
+        for precision, settings in PRECISIONS.items()
+        for own in executors
+        if precision == "bf16" or own in BASELINES + OURS
+    ]
+
+
+def check_report(frame: pd.DataFrame) -> Report:
+    runs = {name: own for name in EXECUTORS if len(own := launches_of(frame, name))}
+    rows = [
+        {"Executor": name}
+        | {
+            precision: ", ".join(own["status"][own["precision"] == settings["precision"]])
+            for precision, settings in PRECISIONS.items()
+        }
+        for name, own in runs.items()
+    ]
+    passed = pd.Series([ok for name in OURS for ok in launches_of(frame, name)["status"] == "ok"])
+    return rows, [Target("the share of triton's checks that pass", passed.mean(), least=1)]
+
+
+def incorrect(frame: pd.DataFrame) -> set[str]:
+    return {name for name in EXECUTORS if "incorrect" in set(launches_of(frame, name)["status"])}
 
 
 def loss_cases() -> list[Settings]:
@@ -161,18 +197,22 @@ def measured(out: Path, cases: list[Settings], replicates: int) -> pd.DataFrame:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    tables = [*RACES, "losses"]
+    tables = ["checks", *RACES, "losses"]
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--executors", nargs="+", choices=list(EXECUTORS), default=list(EXECUTORS))
     parser.add_argument("--replicates", type=int, default=3)
     options, verdicts = parser.parse_args(), set()
     (folder := options.folder.absolute()).mkdir(parents=True, exist_ok=True)
+    executors = options.executors
     for name in options.tables:
-        if name == "losses":
+        if name == "checks":
+            report = check_report(frame := measured(folder / name, check_cases(executors), 1))
+            executors = [own for own in executors if own not in incorrect(frame)]
+        elif name == "losses":
             report = loss_report(frame := measured(folder / name, loss_cases(), 1))
         else:
-            cases = race_cases(name, options.executors, folder)
+            cases = race_cases(name, executors, folder)
             report = race_report(name, frame := measured(folder / name, cases, options.replicates))
         print(*lines(frame, report), "", sep="\n", flush=True)
         verdicts |= {target.verdict for target in report[1]}

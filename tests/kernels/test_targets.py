@@ -112,6 +112,26 @@ def test_the_baseline_is_the_faster_way_to_compile_that_passed_its_check():
     ]  # fmt: skip
 
 
+def test_the_checks_name_each_executor_that_is_incorrect(tmp_path):
+    cases = sharded.check_cases(["by-block", "coalesced", "liger"])
+    groups = planned(tmp_path, cases, torchao="1")
+    assert not any(group.skipped for group in groups)
+    frame = pd.DataFrame(
+        {
+            "executor": case.executor,
+            "executor_args": case.executor_args,
+            "precision": case.precision,
+        }
+        for group in groups
+        for case in group.cases()
+    ).assign(status=["ok", "ok", "incorrect", "error", "oom"])
+    rows, (target,) = sharded.check_report(frame)
+    assert [tuple(row.values()) for row in rows] == [
+        ("by-block", "ok", "error"), ("coalesced", "ok", "oom"), ("liger", "incorrect", "")
+    ]  # fmt: skip
+    assert target.verdict == "MISSED" and sharded.incorrect(frame) == {"liger"}
+
+
 def test_fp8s_loss_is_held_against_torchaos_gap_and_the_spread_of_seeds(tmp_path):
     assert not any(group.skipped for group in planned(tmp_path, sharded.loss_cases(), torchao="1"))
     rows = [
