@@ -19,7 +19,7 @@ from ..workloads.kernels.launching import FLOATS, computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy, with_cast_weight
 from ..workloads.kernels.lookup import tied_lookup
 from ..workloads.models import decoder, gpt2, mlps
-from .triton_layers import Weights, gated_mlp, in_fp8, run_with
+from .triton_layers import Weights, block_norm, follow_attention, gated_mlp, in_fp8, run_with
 
 BLOCKS = (gpt2.Block, decoder.Block)
 # The residual stream, or else its terms before they are added: the stream so far, the last
@@ -46,11 +46,11 @@ class Fuser:
 
     def apply(self, root: nn.Module) -> Counter[str]:
         """Returns how many places each kind of kernel has taken."""
-        whole = isinstance(root, gpt2.Gpt2 | decoder.Decoder)
+        whole, inner = isinstance(root, gpt2.Gpt2 | decoder.Decoder), block_norm(root)
         for module in root.modules():
             if "norm" in self._kernels and _is_plain_norm(module):
                 widens = _autocast_widens(isinstance(module, nn.LayerNorm), self._device)
-                run_with(module, partial(_normalise, module, widens))
+                run_with(module, partial(_normalise, module, widens, inner))
                 self._replaced["norm"] += 1
         for module in root.modules():
             if isinstance(module, BLOCKS):
@@ -122,6 +122,7 @@ class Fuser:
                 if attends and attention.rotates_whole_heads and not attention.normalises:
                     forward = partial(_rope_and_attend, attention, weights)
                     self._set("attention", attention, "forward", forward)
+        follow_attention(getattr(attention, "project", None))
         self._cast_cheaply(attention, "project")
 
     def _mlp(self, mlp: Any) -> None:
@@ -182,7 +183,7 @@ def _autocast_widens(centred: bool, device: str) -> bool:
         return norm(torch.ones(1, dtype=torch.float16, device=device), [1]).dtype == torch.float32
 
 
-def _normalise(module: Any, widens: bool, input: Stream, with_sum: bool = False) -> Any:
+def _normalise(module: Any, widens: bool, inner: Any, input: Stream, with_sum: bool = False) -> Any:
     """Inside a built-in transformer a matmul follows, so the result is cast for it here."""
     residual, x, shift = input if isinstance(input, tuple) else (None, input, None)
     bias, centred = local(getattr(module, "bias", None)), isinstance(module, nn.LayerNorm)
@@ -190,7 +191,8 @@ def _normalise(module: Any, widens: bool, input: Stream, with_sum: bool = False)
     dtype = computed_in(stream) if with_sum or residual is not None else None
     if dtype is None and widens and torch.is_autocast_enabled("cuda"):
         dtype = torch.float32
-    both = norms.norm(x, residual, shift, local(module.weight), bias, module.eps, centred, dtype)
+    norm = inner if with_sum else norms.norm
+    both = norm(x, residual, shift, local(module.weight), bias, module.eps, centred, dtype)
     return both if with_sum else both[0]
 
 

@@ -12,16 +12,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..parallel.fp8 import convertible
+from ..workloads.kernels import norms
 from ..workloads.kernels.activations import swiglu
 from ..workloads.kernels.heads import split_and_rope
 from ..workloads.kernels.internals import has_hooks
 from ..workloads.kernels.launching import computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy
 from ..workloads.kernels.normed_heads import split_norm_and_rope
-from ..workloads.kernels.norms import add_rms_norm, rms_norm
 from ..workloads.kernels.rotary import rope
 from .patches import Patch
-from .triton_layers import Weights, gated_mlp, in_fp8, run_with, use_fp8
+from .triton_layers import (
+    Weights,
+    block_norm,
+    follow_attention,
+    gated_mlp,
+    in_fp8,
+    run_with,
+    use_fp8,
+)
 
 LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
 # These do nothing to their logits between the head and the loss.
@@ -75,16 +83,18 @@ def apply(
 
     If it `carries`, a layer leaves its last sum to the next norm, and so returns two tensors.
     """
-    replaced, kind = Counter[str](), _family(model)
+    replaced, kind, summing = Counter[str](), _family(model), block_norm(model)
     for path, module in model.named_modules() if kind in LIKE_LLAMA else ():
         name, inner = type(module).__name__, "layers." in path
         if "norm" in kernels and name.endswith("RMSNorm"):
-            module.forward = partial(_norm, module, inner)
+            module.forward = partial(_norm, module, inner, summing)
             replaced["norm"] += 1
         if "norm" in kernels and name.endswith("DecoderLayer") and "forward" not in vars(module):
             module.forward = partial(_layer, module, carries)
         if "rope" in kernels and name.endswith("Attention") and "forward" not in vars(module):
             module.forward = partial(_attention, module, "linear" in kernels)
+        if name.endswith("Attention"):
+            follow_attention(module.o_proj)
         if "activation" in kernels and name.endswith("MLP") and model.config.hidden_act == "silu":
             module.forward = partial(_mlp, module, "linear" in kernels)
             replaced["activation"] += 1
@@ -112,20 +122,19 @@ def _family(model: Any) -> str | None:
     return model.config.model_type if theirs else None
 
 
-def _norm(norm: Any, inner: bool, x: Stream, with_sum: bool = False) -> Any:
+def _norm(norm: Any, inner: bool, summing: Any, x: Stream, with_sum: bool = False) -> Any:
     """Within a layer a matmul follows, so the result is cast for it here."""
     x, branch = x if isinstance(x, tuple) else (x, None)
     dtype = torch.promote_types(x.dtype, norm.weight.dtype)
     dtype = computed_in(x) if inner and dtype == torch.float32 != computed_in(x) else dtype
-    if branch is None:
-        normal = rms_norm(x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
-    else:
-        normal, x = add_rms_norm(branch, x, norm.weight, eps=norm.variance_epsilon, dtype=dtype)
-    return (normal, x) if with_sum else normal
+    x, residual = (x, None) if branch is None else (branch, x)
+    own = summing if with_sum else norms.norm
+    both = own(x, residual, None, norm.weight, None, norm.variance_epsilon, False, dtype)
+    return both if with_sum else both[0]
 
 
-def _are_ours(*norms: Any) -> bool:
-    return all(getattr(own.forward, "func", None) is _norm and not has_hooks(own) for own in norms)
+def _are_ours(*layers: Any) -> bool:
+    return all(getattr(own.forward, "func", None) is _norm and not has_hooks(own) for own in layers)
 
 
 def _are_plain(*layers: Any) -> bool:
@@ -170,16 +179,16 @@ class _Projected:
 def _attention(attention: Any, joins: bool, *args: Any, **named: Any) -> Any:
     """One matmul for the queries, keys and values, and one pass for their norms and RoPE."""
     layers = attention.q_proj, attention.k_proj, attention.v_proj
-    norms = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
+    of_heads = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
     joins = in_fp8(*layers) or (joins and not any(map(in_fp8, layers)))
     rotates = sys.modules[type(attention).__module__].apply_rotary_pos_emb is _rope
-    if args or not (joins and rotates and _are_plain(*layers) and _are_ours(*norms)):
+    if args or not (joins and rotates and _are_plain(*layers) and _are_ours(*of_heads)):
         return type(attention).forward(attention, *args, **named)
     joined, size = Weights(layers)(named["hidden_states"]), attention.head_dim
     cos, sin = (own.unflatten(-1, (2, size // 2)) for own in named["position_embeddings"])
     count = layers[0].out_features // size
-    if norms:
-        gains, eps = (norms[0].weight, norms[1].weight), norms[0].variance_epsilon
+    if of_heads:
+        gains, eps = (of_heads[0].weight, of_heads[1].weight), of_heads[0].variance_epsilon
         heads = split_norm_and_rope(joined, *gains, cos, sin, count, eps)
     else:
         heads = split_and_rope(joined, cos, sin, count, size)

@@ -4,7 +4,7 @@ With a copy, which the optimizer keeps, the matmuls and the gradients are those 
 also rounds a gradient to bfloat16.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..parallel.dtensors import local
-from ..workloads.kernels import activations, adamw, linear
+from ..workloads.kernels import activations, adamw, linear, norms, remaking
 from ..workloads.kernels.fp8_linear import fp8_gated, fp8_linear
 
 
@@ -74,6 +74,21 @@ def use_fp8(layers: Iterable[nn.Module]) -> None:
 
 def in_fp8(*layers: Any) -> bool:
     return all(getattr(layer, "in_fp8", False) for layer in layers)
+
+
+def block_norm(model: nn.Module) -> Callable[..., tuple[Tensor, Tensor]]:
+    """For a norm whose result goes to linear layers of its own block."""
+    return remaking.norm if any(map(in_fp8, model.modules())) else norms.norm
+
+
+def follow_attention(layer: Any) -> None:
+    """Attention keeps its output for backward, so an FP8 layer needs no copy of that."""
+    if in_fp8(layer):
+        run_with(layer, partial(_on_kept, Weights([layer])))
+
+
+def _on_kept(weights: Weights, x: Tensor, **named: Any) -> Tensor:
+    return weights(remaking.remakeable(x, lambda kept: kept, x), **named)
 
 
 def gated_mlp(first: Weights, last: nn.Module, kind: str, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from orchestrator.executors.registry import executor_of
 from orchestrator.executors.triton_builtin import Fuser
 from orchestrator.parallel.activation_checkpoint import apply_checkpointing
 from orchestrator.parallel.mesh import emulated_world
-from orchestrator.workloads.kernels import adamw, linear
+from orchestrator.workloads.kernels import adamw, fp8_linear, linear
 from orchestrator.workloads.kernels.attention import is_faster
 from orchestrator.workloads.models import decoder, gpt2
 from orchestrator.workloads.models.specs import FAMILIES
@@ -39,7 +39,8 @@ GPT2_64 = GPT2 | {"model.layers": 1, "model.width": 64, "model.heads": 1}
 LLAMA_64 = LLAMA | {"model.layers": 1, "model.width": 128}
 HF = {"model": "hf", "model.id": str(ROOT / "conf/suite/smoke_files/config.json")}
 ALL = {"norm", "activation", "rope", "loss", "linear"}
-WITH_TORCHAO = replace(machine(1), versions=machine(1).versions | {"torchao": "1"})
+PACKAGES = {"torchao": "1", "transformers": "5"}
+WITH_TORCHAO = replace(machine(1), versions=machine(1).versions | PACKAGES)
 
 
 def run_rows(product, device, *rows, **settings):
@@ -174,6 +175,40 @@ def test_torchao_keeps_what_the_own_fp8_layers_do_not_cover(words):
         for w in ("", words)
     ]
     assert [executor_of(own.case).runs_fp8(own.case) for own in cases] == [True, False]
+
+
+@pytest.mark.parametrize(("model", "count"), [(LLAMA, 8), (HF, 8), (GPT2, 6)])
+def test_fp8_makes_its_inputs_again_and_gets_the_same_gradients(
+    kernel_device, monkeypatch, model, count
+):
+    words = " ".join(f"{key}={value}" for key, value in model.items())
+    words += " batch_size=1 seq_len=16 precision=fp8 executor=triton"
+    case = plan(words, WITH_TORCHAO).case.replace(device=kernel_device)
+    cast, transposes = fp8_linear._cast, []
+
+    def watched(*args):
+        results = cast(*args)
+        transposes.extend([StorageWeakRef(results[1].untyped_storage())] * args[4])
+        return results
+
+    def copies_and_gradients():
+        transposes.clear()
+        loss = passes.forward(passes.batches[0])
+        copies = sum(not own.expired() for own in transposes)
+        weights = list(passes.parallel.plain.parameters())
+        first = torch.autograd.grad(loss, weights, retain_graph=True)
+        assert all(map(torch.equal, first, torch.autograd.grad(loss, weights)))
+        return copies, parameters_to_vector(first)
+
+    monkeypatch.setattr(fp8_linear, "_cast", watched)
+    with emulated_world(0, 1, torch.device(kernel_device)) as world:
+        passes = Passes(parallelise(build_model(case, world), case, world), case)
+        with passes.parallel.hooks.context():
+            copies, gradients = copies_and_gradients()
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+                all_copies, true = copies_and_gradients()
+    assert (copies, all_copies) == (8 - count, 8)
+    assert (gradients - true).norm() < 1e-3 * true.norm()
 
 
 def test_the_optimizer_clips_as_torch_does(kernel_device, monkeypatch):

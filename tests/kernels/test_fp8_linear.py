@@ -1,5 +1,7 @@
 """The FP8 layers, against torch's own casts and against torchao."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torchao.float8.float8_linear import Float8Linear
 
 from orchestrator import kernels
 from orchestrator.workloads.kernels import fp8_linear as fp8
+from orchestrator.workloads.kernels import norms, remaking
 
 from .reference import dtypes, examples, layouts, random, results
 
@@ -85,6 +88,17 @@ def test_zeros_stay_zeros_and_nan_is_not_hidden(kernel_device):
     assert fp8.fp8_linear(x, [weight], None)[1].isnan().all()
     with pytest.raises(ValueError, match="16 divides"):
         fp8.fp8_linear(x, [weight[:8]], None)
+
+
+def test_an_input_that_was_changed_in_place_is_not_made_again(kernel_device):
+    inputs = [random(own, BF16, kernel_device) for own in ((4, 16), (16, 16))]
+
+    def layer(norm, x, weight):
+        normal, _ = norm(x, None, None, None, None, 1e-5, False, None)
+        return fp8.fp8_linear(normal.mul_(0.5), [weight], None)
+
+    got, true = (results(partial(layer, own), inputs)[0] for own in (remaking.norm, norms.norm))
+    assert all(map(torch.equal, got, true))
 
 
 def test_a_frozen_weight_keeps_no_input(kernel_device):

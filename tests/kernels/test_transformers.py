@@ -13,6 +13,7 @@ from torch.nn.utils import parameters_to_vector
 from orchestrator import kernels
 from orchestrator.executors import triton_hf
 from orchestrator.executors.patches import undone_afterwards
+from orchestrator.workloads.kernels import norms
 from orchestrator.workloads.kernels.launching import LAUNCHED
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -53,9 +54,9 @@ def test_it_trains_as_before_with_the_trainers_count_of_tokens(model, fp8, toler
 
 
 def test_a_layers_residual_add_is_fused_unless_a_hook_watches_the_norm(model, monkeypatch):
-    true, fused, seen = trained(copy.deepcopy(model))[1], [], []
+    true, fused, seen, norm = trained(copy.deepcopy(model))[1], [], [], norms.norm
     monkeypatch.setattr(
-        triton_hf, "add_rms_norm", lambda *a, **k: fused.append(1) or kernels.add_rms_norm(*a, **k)
+        norms, "norm", lambda *a: fused.extend([1] * (a[1] is not None)) or norm(*a)
     )
     gradients = trained(kernels.patch_transformers(model))[1]
     assert (gradients - true).norm() < 1e-4 * true.norm() and len(fused) == 1

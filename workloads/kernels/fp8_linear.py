@@ -6,7 +6,7 @@ columns. One pass writes both, and layers that share an input share that pass an
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -14,11 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .activations import gate_and_largest, gate_and_largest_backward
+from .activations import gate_and_largest, gate_and_largest_backward, gated
 from .fp8 import require_fp8
-from .internals import operator, scaled_mm
+from .internals import operator, saves_plainly, scaled_mm, take_saved
 from .launching import as_rows, computed_in, launch, note_largest, read, rounded
 from .linear import gradient_dtype
+from .remaking import Source, remakeable, source_of
 
 FORWARD, GRADIENT = torch.float8_e4m3fn, torch.float8_e5m2
 # FP8 matmuls take no other sizes. Tokens are padded with zeros where they are summed over.
@@ -116,56 +117,60 @@ def _cast(
     return by_rows, by_columns, inverse
 
 
-class _Saved(NamedTuple):
-    """The weights are cast again in backward, since FSDP frees them until then."""
-
-    x_by_columns: Tensor
-    x_inverse: Tensor
-    weights_largest: Tensor
-
-
 def _forward(
-    x: Tensor, largest: Tensor | None, weights: list[Tensor], learns: bool
-) -> tuple[Tensor, _Saved]:
+    ctx: Any, x: Tensor, largest: Tensor | None, source: Source | None, learns: bool,
+    weights: list[Tensor],
+) -> tuple[Tensor, list[Any]]:  # fmt: skip
+    """The output, and what to save. The weights are cast again in backward, as FSDP frees them."""
     largest = _largest([x]) if largest is None else largest
-    by_rows, by_columns, inverse = _cast([x], largest, FORWARD, True, learns)
+    remakes = source if learns else None
+    by_rows, by_columns, inverse = _cast([x], largest, FORWARD, True, learns and not remakes)
     of_weights = _largest(weights)
     joined, _, joined_inverse = _cast(weights, of_weights, FORWARD, True, False)
     out = scaled_mm(by_rows, joined.T, inverse, joined_inverse, x.dtype, fast=True)
-    return out, _Saved(by_columns, inverse, of_weights)
+    ctx.count, ctx.learns, ctx.dtype = len(weights), learns, gradient_dtype(weights[0])
+    ctx.make = remakes.make if remakes else None
+    kept = (largest, *remakes.inputs) if remakes else (by_columns, inverse)
+    return out, [of_weights, *weights, *kept]
+
+
+def _cast_gradient(ctx: Any, d_out: Tensor, largest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return _cast([d_out], largest, GRADIENT, ctx.needs_input_grad[0], ctx.learns)
 
 
 def _backward(
-    ctx: Any, d_out: Tensor, largest: Tensor, saved: Sequence[Tensor]
+    ctx: Any, gradient: tuple[Tensor, Tensor, Tensor], dtype: torch.dtype, saved: Sequence[Any]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the input and of each weight."""
-    of_x, of_weights = ctx.needs_input_grad[0], ctx.learns
-    (x_by_columns, x_inverse, weights_largest), weights = saved[:3], list(saved[3:])
-    by_rows, by_columns, inverse = _cast([d_out], largest, GRADIENT, of_x, of_weights)
+    by_rows, by_columns, inverse = gradient
+    weights, kept = list(saved[1 : 1 + ctx.count]), saved[1 + ctx.count :]
     d_x, d_weights = None, [None] * len(weights)
-    if of_x:
-        _, joined, joined_inverse = _cast(weights, weights_largest, FORWARD, False, True)
-        d_x = scaled_mm(by_rows, joined.T, inverse, joined_inverse, d_out.dtype, fast=False)
-    if of_weights:
-        whole = scaled_mm(by_columns, x_by_columns.T, inverse, x_inverse, ctx.dtype, False)
+    if ctx.learns:
+        if ctx.make is not None:
+            kept = _cast([ctx.make(*kept[1:])], kept[0], FORWARD, False, True)[1:]
+        whole = scaled_mm(by_columns, kept[0].T, inverse, kept[1], ctx.dtype, fast=False)
         d_weights = whole.split([weight.shape[0] for weight in weights])
+    if ctx.needs_input_grad[0]:
+        _, joined, joined_inverse = _cast(weights, saved[0], FORWARD, False, True)
+        d_x = scaled_mm(by_rows, joined.T, inverse, joined_inverse, dtype, fast=False)
     return d_x, *d_weights
 
 
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, largest: Tensor | None, learns: bool, *weights: Tensor
-    ) -> Tensor:
-        out, saved = _forward(x, largest, list(weights), learns)
-        ctx.save_for_backward(*saved, *weights)
-        ctx.learns, ctx.dtype = learns, gradient_dtype(weights[0])
+        ctx: Any, x: Tensor, largest: Tensor | None, source: Source | None, learns: bool,
+        *weights: Tensor,
+    ) -> Tensor:  # fmt: skip
+        out, saved = _forward(ctx, x, largest, source, learns, list(weights))
+        ctx.save_for_backward(*saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        d_x, *d_weights = _backward(ctx, d_out, _largest([d_out]), ctx.saved_tensors)
-        return d_x, None, None, *d_weights
+        gradient = _cast_gradient(ctx, d_out, _largest([d_out]))
+        d_x, *d_weights = _backward(ctx, gradient, d_out.dtype, ctx.saved_tensors)
+        return d_x, None, None, None, *d_weights
 
 
 class _Gated(torch.autograd.Function):
@@ -173,21 +178,29 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, kind: str, learns: bool, gate: Tensor, up: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        both, saved = _forward(x, None, [gate, up], learns)
+        ctx: Any, x: Tensor, kind: str, source: Source | None, learns: bool,
+        shown: list[Tensor] | None, gate: Tensor, up: Tensor,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """`shown` gets the activation's input. As an output, it would be sent a zero gradient."""
+        both, saved = _forward(ctx, x, None, source, learns, [gate, up])
         out, largest = gate_and_largest(both, kind)
-        ctx.save_for_backward(both, *saved, gate, up)
+        ctx.save_for_backward(both, *saved)
         ctx.mark_non_differentiable(largest)
-        ctx.kind, ctx.learns, ctx.dtype = kind, learns, gradient_dtype(gate)
+        ctx.kind = kind
+        if shown is not None:
+            shown.append(both)
         return out, largest
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        both, *saved = ctx.saved_tensors
+        # A step's memory peaks here, so each of the two large tensors goes as soon as it can.
+        both, *saved = take_saved(ctx)
         d_both, largest = gate_and_largest_backward(d_out, both, ctx.kind)
-        d_x, *d_weights = _backward(ctx, d_both, largest, saved)
-        return d_x, None, None, *d_weights
+        del both
+        gradient = _cast_gradient(ctx, d_both, largest)
+        del d_both
+        d_x, *d_weights = _backward(ctx, gradient, d_out.dtype, saved)
+        return d_x, None, None, None, None, *d_weights
 
 
 def _learn(weights: Sequence[Tensor]) -> bool:
@@ -197,17 +210,27 @@ def _learn(weights: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
 
 
+def _rows(x: Tensor) -> tuple[Tensor, Source | None]:
+    dtype = computed_in(x)
+    return x.to(dtype).flatten(0, -2), source_of(x) if x.dtype == dtype else None
+
+
 def fp8_linear(
     x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, largest: Tensor | None = None
 ) -> Tensor:
     """`F.linear` with the weights one after the other. `largest` is that of `x`, if it is known."""
-    rows = x.to(computed_in(x)).flatten(0, -2)
-    out = _Fp8Linear.apply(rows, largest, _learn(weights), *weights).unflatten(0, x.shape[:-1])
+    rows, source = _rows(x)
+    out = _Fp8Linear.apply(rows, largest, source, _learn(weights), *weights)
+    out = out.unflatten(0, x.shape[:-1])
     return out if bias is None else out + bias.to(out.dtype)
 
 
 def fp8_gated(x: Tensor, gate: Tensor, up: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """The first half of a gated MLP, and its largest magnitude for the second."""
-    rows = x.to(computed_in(x)).flatten(0, -2)
-    out, largest = _Gated.apply(rows, kind, _learn((gate, up)), gate, up)
-    return out.unflatten(0, x.shape[:-1]), largest
+    (rows, source), learns = _rows(x), _learn((gate, up))
+    shown = list[Tensor]() if saves_plainly() and (learns or rows.requires_grad) else None
+    out, largest = _Gated.apply(rows, kind, source, learns, shown, gate, up)
+    out = out.unflatten(0, x.shape[:-1])
+    if shown:
+        remakeable(out, lambda both: gated(both, None, kind), shown[0])
+    return out, largest

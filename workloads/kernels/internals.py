@@ -91,6 +91,26 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
+def saves_plainly() -> bool:
+    """Whether autograd keeps what is saved, with no compiler, checkpoint or offload in between."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return tensor._version
+
+
+def take_saved(ctx: Any) -> tuple[Any, ...]:
+    """A function's saved tensors. Unless the graph is retained, autograd lets go of them now."""
+    saved = ctx.saved_tensors
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
+    return saved
+
+
 def is_compiling() -> bool:
     """Whether this thread is inside torch's compiler, which times matmuls of its own."""
     return torch._guards.TracingContext.try_get() is not None

@@ -88,7 +88,7 @@ def rope(half: int) -> Tile:
 def normed_rope(half: int) -> Tile:
     """Each row is one token's half of a head."""
     columns = power_of_two(half)
-    return Tile(max(1, 1024 // columns), columns, 4)
+    return Tile(max(1, 512 // columns), columns, 2)
 
 
 def attention_forward() -> Tile:
