@@ -24,6 +24,7 @@ from .patches import Patch
 from .triton_layers import (
     Weights,
     block_norm,
+    can_join,
     follow_attention,
     gated_mlp,
     in_fp8,
@@ -84,15 +85,18 @@ def apply(
     If it `carries`, a layer leaves its last sum to the next norm, and so returns two tensors.
     """
     replaced, kind, summing = Counter[str](), _family(model), block_norm(model)
+    code: Any = sys.modules.get(type(model).__module__)
     for path, module in model.named_modules() if kind in LIKE_LLAMA else ():
-        name, inner = type(module).__name__, "layers." in path
+        # A user's class may have such a name too, and another forward.
+        name = type(module).__name__ if type(module).__module__ == code.__name__ else ""
+        inner = "layers." in path
         if "norm" in kernels and name.endswith("RMSNorm"):
             module.forward = partial(_norm, module, inner, summing)
             replaced["norm"] += 1
         if "norm" in kernels and name.endswith("DecoderLayer") and "forward" not in vars(module):
             module.forward = partial(_layer, module, carries)
         if "rope" in kernels and name.endswith("Attention") and "forward" not in vars(module):
-            module.forward = partial(_attention, module, "linear" in kernels)
+            module.forward = partial(_attention, module, code.__name__, "linear" in kernels)
         if name.endswith("Attention"):
             follow_attention(module.o_proj)
         if "activation" in kernels and name.endswith("MLP") and model.config.hidden_act == "silu":
@@ -102,7 +106,6 @@ def apply(
             run_with(module, partial(Weights([module])))
             replaced["linear"] += 1
     if "rope" in kernels and kind in LIKE_LLAMA:
-        code: Any = sys.modules[type(model).__module__]
         undo.append(Patch(code, "apply_rotary_pos_emb", code.apply_rotary_pos_emb, _rope))
         code.apply_rotary_pos_emb = _rope
         replaced["rope"] = model.config.num_hidden_layers
@@ -137,11 +140,6 @@ def _are_ours(*layers: Any) -> bool:
     return all(getattr(own.forward, "func", None) is _norm and not has_hooks(own) for own in layers)
 
 
-def _are_plain(*layers: Any) -> bool:
-    """An adapter, or a hook that gathers the weight, may have come after the patch."""
-    return all(type(own) is nn.Linear and not has_hooks(own) for own in layers)
-
-
 def _layer(layer: Any, carries: bool, hidden_states: Stream, *args: Any, **named: Any) -> Stream:
     """Its norms add to the residual stream."""
     first, second = layer.input_layernorm, layer.post_attention_layernorm
@@ -166,23 +164,31 @@ class _Projected:
     """
 
     def __init__(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> None:
-        self._attention = attention
-        self.q_proj = lambda _: q.transpose(1, 2)
-        self.k_proj = lambda _: k.transpose(1, 2)
-        self.v_proj = lambda _: v.transpose(1, 2)
-        self.q_norm = self.k_norm = lambda x: x
+        own = {
+            "_attention": attention,
+            "q_proj": lambda _: q.transpose(1, 2),
+            "k_proj": lambda _: k.transpose(1, 2),
+            "v_proj": lambda _: v.transpose(1, 2),
+            "q_norm": lambda x: x,
+            "k_norm": lambda x: x,
+        }
+        for name, value in own.items():
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._attention, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._attention, name, value)
 
-def _attention(attention: Any, joins: bool, *args: Any, **named: Any) -> Any:
+
+def _attention(attention: Any, code: str, joins: bool, *args: Any, **named: Any) -> Any:
     """One matmul for the queries, keys and values, and one pass for their norms and RoPE."""
     layers = attention.q_proj, attention.k_proj, attention.v_proj
     of_heads = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
     joins = in_fp8(*layers) or (joins and not any(map(in_fp8, layers)))
-    rotates = sys.modules[type(attention).__module__].apply_rotary_pos_emb is _rope
-    if args or not (joins and rotates and _are_plain(*layers) and _are_ours(*of_heads)):
+    rotates = sys.modules[code].apply_rotary_pos_emb is _rope
+    if args or not (joins and rotates and can_join(*layers) and _are_ours(*of_heads)):
         return type(attention).forward(attention, *args, **named)
     joined, size = Weights(layers)(named["hidden_states"]), attention.head_dim
     cos, sin = (own.unflatten(-1, (2, size // 2)) for own in named["position_embeddings"])
@@ -198,7 +204,7 @@ def _attention(attention: Any, joins: bool, *args: Any, **named: Any) -> Any:
 
 def _mlp(mlp: Any, joins: bool, x: Tensor) -> Tensor:
     gate, up = mlp.gate_proj, mlp.up_proj
-    if _are_plain(gate, up, mlp.down_proj) and (joins or in_fp8(gate, up)):
+    if can_join(gate, up, mlp.down_proj) and (joins or in_fp8(gate, up)):
         return gated_mlp(Weights([gate, up]), mlp.down_proj, "silu", x)
     return mlp.down_proj(swiglu(gate(x), up(x)))
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..parallel.dtensors import local
 from ..workloads.kernels import activations, adamw, linear, norms, remaking
 from ..workloads.kernels.fp8_linear import fp8_gated, fp8_linear
+from ..workloads.kernels.internals import has_hooks
 
 
 class Weights:
@@ -64,6 +65,17 @@ def _hand_on(weights: Sequence[Tensor], copy: Tensor) -> None:
 def run_with(layer: nn.Module, forward: Any) -> None:
     """`forward` finds a rank's own part of the weights, so tensor parallelism leaves it there."""
     vars(layer).update(forward=forward, takes_shards=True)
+
+
+def can_join(*layers: Any) -> bool:
+    """An adapter, a hook or another `forward` may have come after the patch, and must still run."""
+
+    def is_plain(layer: Any) -> bool:
+        own = getattr(layer.forward, "func", None)
+        ours = "forward" not in vars(layer) or isinstance(own, Weights) or own is _on_kept
+        return type(layer) is nn.Linear and ours and not has_hooks(layer)
+
+    return all(map(is_plain, layers)) and len({layer.bias is None for layer in layers}) == 1
 
 
 def use_fp8(layers: Iterable[nn.Module]) -> None:

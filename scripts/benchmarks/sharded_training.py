@@ -34,7 +34,7 @@ EXECUTORS: dict[str, Settings] = {
     "triton": {"executor": "triton"},
     "coalesced": {"executor": "triton", "executor.coalesce": True},
     "liger": {"executor": "liger"},
-    "thunder": {"executor": "thunderfx", "executor.executors": ["sdpa", "torch_compile"]},
+    "thunder": {"executor": "thunderfx"},
 }
 EXECUTORS |= {
     f"thunder-{name}": {"executor": "thunderfx", "executor.executors": [name, "sdpa"]}

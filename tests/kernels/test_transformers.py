@@ -126,6 +126,63 @@ def test_adapters_that_come_later_are_trained(model):
     assert (gradients - true).norm() < 1e-4 * true.norm()
 
 
+def doubled(layer):
+    inner = layer.forward
+    layer.forward = lambda x: 2 * inner(x)
+
+
+def of_class(module, name, **methods):
+    module.__class__ = type(name, (type(module),), methods)
+
+
+def with_bias(layer):
+    layer.bias = torch.nn.Parameter(layer.weight.new_ones(layer.out_features))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: doubled(layer.self_attn.v_proj),
+        lambda layer: doubled(layer.mlp.up_proj),
+        lambda layer: layer.self_attn.v_proj.register_full_backward_pre_hook(
+            lambda _, gradients: (2 * gradients[0],)
+        ),
+        lambda layer: with_bias(layer.self_attn.v_proj),
+        lambda layer: with_bias(layer.mlp.up_proj),
+        # As fully_shard does.
+        lambda layer: of_class(layer.self_attn, "FSDPAttention"),
+    ],
+)
+def test_what_changes_a_layer_after_the_patch_takes_effect(model, change):
+    patched = copy.deepcopy(model)
+    change(model.model.layers[0])
+    true = trained(model)[1]
+    change(kernels.patch_transformers(patched).model.layers[0])
+    assert (trained(patched)[1] - true).norm() < 1e-4 * true.norm()
+
+
+def test_a_users_own_classes_keep_their_forward(model):
+    layer = model.model.layers[0]
+    of_class(layer.mlp, "PlainMLP", forward=lambda own, x: own.down_proj(own.up_proj(x)))
+    layer.mlp.gate_proj.requires_grad_(False)
+    layer.unused = type("GatedAttention", (torch.nn.Module,), {})()
+    true = trained(copy.deepcopy(model))[1]
+    assert (trained(kernels.patch_transformers(model))[1] - true).norm() < 1e-4 * true.norm()
+
+
+def test_an_attention_function_can_write_to_its_module(model, monkeypatch):
+    functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    inner = functions["sdpa"]
+
+    def noting(module, query, *args, **named):
+        module.seen = query.shape
+        return inner(module, query, *args, **named)
+
+    monkeypatch.setitem(type(functions)._global_mapping, "sdpa", noting)
+    trained(kernels.patch_transformers(model))
+    assert model.model.layers[0].self_attn.seen == (2, 2, 5, 16)
+
+
 def test_other_models_and_a_second_patch_are_refused(model):
     with pytest.raises(ValueError, match="and not Sequential"):
         kernels.patch_transformers(torch.nn.Sequential(model))
