@@ -1,10 +1,10 @@
 """Puts the project's kernels into the models of Transformers whose code they are known to match."""
 
-import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ..workloads.kernels.launching import computed_in
 from ..workloads.kernels.linear_entropy import linear_cross_entropy
 from ..workloads.kernels.normed_heads import split_norm_and_rope
 from ..workloads.kernels.rotary import rope
+from .hf_masks import skip_search_for_packing
 from .patches import Patch
 from .triton_layers import (
     Weights,
@@ -55,29 +56,46 @@ def patch_transformers(model: nn.Module, *, fp8: bool = False) -> nn.Module:
         raise ValueError("The model's forward is already patched.")
     if fp8:
         use_fp8(convertible(model))
-    inner, labelled = model.forward, [False]
-    replaced = apply(model, KERNELS, [], lambda: labelled[0])
+    loss = _FusedLoss(on=False)
+    if apply(model, KERNELS, [], loss)["loss"]:
+        # Trainer reads the signature.
+        vars(model)["forward"] = update_wrapper(
+            partial(loss.forward, model, model.forward), model.forward
+        )
+    return model
 
-    # Trainer reads the signature.
-    @functools.wraps(inner)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        labelled[0] = fused = model.training and kwargs.get("labels") is not None
-        output = inner(*args, **kwargs)
-        labelled[0] = False
+
+@dataclass
+class _FusedLoss:
+    """While it is on, the head hands on its input, and the loss does the head's work.
+
+    No closures, which a deep copy of the model would share with the original.
+    """
+
+    on: bool = True
+
+    def forward(self, model: nn.Module, plain: Any, *args: Any, **named: Any) -> Any:
+        self.on = fused = model.training and named.get("labels") is not None
+        try:
+            output = plain(*args, **named)
+        finally:
+            self.on = False
         if fused and isinstance(output, tuple):
             return output[0], None, *output[2:]
         return type(output)(**{**output, "logits": None}) if fused else output
 
-    if replaced["loss"]:
-        vars(model)["forward"] = forward
-    return model
+    def head(self, plain: Any, x: Tensor) -> Tensor:
+        return x if self.on else plain(x)
+
+    def loss(self, model: Any, plain: Any, *args: Any, **named: Any) -> Tensor:
+        return _loss(model.lm_head, *args, **named) if self.on else plain(*args, **named)
 
 
 def apply(
     model: Any,
     kernels: Collection[str],
     undo: list[Patch],
-    fuses_loss: Callable[[], bool] = lambda: True,
+    loss: _FusedLoss | None = None,
     carries: bool = False,
 ) -> Counter[str]:
     """Returns how many places each kind of kernel has taken. `undo` gets what outlives `model`.
@@ -108,14 +126,13 @@ def apply(
     if "rope" in kernels and kind in LIKE_LLAMA:
         undo.append(Patch(code, "apply_rotary_pos_emb", code.apply_rotary_pos_emb, _rope))
         code.apply_rotary_pos_emb = _rope
+        skip_search_for_packing(model.base_model, code, undo)
         replaced["rope"] = model.config.num_hidden_layers
     head = getattr(model, "lm_head", None)
     if "loss" in kernels and kind in PLAIN_LOSS and type(head) is nn.Linear:
-        plain, plain_loss = head.forward, model.loss_function
-        vars(head)["forward"] = lambda x: x if fuses_loss() else plain(x)
-        model.loss_function = lambda *args, **named: (
-            _loss(model.lm_head, *args, **named) if fuses_loss() else plain_loss(*args, **named)
-        )
+        loss = loss or _FusedLoss()
+        vars(head)["forward"] = partial(loss.head, head.forward)
+        model.loss_function = partial(loss.loss, model, model.loss_function)
         replaced["loss"] = 1
     return replaced
 

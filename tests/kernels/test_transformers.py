@@ -9,9 +9,10 @@ import pytest
 import torch
 import transformers
 from torch.nn.utils import parameters_to_vector
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator import kernels
-from orchestrator.executors import triton_hf
+from orchestrator.executors import hf_masks, triton_hf
 from orchestrator.executors.patches import undone_afterwards
 from orchestrator.workloads.kernels import norms
 from orchestrator.workloads.kernels.launching import LAUNCHED
@@ -29,7 +30,8 @@ def model(request, kernel_device, monkeypatch):
     config = transformers.AutoConfig.for_model(request.param, **SIZES)
     model = transformers.AutoModelForCausalLM.from_config(config).to(kernel_device)
     code = sys.modules[type(model).__module__]
-    monkeypatch.setattr(code, "apply_rotary_pos_emb", code.apply_rotary_pos_emb)
+    for name in {"apply_rotary_pos_emb", *hf_masks._MASKS} & vars(code).keys():
+        monkeypatch.setattr(code, name, getattr(code, name))
     return model
 
 
@@ -124,6 +126,48 @@ def test_adapters_that_come_later_are_trained(model):
     true = trained(adapted(model))[1]
     gradients = trained(adapted(kernels.patch_transformers(patched)))[1]
     assert (gradients - true).norm() < 1e-4 * true.norm()
+
+
+class Reads(TorchDispatchMode):
+    """Counts the values that Transformers reads on the host, each of which waits for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += operator is torch.ops.aten._local_scalar_dense.default
+        return operator(*args, **kwargs or {})
+
+
+def test_only_positions_that_are_given_are_searched_for_packed_sequences(model):
+    def reads(model):
+        with Reads() as found:
+            return trained(model, use_cache=False)[1], found.count
+
+    other, packed = copy.deepcopy(model), torch.tensor([[0, 1, 0, 1, 2]], device=model.device)
+    true, before = reads(copy.deepcopy(model))
+    apart = trained(copy.deepcopy(model), use_cache=False, position_ids=packed)[1]
+    gradients, after = reads(kernels.patch_transformers(model))
+    assert (gradients - true).norm() < 1e-4 * true.norm() and before > after == 0
+    model.zero_grad()
+    for own in (other, model):
+        gradients = trained(own, use_cache=False, position_ids=packed)[1]
+        assert (gradients - apart).norm() < 1e-4 * apart.norm() < (true - apart).norm() / 100
+
+
+def test_a_deep_copy_runs_on_its_own_weights(model):
+    plain, other = copy.deepcopy(model), copy.deepcopy(kernels.patch_transformers(model))
+    for weight in (*plain.parameters(), *other.parameters()):
+        weight.data *= 2
+    true, (output, gradients) = trained(plain)[1], trained(other)
+    assert (gradients - true).norm() < 1e-4 * true.norm() and output.logits is None
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_it_compiles_as_one_graph(model):
+    true = trained(copy.deepcopy(model), use_cache=False)[1]
+    torch.compiler.reset()
+    kernels.patch_transformers(model).compile(fullgraph=True, backend="aot_eager")
+    assert (trained(model, use_cache=False)[1] - true).norm() < 1e-4 * true.norm()
 
 
 def doubled(layer):
