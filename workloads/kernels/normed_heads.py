@@ -17,6 +17,17 @@ from .rotary import token_rows
 
 
 @triton.jit
+def _place(
+    tokens: tl.tensor, KEYS: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """This program's key, its tokens, the columns of half a head, and which of them exist."""
+    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
+    row = program // KEYS * ROWS + tl.arange(0, ROWS)[:, None]
+    return program % KEYS, row, column, (row < tokens) & (column < HALF)
+
+
+@triton.jit
 def _halves(pointers: tl.tensor, apart: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return read(pointers, mask), read(pointers + apart, mask)
 
@@ -35,9 +46,7 @@ def normed_rope_kernel(
     GROUP: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
-    key, row = program % KEYS, program // KEYS * ROWS + tl.arange(0, ROWS)[:, None]
-    mask = (row < tokens) & (column < HALF)
+    key, row, column, mask = _place(tokens, KEYS, HALF, ROWS, COLUMNS)
     angle = row // length * angle_batch + row % length * angle_token + column
     cos_1, cos_2 = _halves(cos + angle, second_half, mask)
     sin_1, sin_2 = _halves(sin + angle, second_half, mask)
@@ -68,9 +77,7 @@ def normed_rope_backward_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`parts` gets each program's share of the two weights' gradients."""
-    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
-    key, row = program % KEYS, program // KEYS * ROWS + tl.arange(0, ROWS)[:, None]
-    mask = (row < tokens) & (column < HALF)
+    key, row, column, mask = _place(tokens, KEYS, HALF, ROWS, COLUMNS)
     angle = row // length * angle_batch + row % length * angle_token + column
     cos_1, cos_2 = _halves(cos + angle, second_half, mask)
     sin_1, sin_2 = _halves(sin + angle, second_half, mask)
@@ -98,7 +105,7 @@ def normed_rope_backward_kernel(
         write(out + head * 2 * HALF, (d_1 - first * along) * scale, mask)
         write(out + head * 2 * HALF + HALF, (d_2 - second * along) * scale, mask)
         if own >= GROUP - 1:
-            part = parts + (program * 2 + own // GROUP) * 2 * HALF + column
+            part = parts + (tl.program_id(0).to(tl.int64) * 2 + own // GROUP) * 2 * HALF + column
             tl.store(part, tl.sum(sum_1, 0, keep_dims=True), column < HALF)
             tl.store(part + HALF, tl.sum(sum_2, 0, keep_dims=True), column < HALF)
     d_1, d_2 = _halves(d_v + row * d_v_stride + key * 2 * HALF + column, HALF, mask)
