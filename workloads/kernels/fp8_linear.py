@@ -19,7 +19,7 @@ from .fp8 import require_fp8
 from .internals import operator, saves_plainly, scaled_mm, take_saved
 from .launching import as_rows, computed_in, launch, note_largest, read, rounded
 from .linear import gradient_dtype
-from .remaking import Source, remakeable, source_of
+from .remaking import Origin, origin_of, remakeable
 
 FORWARD, GRADIENT = torch.float8_e4m3fn, torch.float8_e5m2
 # FP8 matmuls take no other sizes. Tokens are padded with zeros where they are summed over.
@@ -118,12 +118,12 @@ def _cast(
 
 
 def _forward(
-    ctx: Any, x: Tensor, largest: Tensor | None, source: Source | None, learns: bool,
+    ctx: Any, x: Tensor, largest: Tensor | None, origin: Origin | None, learns: bool,
     weights: list[Tensor],
 ) -> tuple[Tensor, list[Any]]:  # fmt: skip
     """The output, and what to save. The weights are cast again in backward, as FSDP frees them."""
     largest = _largest([x]) if largest is None else largest
-    remakes = source if learns else None
+    remakes = origin if learns else None
     by_rows, by_columns, inverse = _cast([x], largest, FORWARD, True, learns and not remakes)
     of_weights = _largest(weights)
     joined, _, joined_inverse = _cast(weights, of_weights, FORWARD, True, False)
@@ -159,10 +159,10 @@ def _backward(
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, largest: Tensor | None, source: Source | None, learns: bool,
+        ctx: Any, x: Tensor, largest: Tensor | None, origin: Origin | None, learns: bool,
         *weights: Tensor,
     ) -> Tensor:  # fmt: skip
-        out, saved = _forward(ctx, x, largest, source, learns, list(weights))
+        out, saved = _forward(ctx, x, largest, origin, learns, list(weights))
         ctx.save_for_backward(*saved)
         return out
 
@@ -178,11 +178,11 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, kind: str, source: Source | None, learns: bool,
+        ctx: Any, x: Tensor, kind: str, origin: Origin | None, learns: bool,
         shown: list[Tensor] | None, gate: Tensor, up: Tensor,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """`shown` gets the activation's input. As an output, it would be sent a zero gradient."""
-        both, saved = _forward(ctx, x, None, source, learns, [gate, up])
+        both, saved = _forward(ctx, x, None, origin, learns, [gate, up])
         out, largest = gate_and_largest(both, kind)
         ctx.save_for_backward(both, *saved)
         ctx.mark_non_differentiable(largest)
@@ -210,26 +210,26 @@ def _learn(weights: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
 
 
-def _rows(x: Tensor) -> tuple[Tensor, Source | None]:
+def _rows(x: Tensor) -> tuple[Tensor, Origin | None]:
     dtype = computed_in(x)
-    return x.to(dtype).flatten(0, -2), source_of(x) if x.dtype == dtype else None
+    return x.to(dtype).flatten(0, -2), origin_of(x) if x.dtype == dtype else None
 
 
 def fp8_linear(
     x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, largest: Tensor | None = None
 ) -> Tensor:
     """`F.linear` with the weights one after the other. `largest` is that of `x`, if it is known."""
-    rows, source = _rows(x)
-    out = _Fp8Linear.apply(rows, largest, source, _learn(weights), *weights)
+    rows, origin = _rows(x)
+    out = _Fp8Linear.apply(rows, largest, origin, _learn(weights), *weights)
     out = out.unflatten(0, x.shape[:-1])
     return out if bias is None else out + bias.to(out.dtype)
 
 
 def fp8_gated(x: Tensor, gate: Tensor, up: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """The first half of a gated MLP, and its largest magnitude for the second."""
-    (rows, source), learns = _rows(x), _learn((gate, up))
+    (rows, origin), learns = _rows(x), _learn((gate, up))
     shown = list[Tensor]() if saves_plainly() and (learns or rows.requires_grad) else None
-    out, largest = _Gated.apply(rows, kind, source, learns, shown, gate, up)
+    out, largest = _Gated.apply(rows, kind, origin, learns, shown, gate, up)
     out = out.unflatten(0, x.shape[:-1])
     if shown:
         remakeable(out, lambda both: gated(both, None, kind), shown[0])

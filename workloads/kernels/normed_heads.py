@@ -169,7 +169,7 @@ def _normed_rope_backward(
     return d_joined, torch.sum(parts, 0, out=sums)
 
 
-class _Split(torch.autograd.Function):
+class _NormedHeads(torch.autograd.Function):
     """No custom operator, since those cannot return views."""
 
     @staticmethod
@@ -193,4 +193,4 @@ def split_norm_and_rope(
     heads: int, eps: float,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Queries, keys and values. The angles are [..., tokens, 2, half] and cover whole heads."""
-    return _Split.apply(heads, eps, joined, q_weight, k_weight, cos, sin)
+    return _NormedHeads.apply(heads, eps, joined, q_weight, k_weight, cos, sin)

@@ -13,7 +13,7 @@ from . import norms
 from .internals import saves_plainly, version_of
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     make: Callable[..., Tensor]
     inputs: tuple[Tensor | None, ...]
     version: int
@@ -23,14 +23,14 @@ def remakeable(x: Tensor, make: Callable[..., Tensor], *inputs: Tensor | None) -
     """Notes on `x` that `make(*inputs)` gives its values. A tensor made from `x` has no note."""
     if saves_plainly():
         own = tuple(None if each is None else each.detach() for each in inputs)
-        vars(x)["made_from"] = Source(make, own, version_of(x))
+        vars(x)["made_from"] = Origin(make, own, version_of(x))
     return x
 
 
-def source_of(x: Tensor) -> Source | None:
+def origin_of(x: Tensor) -> Origin | None:
     """None too if `x` has since been changed in place."""
-    source: Source | None = vars(x).get("made_from") if saves_plainly() else None
-    return source if source and source.version == version_of(x) else None
+    origin: Origin | None = vars(x).get("made_from") if saves_plainly() else None
+    return origin if origin and origin.version == version_of(x) else None
 
 
 def norm(
