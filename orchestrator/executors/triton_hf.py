@@ -144,10 +144,10 @@ def _family(model: Any) -> str | None:
 
 def _norm(norm: Any, inner: bool, summing: Any, x: Stream, with_sum: bool = False) -> Any:
     """Within a layer a matmul follows, so the result is cast for it here."""
-    x, branch = x if isinstance(x, tuple) else (x, None)
-    dtype = torch.promote_types(x.dtype, norm.weight.dtype)
-    dtype = computed_in(x) if inner and dtype == torch.float32 != computed_in(x) else dtype
-    x, residual = (x, None) if branch is None else (branch, x)
+    residual, x = x if isinstance(x, tuple) else (None, x)
+    stream = x if residual is None else residual
+    dtype, cast = torch.promote_types(stream.dtype, norm.weight.dtype), computed_in(stream)
+    dtype = cast if inner and dtype == torch.float32 != cast else dtype
     own = summing if with_sum else norms.norm
     both = own(x, residual, None, norm.weight, None, norm.variance_epsilon, False, dtype)
     return both if with_sum else both[0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import tiles
 from .internals import operator
 from .launching import launch, read, strided, write
-from .rotary import token_rows
+from .rotary import angle_arguments, token_rows
 
 
 @triton.jit
@@ -126,13 +126,11 @@ def _programs(joined: Tensor, weight: Tensor, heads: int) -> int:
 def _launch(kernel: Any, inputs: list[Tensor], heads: int, eps: float, *more: Any) -> None:
     joined, q_weight, k_weight, cos, sin = inputs
     (batch, length, _), half, keys = joined.shape, cos.shape[-1], _keys(joined, q_weight, heads)
-    if cos.stride() != sin.stride() or cos.stride(-1) != 1:
-        cos, sin = cos.contiguous(), sin.contiguous()
     tile = tiles.normed_rope(half)
     launch(
         kernel, _programs(joined, q_weight, heads),
         *strided(joined), q_weight.contiguous(), k_weight.contiguous(),
-        cos, sin, *cos.expand(batch, length, 2, half).stride()[:3], batch * length, length, eps,
+        *angle_arguments(cos, sin, batch, length), eps,
         *more, GROUP=heads // keys, KEYS=keys, HALF=half,
         ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip

@@ -68,21 +68,27 @@ def rope_kernel(
         )  # fmt: skip
 
 
+def angle_arguments(cos: Tensor, sin: Tensor, batch: int, length: int) -> tuple[Any, ...]:
+    """A kernel's arguments from `cos` to `length`. The two tables share their strides."""
+    if cos.stride() != sin.stride() or cos.stride(-1) != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    strides = cos.expand(batch, length, 2, cos.shape[-1]).stride()[:3]
+    return cos, sin, *strides, batch * length, length
+
+
 def rope_into(
     q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, back: bool
 ) -> None:
     """The results are matrices with a row for each token. `back` rotates gradients."""
     (batch, _, length, size), half = q.shape, cos.shape[-1]
     q, k, tile = dense_last(q), dense_last(k), tiles.rope(half)
-    if cos.stride() != sin.stride() or cos.stride(-1) != 1:
-        cos, sin = cos.contiguous(), sin.contiguous()
     of_q, of_k = (tiles.ceil_div(batch * length * x.shape[1], tile.rows) for x in (q, k))
     if max(of_q, of_k) * tile.rows >= 2**31:
         raise ValueError("rope takes fewer than 2^31 heads, counted over all tokens.")
     launch(
         rope_kernel, of_q + of_k,
         q, *q.stride()[:3], k, *k.stride()[:3], q_out, q_out.stride(0), k_out, k_out.stride(0),
-        cos, sin, *cos.expand(batch, length, 2, half).stride()[:3], batch * length, length, of_q,
+        *angle_arguments(cos, sin, batch, length), of_q,
         BACK=back, Q_HEADS=q.shape[1], K_HEADS=k.shape[1], HALF=half, SIZE=size, ROWS=tile.rows,
         COLUMNS=tile.columns, REST=tiles.power_of_two(size - 2 * half), num_warps=tile.warps,
     )  # fmt: skip
