@@ -80,12 +80,21 @@ TRAININGS = {
 STEPS, LAST_STEPS, SEEDS = 200, 20, 3
 
 
+def each_way(settings: Settings, executors: Sequence[str]) -> list[Settings]:
+    """The peers are neither checked nor timed in FP8."""
+    return [
+        settings | EXECUTORS[own]
+        for own in executors
+        if settings.get("precision") != "fp8" or own in BASELINES + OURS
+    ]
+
+
 def race_cases(name: str, executors: Sequence[str], folder: Path) -> list[Settings]:
     settings = RACES[name].settings | {"strategy": "fsdp"}
     if settings["model"] == "hf":
         (config := folder / "qwen3-1.7b.json").write_text(json.dumps(QWEN3))
         settings["model.id"] = str(config)
-    return [settings | EXECUTORS[own] for own in executors]
+    return each_way(settings, executors)
 
 
 def launches_of(frame: pd.DataFrame, name: str) -> pd.DataFrame:
@@ -131,13 +140,8 @@ def race_report(name: str, frame: pd.DataFrame) -> Report:
 
 
 def check_cases(executors: Sequence[str]) -> list[Settings]:
-    """The peers are timed in bf16 alone."""
-    return [
-        CUT_DOWN | {"warmup": 1, "steps": 2} | settings | EXECUTORS[own]
-        for precision, settings in PRECISIONS.items()
-        for own in executors
-        if precision == "bf16" or own in BASELINES + OURS
-    ]
+    short = CUT_DOWN | {"warmup": 1, "steps": 2}
+    return [case for own in PRECISIONS.values() for case in each_way(short | own, executors)]
 
 
 def check_report(frame: pd.DataFrame) -> Report:
