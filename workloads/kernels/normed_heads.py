@@ -13,7 +13,7 @@ from torch import Tensor
 from . import tiles
 from .internals import operator
 from .launching import launch, read, strided, write
-from .rotary import angle_arguments, token_rows
+from .rotary import angle_arguments, read_angles, token_rows
 
 
 @triton.jit
@@ -47,9 +47,9 @@ def normed_rope_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     key, row, column, mask = _place(tokens, KEYS, HALF, ROWS, COLUMNS)
-    angle = row // length * angle_batch + row % length * angle_token + column
-    cos_1, cos_2 = _halves(cos + angle, second_half, mask)
-    sin_1, sin_2 = _halves(sin + angle, second_half, mask)
+    cos_1, cos_2, sin_1, sin_2 = read_angles(
+        cos, sin, angle_batch, angle_token, second_half, row // length, row % length, column, mask
+    )
     for own in tl.static_range(GROUP + 1):
         if own < GROUP:
             head = key * GROUP + own
@@ -78,9 +78,9 @@ def normed_rope_backward_kernel(
 ) -> None:  # fmt: skip
     """`parts` gets each program's share of the two weights' gradients."""
     key, row, column, mask = _place(tokens, KEYS, HALF, ROWS, COLUMNS)
-    angle = row // length * angle_batch + row % length * angle_token + column
-    cos_1, cos_2 = _halves(cos + angle, second_half, mask)
-    sin_1, sin_2 = _halves(sin + angle, second_half, mask)
+    cos_1, cos_2, sin_1, sin_2 = read_angles(
+        cos, sin, angle_batch, angle_token, second_half, row // length, row % length, column, mask
+    )
     out = d_joined + row * (GROUP + 2) * KEYS * 2 * HALF + column
     for own in tl.static_range(GROUP + 1):
         if own == 0 or own == GROUP:

@@ -13,6 +13,17 @@ from .launching import dense_last, launch, read, require_floats, require_shape, 
 
 
 @triton.jit
+def read_angles(
+    cos: tl.tensor, sin: tl.tensor, angle_batch: tl.tensor, angle_token: tl.tensor,
+    second_half: tl.tensor, batch: tl.tensor, token: tl.tensor, column: tl.tensor, mask: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The cosines of each half of a head, then the sines. See `angle_arguments`."""
+    angle = batch * angle_batch + token * angle_token + column
+    cos_1, cos_2 = read(cos + angle, mask), read(cos + second_half + angle, mask)
+    return cos_1, cos_2, read(sin + angle, mask), read(sin + second_half + angle, mask)
+
+
+@triton.jit
 def _rope(
     program: tl.tensor, x: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, x_token: tl.tensor,
     out: tl.tensor, out_token: tl.tensor, cos: tl.tensor, sin: tl.tensor,
@@ -29,9 +40,9 @@ def _rope(
     source = x + batch * x_batch + head * x_head + token * x_token
     result = out + number.to(tl.int64) * out_token + head * SIZE
     first, second = read(source + column, mask), read(source + HALF + column, mask)
-    angle = batch * angle_batch + token * angle_token + column
-    cos_1, cos_2 = read(cos + angle, mask), read(cos + second_half + angle, mask)
-    sin_1, sin_2 = read(sin + angle, mask), read(sin + second_half + angle, mask)
+    cos_1, cos_2, sin_1, sin_2 = read_angles(
+        cos, sin, angle_batch, angle_token, second_half, batch, token, column, mask
+    )
     if BACK:
         sin_1, sin_2 = -sin_2, -sin_1
     write(result + column, first * cos_1 - second * sin_1, mask)
