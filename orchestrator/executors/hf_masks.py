@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from .patches import Patch
+from .patches import Patch, put
 
 _MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 _CALL = threading.local()
@@ -23,8 +23,7 @@ def skip_search_for_packing(decoder: nn.Module, code: ModuleType, undo: list[Pat
     decoder.register_forward_hook(_leave, always_call=True)
     for name in _MASKS:
         if (plain := getattr(code, name, None)) and getattr(plain, "func", None) is not _mask:
-            undo.append(Patch(code, name, plain, partial(_mask, plain)))
-            setattr(code, name, undo[-1].new)
+            undo.append(put(code, name, partial(_mask, plain)))
 
 
 def _enter(_: nn.Module, args: tuple[Any, ...], named: Mapping[str, Any]) -> None:

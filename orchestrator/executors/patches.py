@@ -18,6 +18,12 @@ class Patch:
     new: Any
 
 
+def put(owner: Any, name: str, new: Any) -> Patch:
+    patch = Patch(owner, name, getattr(owner, name), new)
+    setattr(owner, name, new)
+    return patch
+
+
 def patches_by(action: Callable[[], object], model: nn.Module) -> list[Patch]:
     """Runs `action`, and looks at every imported module and the classes of `model`."""
     owners: list[Any] = [each for each in list(sys.modules.values()) if type(each) is ModuleType]

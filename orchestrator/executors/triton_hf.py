@@ -21,7 +21,7 @@ from ..workloads.kernels.linear_entropy import linear_cross_entropy
 from ..workloads.kernels.normed_heads import split_norm_and_rope
 from ..workloads.kernels.rotary import rope
 from .hf_masks import skip_search_for_packing
-from .patches import Patch
+from .patches import Patch, put
 from .triton_layers import (
     Weights,
     block_norm,
@@ -124,8 +124,7 @@ def apply(
             run_with(module, partial(Weights([module])))
             replaced["linear"] += 1
     if "rope" in kernels and kind in LIKE_LLAMA:
-        undo.append(Patch(code, "apply_rotary_pos_emb", code.apply_rotary_pos_emb, _rope))
-        code.apply_rotary_pos_emb = _rope
+        undo.append(put(code, "apply_rotary_pos_emb", _rope))
         skip_search_for_packing(model.base_model, code, undo)
         replaced["rope"] = model.config.num_hidden_layers
     head = getattr(model, "lm_head", None)
